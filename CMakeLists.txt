@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.18)
+project(kvrelay LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# The kernels are one source file, compiled once per instruction set. The compiler may not fuse
+# multiplies and adds by itself: it would fuse them differently in each tile shape, and a row's bits
+# would depend on its batch.
+set(kernel_objects)
+macro(add_kernel_set isa)
+  add_library(kernels_${isa} OBJECT csrc/kernels/kernel_set.cpp)
+  target_include_directories(kernels_${isa} PRIVATE csrc)
+  target_compile_definitions(kernels_${isa} PRIVATE KVRELAY_ISA=${isa})
+  target_compile_options(kernels_${isa} PRIVATE -O3 -ffp-contract=off -Wall -Wextra ${ARGN})
+  list(APPEND kernel_objects $<TARGET_OBJECTS:kernels_${isa}>)
+endmacro()
+
+# Weakest first. The linker keeps the first copy of an inline function from the standard library,
+# so in this order no set ends up calling a copy that was built for a newer CPU.
+add_kernel_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernel_set(avx2 -mavx2 -mfma)
+  add_kernel_set(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma)
+endif()
+
+nanobind_add_module(_core csrc/bindings.cpp csrc/isa.cpp csrc/thread_pool.cpp)
+target_include_directories(_core PRIVATE csrc)
+target_link_libraries(_core PRIVATE ${kernel_objects} Threads::Threads)
+install(TARGETS _core LIBRARY DESTINATION kvrelay_kernels/native)

@@ -1,0 +1,50 @@
+#include "isa.h"
+
+#include <stdexcept>
+#include <utility>
+
+namespace kvrelay {
+
+namespace portable {
+extern const KernelSet kKernels;
+}
+namespace avx2 {
+extern const KernelSet kKernels;
+}
+namespace avx512_bf16 {
+extern const KernelSet kKernels;
+}
+
+namespace {
+
+std::vector<std::pair<std::string, const KernelSet*>> runnable_sets() {
+  std::vector<std::pair<std::string, const KernelSet*>> sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    sets.emplace_back("avx512_bf16", &avx512_bf16::kKernels);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    sets.emplace_back("avx2", &avx2::kKernels);
+  }
+#endif
+  sets.emplace_back("portable", &portable::kKernels);
+  return sets;
+}
+
+}  // namespace
+
+std::vector<std::string> supported_isas() {
+  std::vector<std::string> names;
+  for (const auto& [name, set] : runnable_sets()) names.push_back(name);
+  return names;
+}
+
+const KernelSet& kernel_set(const std::string& isa) {
+  for (const auto& [name, set] : runnable_sets()) {
+    if (name == isa) return *set;
+  }
+  throw std::invalid_argument("this CPU can't run the instruction set '" + isa + "'");
+}
+
+}  // namespace kvrelay

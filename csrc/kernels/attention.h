@@ -1,0 +1,205 @@
+// Causal attention over pages: one routine for prefill and decode.
+//
+// Keys are visited in blocks at fixed absolute positions, with a running softmax. Keys that a row may not see
+// get a weight of exactly 0, so neither the chunk around a row nor the page size changes its bits.
+#pragma once
+
+#include <vector>
+
+#include "kernels/kernel_set.h"
+#include "kernels/multiply.h"
+
+namespace kvrelay::KVRELAY_ISA {
+
+constexpr int kBlockKeys = 256;
+constexpr int kBlockTiles = kBlockKeys / kStrip;
+constexpr int kMaxHeadDim = 512;
+
+// Consecutive tokens of one sequence.
+struct QuerySpan {
+  int sequence, first_token, num_tokens;
+};
+
+// One span against one KV head. Its rows are (token, query head of that KV head) pairs.
+template <class T>
+class AttentionTask {
+ public:
+  static size_t scratch_bytes(const KvLayer& kv, int rows) {
+    return kBlockTiles * kv.tile_size() * sizeof(T) + rows * (2 * kv.depth() + kLanes + 1) * sizeof(float);
+  }
+
+  AttentionTask(const AttentionArgs& args, QuerySpan span, int head, std::byte* scratch)
+      : args_(args),
+        kv_(args.kv),
+        span_(span),
+        head_(head),
+        group_(args.num_heads / kv_.num_heads),
+        num_rows_(span.num_tokens * group_),
+        depth_(kv_.depth()),
+        pages_(args.batch.block_table + size_t(span.sequence) * args.batch.sizes[1]),
+        spare_tiles_(reinterpret_cast<T*>(scratch)),
+        outputs_(reinterpret_cast<float*>(spare_tiles_ + kBlockTiles * kv_.tile_size())),
+        queries_(reinterpret_cast<Operand<T>*>(outputs_ + num_rows_ * depth_)),
+        totals_(outputs_ + 2 * num_rows_ * depth_),
+        peaks_(totals_ + num_rows_ * kLanes) {}
+
+  void run() {
+    for (int row = 0; row < num_rows_; ++row) {
+      copy_padded(args_.queries + row_offset(row), kv_.head_dim, queries_ + row * depth_, depth_);
+    }
+    std::fill_n(outputs_, num_rows_ * depth_, 0.f);
+    std::fill_n(totals_, num_rows_ * kLanes, 0.f);
+    std::fill_n(peaks_, num_rows_, -kInfinity);
+
+    const int num_keys = visible_keys(num_rows_ - 1);
+    for (int first_key = 0; first_key < num_keys; first_key += kBlockKeys) {
+      find_tiles(first_key, std::min(kBlockKeys, num_keys - first_key));
+      for (int row = 0; row < num_rows_; row += kTileRows) {
+        attend(row, std::min(kTileRows, num_rows_ - row), first_key);
+      }
+    }
+    for (int row = 0; row < num_rows_; ++row) {
+      const float scale = 1 / sum_lanes(load(totals_ + row * kLanes));
+      float* out = args_.out + row_offset(row);
+      for (int i = 0; i < kv_.head_dim; ++i) out[i] = outputs_[row * depth_ + i] * scale;
+    }
+  }
+
+ private:
+  int token(int row) const { return span_.first_token + row / group_; }
+  int visible_keys(int row) const { return args_.batch.positions[token(row)] + 1; }
+  size_t row_offset(int row) const {
+    return (size_t(token(row)) * args_.num_heads + head_ * group_ + row % group_) * kv_.head_dim;
+  }
+  int slot(int position) const {
+    const int page_size = args_.batch.page_size;
+    return pages_[position / page_size] * page_size + position % page_size;
+  }
+
+  // Points at the block's tiles. A slot past the last key may hold anything, and 0 times NaN is NaN, so a
+  // partial tile is copied with its spare values zeroed. Pages that don't line up with tiles are gathered.
+  void find_tiles(int first_key, int num_keys) {
+    for (int t = 0; t * kStrip < num_keys; ++t) {
+      const int position = first_key + t * kStrip, count = std::min(kStrip, num_keys - t * kStrip);
+      T* spare = spare_tiles_ + t * kv_.tile_size();
+      if (args_.batch.page_size % kStrip != 0) {
+        tiles_[t] = gather_tile(position, count, spare);
+      } else {
+        tiles_[t] = kv_.template tile<T>(head_, slot(position));
+        if (count < kStrip) tiles_[t] = trim_tile(tiles_[t], count, spare);
+      }
+      tile_offsets_[t] = tiles_[t] - tiles_[0];
+    }
+  }
+
+  const T* gather_tile(int position, int count, T* spare) const {
+    std::fill_n(spare, kv_.tile_size(), T{});
+    for (int entry = 0; entry < count; ++entry) {
+      const KvEntry<T> to{spare, entry, depth_};
+      kv_entry<T>(kv_, head_, slot(position + entry)).for_each(kv_.head_dim, [&](int i, T key, T value) {
+        to.key(i) = key;
+        to.value(i) = value;
+      });
+    }
+    return spare;
+  }
+
+  const T* trim_tile(const T* tile, int count, T* spare) const {
+    std::copy_n(tile, kv_.tile_size(), spare);
+    for (int entry = count; entry < kStrip; ++entry) {
+      KvEntry<T>{spare, entry, depth_}.for_each(depth_, [](int, T&, T& value) { value = T{}; });
+    }
+    return spare;
+  }
+
+  void attend(int first_row, int rows, int first_key) {
+    const int num_keys = std::min(kBlockKeys, visible_keys(first_row + rows - 1) - first_key);
+    if (num_keys <= 0) return;
+    const int num_tiles = ceil_div(num_keys, kStrip);
+    alignas(64) float scores[kTileRows][kBlockKeys];
+    alignas(64) Operand<T> weights[kTileRows][kBlockKeys];
+
+    multiply<T>({queries_ + first_row * depth_, size_t(depth_), tiles_, num_tiles, depth_, scores[0], kBlockKeys}, rows);
+    for (int r = 0; r < rows; ++r) {
+      const int width = num_tiles * kStrip;
+      const int visible = std::clamp(visible_keys(first_row + r) - first_key, 0, width);
+      std::fill(scores[r] + visible, scores[r] + width, -kInfinity);
+      weigh(first_row + r, scores[r], width, weights[r]);
+    }
+    const T* values[kMaxHeadDim / kStrip];
+    for (int s = 0; s < depth_ / kStrip; ++s) values[s] = tiles_[0] + kStrip * depth_ + s * kStrip * kStrip;
+    multiply<T>({weights[0], kBlockKeys, values, depth_ / kStrip, kStrip, outputs_ + first_row * depth_,
+                 size_t(depth_), tile_offsets_, num_tiles, /*accumulate=*/true},
+                rows);
+  }
+
+  // Turns one row's scores into weights, and rescales what the row has summed so far to its new peak.
+  void weigh(int row, const float* scores, int width, Operand<T>* weights) {
+    const float scale = 1 / std::sqrt(float(kv_.head_dim));
+    Vec peaks = splat(peaks_[row]);
+    for (int i = 0; i < width; i += kLanes) peaks = max(peaks, load(scores + i));
+    const float peak = max_lane(peaks);
+    Vec total = load(totals_ + row * kLanes);
+    if (peak != peaks_[row]) {
+      const Vec decay = exp_negative(splat((peaks_[row] - peak) * scale));
+      float* output = outputs_ + row * depth_;
+      for (int i = 0; i < depth_; i += kLanes) store(output + i, load(output + i) * decay);
+      total *= decay;
+      peaks_[row] = peak;
+    }
+    for (int i = 0; i < width; i += kLanes) {
+      const Vec weight = exp_negative((load(scores + i) - peak) * scale);
+      total += weight;
+      store(weights + i, weight);
+    }
+    store(totals_ + row * kLanes, total);
+  }
+
+  const AttentionArgs& args_;
+  const KvLayer& kv_;
+  const QuerySpan span_;
+  const int head_, group_, num_rows_, depth_;
+  const int32_t* const pages_;
+  T* const spare_tiles_;       // [kBlockTiles] tiles
+  float* const outputs_;       // [rows, depth] weighted sums of values
+  Operand<T>* const queries_;  // [rows, depth]
+  float* const totals_;        // [rows, kLanes] sums of weights
+  float* const peaks_;         // [rows] highest score
+  const T* tiles_[kBlockTiles];
+  ptrdiff_t tile_offsets_[kBlockTiles];
+};
+
+inline void check_batch(const AttentionArgs& args, int rows) {
+  const Batch& batch = args.batch;
+  const int num_sequences = batch.sizes[0], width = batch.sizes[1];
+  if (args.kv.head_dim > kMaxHeadDim) throw std::out_of_range("attention heads are at most 512 wide");
+  check_indexes(batch.query_starts, num_sequences + 1, 0, rows + 1, "a query start is outside the batch");
+  check_indexes(batch.positions, rows, 0, width * batch.page_size, "a position is outside the block table");
+  check_indexes(batch.block_table, size_t(num_sequences) * width, 0,
+                args.kv.num_tiles * kStrip / batch.page_size, "a page is outside the KV pool");
+}
+
+inline void attention(const AttentionArgs& args, int rows, ThreadPool& pool) {
+  check_batch(args, rows);
+  constexpr int kTaskRows = 96;
+  const int num_heads = args.kv.num_heads, group = args.num_heads / num_heads;
+  const int span_tokens = std::max(1, kTaskRows / group);
+  // Last tokens first: they see the most keys, and the short tasks then even out the threads.
+  std::vector<QuerySpan> spans;
+  for (int sequence = args.batch.sizes[0] - 1; sequence >= 0; --sequence) {
+    const int start = args.batch.query_starts[sequence];
+    for (int end = args.batch.query_starts[sequence + 1]; end > start; end -= span_tokens) {
+      const int count = std::min(span_tokens, end - start);
+      spans.push_back({sequence, end - count, count});
+    }
+  }
+  with_type(args.kv.dtype, [&]<class T>(T) {
+    const int num_spans = spans.size();
+    const size_t scratch_bytes = AttentionTask<T>::scratch_bytes(args.kv, span_tokens * group);
+    pool.run(num_spans * num_heads, scratch_bytes, [&](int task, Worker& worker) {
+      AttentionTask<T>(args, spans[task % num_spans], task / num_spans, worker.scratch).run();
+    });
+  });
+}
+
+}  // namespace kvrelay::KVRELAY_ISA

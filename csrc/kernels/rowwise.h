@@ -1,0 +1,94 @@
+// The kernels that treat each row by itself: embedding, residual plus norm, and rope plus the KV write.
+#pragma once
+
+#include "kernels/kernel_set.h"
+#include "kernels/vec.h"
+
+namespace kvrelay::KVRELAY_ISA {
+
+template <class Body>
+void for_each_row(int rows, ThreadPool& pool, size_t scratch_floats, const Body& body) {
+  constexpr int kTaskRows = 16;
+  pool.run(ceil_div(rows, kTaskRows), scratch_floats * sizeof(float), [&](int task, Worker& worker) {
+    const int end = std::min(rows, (task + 1) * kTaskRows);
+    for (int row = task * kTaskRows; row < end; ++row) body(size_t(row), reinterpret_cast<float*>(worker.scratch));
+  });
+}
+
+// Reads rows out of a packed matrix, so that a tied output layer needs no second copy.
+inline void embed(const EmbedArgs& args, int rows, ThreadPool& pool) {
+  check_indexes(args.token_ids, rows, 0, args.vocab_size, "a token id is outside the vocabulary");
+  with_type(args.table.dtype, [&]<class T>(T) {
+    const T* table = static_cast<const T*>(args.table.strips);
+    for_each_row(rows, pool, 0, [&](size_t row, float*) {
+      for (int i = 0; i < args.width; ++i) {
+        args.out[row * args.width + i] = widen(table[strip_offset<T>(i, args.token_ids[row], args.table.depth)]);
+      }
+    });
+  });
+}
+
+inline void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
+  Vec squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec v = load_first(x + i, width - i);
+    squares = madd(v, v, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + eps);
+  for (int i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+inline void add_rms_norm(const NormArgs& args, int rows, ThreadPool& pool) {
+  const int width = args.width;
+  for_each_row(rows, pool, 0, [&](size_t row, float*) {
+    float* residual = args.residual + row * width;
+    if (args.update) {
+      for (int i = 0; i < width; ++i) residual[i] += args.update[row * width + i];
+    }
+    rms_norm(residual, args.weight, args.eps, width, args.out + row * width);
+  });
+}
+
+// Normalizes one head if it has a norm, then turns element i together with element i + num_pairs.
+inline void rotate_head(const RopeArgs& args, const float* head, const float* norm, int position, float* out) {
+  const int pairs = args.num_pairs;
+  if (norm) {
+    rms_norm(head, norm, args.eps, args.kv.head_dim, out);
+  } else {
+    std::copy_n(head, args.kv.head_dim, out);
+  }
+  const float* cos = args.rotation + size_t(position) * 2 * pairs;
+  const float* sin = cos + pairs;
+  for (int i = 0; i < pairs; ++i) {
+    const float a = out[i], b = out[i + pairs];
+    out[i] = a * cos[i] - b * sin[i];
+    out[i + pairs] = b * cos[i] + a * sin[i];
+  }
+}
+
+inline void rope_store(const RopeArgs& args, int rows, ThreadPool& pool) {
+  const KvLayer& kv = args.kv;
+  const int dim = kv.head_dim;
+  check_indexes(args.batch.positions, rows, 0, args.num_positions, "a position is outside the rope table");
+  check_indexes(args.batch.slots, rows, -1, kv.num_tiles * kStrip, "a slot is outside the KV pool");
+  with_type(kv.dtype, [&]<class T>(T) {
+    for_each_row(rows, pool, dim, [&](size_t row, float* key) {
+      const int position = args.batch.positions[row], slot = args.batch.slots[row];
+      const float* head = args.qkv + row * (args.num_heads + 2 * kv.num_heads) * dim;
+      for (int h = 0; h < args.num_heads; ++h, head += dim) {
+        rotate_head(args, head, args.query_norm, position, args.queries + (row * args.num_heads + h) * dim);
+      }
+      if (slot < 0) return;
+      for (int h = 0; h < kv.num_heads; ++h, head += dim) {
+        rotate_head(args, head, args.key_norm, position, key);
+        const float* value = head + kv.num_heads * dim;
+        kv_entry<T>(kv, h, slot).for_each(dim, [&](int i, T& stored_key, T& stored_value) {
+          stored_key = narrow<T>(key[i]);
+          stored_value = narrow<T>(value[i]);
+        });
+      }
+    });
+  });
+}
+
+}  // namespace kvrelay::KVRELAY_ISA

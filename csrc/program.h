@@ -1,0 +1,46 @@
+// A recorded list of kernel calls, replayed without Python.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "isa.h"
+
+namespace kvrelay {
+
+// One instruction set's kernels and the threads that run them.
+struct Runtime {
+  Runtime(const std::string& isa, int num_threads) : kernels(kernel_set(isa)), pool(num_threads) {}
+
+  const KernelSet& kernels;
+  ThreadPool pool;
+  std::mutex busy;  // held while `pool` is in use
+};
+
+// It holds addresses, not references: whoever records a program keeps its buffers alive.
+class Program {
+ public:
+  Program(Runtime& runtime, int max_rows) : runtime_(runtime), max_rows_(max_rows) {}
+
+  int max_rows() const { return max_rows_; }
+
+  template <class Args>
+  void add(Kernel<Args> KernelSet::* kernel, const Args& args) {
+    calls_.push_back([call = runtime_.kernels.*kernel, args](int rows, ThreadPool& pool) { call(args, rows, pool); });
+  }
+
+  void run(int rows) {
+    if (rows < 1 || rows > max_rows_) throw std::out_of_range("the program was not recorded for this many rows");
+    std::lock_guard lock(runtime_.busy);
+    for (const auto& call : calls_) call(rows, runtime_.pool);
+  }
+
+ private:
+  Runtime& runtime_;
+  const int max_rows_;
+  std::vector<std::function<void(int, ThreadPool&)>> calls_;
+};
+
+}  // namespace kvrelay

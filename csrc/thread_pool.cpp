@@ -1,0 +1,104 @@
+#include "thread_pool.h"
+
+#include <chrono>
+#include <stdexcept>
+
+namespace kvrelay {
+namespace {
+
+// Long enough to bridge the gaps inside a step, short enough to leave the core to the router after it.
+constexpr auto kSpinTime = std::chrono::microseconds(100);
+
+template <class Condition>
+bool spin_until(const Condition& done) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int i = 0; i < 32; ++i) {
+      if (done()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("yield");
+#endif
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int num_threads) {
+  if (num_threads < 1) throw std::invalid_argument("a thread pool needs at least one thread");
+  workers_.resize(num_threads);
+  try {
+    for (int i = 1; i < num_threads; ++i) {
+      threads_.emplace_back([this, i] {
+        while (wait_for_tasks()) claim_tasks(workers_[i]);
+      });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (auto& thread : threads_) thread.join();
+}
+
+void ThreadPool::reserve_scratch(size_t bytes) {
+  const size_t lines = (bytes + sizeof(CacheLine) - 1) / sizeof(CacheLine);
+  if (lines <= scratch_lines_) return;
+  scratch_.reset(new CacheLine[lines * workers_.size()]);
+  scratch_lines_ = lines;
+  for (size_t i = 0; i < workers_.size(); ++i) workers_[i].scratch = scratch_[i * lines].bytes;
+}
+
+void ThreadPool::dispatch(int num_tasks, size_t scratch_bytes, const void* body, Call call) {
+  reserve_scratch(scratch_bytes);
+  if (num_tasks <= 1 || threads_.empty()) {
+    workers_[0].note = -1;
+    for (int task = 0; task < num_tasks; ++task) call(body, task, workers_[0]);
+    return;
+  }
+  for (auto& worker : workers_) worker.note = -1;
+  body_ = body;
+  call_ = call;
+  num_tasks_ = num_tasks;
+  unfinished_ = num_tasks;
+  unclaimed_ = num_tasks;
+  if (sleepers_ > 0) {
+    std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+  claim_tasks(workers_[0]);
+  while (!spin_until([this] { return unfinished_ == 0; })) std::this_thread::yield();
+}
+
+void ThreadPool::claim_tasks(Worker& worker) {
+  for (int left = unclaimed_; left > 0;) {
+    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+    call_(body_, num_tasks_ - left, worker);
+    --unfinished_;
+    left = unclaimed_;
+  }
+}
+
+bool ThreadPool::wait_for_tasks() {
+  if (spin_until([this] { return unclaimed_ > 0; })) return true;
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  // One wake-up is enough to go back to spinning, even if the job that caused it is over by now.
+  if (!stopping_ && unclaimed_ == 0) wake_.wait(lock);
+  --sleepers_;
+  return !stopping_;
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,89 @@
+"""Packs weights and KV pools into the layouts of csrc/kernels/layout.h, and calls the kernels."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay_kernels.interface import KVPool, KVShape, Matrix, Ops
+from kvrelay_kernels.memory import lazy_zeros
+from kvrelay_kernels.native import _core
+from kvrelay_kernels.native._core import PANEL, STRIP
+from kvrelay_kernels.native.recorder import Recording
+
+# Small matrices share arenas, or most of them would be too short for a huge page.
+_ARENA_BYTES = 64 << 20
+
+
+class NativePool(KVPool):
+    """Storage is [layers, heads, tiles, one tile]."""
+
+    def read(self, slots: NDArray[np.int32]) -> Tensor:
+        rows = torch.empty(len(slots), *self.shape.dims, dtype=self.shape.dtype)
+        _core.read_slots(self.storage, slots, rows)
+        return rows
+
+    def write(self, slots: NDArray[np.int32], rows: Tensor) -> None:
+        _core.write_slots(self.storage, slots, rows)
+
+
+class NativeBackend:
+    def __init__(self, num_threads: int, isa: str | None = None) -> None:
+        isa = isa or _core.supported_isas()[0]
+        self.description = f"native {isa} kernels"
+        self._runtime = _core.Runtime(isa, num_threads)
+        self._arena = torch.empty(0, dtype=torch.int32)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        rows, inputs = weight.shape
+        columns = _pad(_in_panel_order(weight, gated), 1, STRIP).contiguous()
+        # A 32-bit word is one column's share of a line, for either dtype.
+        words = columns.view(torch.int32).view(len(columns) // STRIP, STRIP, -1).transpose(1, 2)
+        strips = self._allocate(words.numel()).view(words.shape).copy_(words).view(weight.dtype)
+        if bias is not None:
+            bias = _in_panel_order(bias[:, None], gated).flatten().to(torch.float32, copy=True)
+        return Matrix(strips, bias, inputs, rows // 2 if gated else rows, gated)
+
+    def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
+        tile_size = 2 * STRIP * math.ceil(shape.head_dim / STRIP) * STRIP
+        dims = (shape.num_layers, shape.num_heads, math.ceil(num_slots / STRIP), tile_size)
+        return NativePool(shape, lazy_zeros(dims, shape.dtype))
+
+    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+        return Recording(self._runtime, forward, max_rows)
+
+    def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> list[int]:
+        token_ids = np.empty(len(settings), np.int32)
+        self._runtime.sample(logits.numpy(), settings, token_ids)
+        return token_ids.tolist()  # type: ignore[no-any-return]
+
+    def score(
+        self, logits: Tensor, token_ids: list[int], num_top: int
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        ids = np.empty((len(token_ids), 1 + num_top), np.int32)
+        ids[:, 0] = token_ids
+        logprobs = np.empty(ids.shape, np.float32)
+        self._runtime.score(logits.numpy(), ids, logprobs)
+        return ids.tolist(), logprobs.tolist()
+
+    def _allocate(self, num_words: int) -> Tensor:
+        if num_words > len(self._arena):
+            self._arena = lazy_zeros([max(num_words, _ARENA_BYTES // 4)], torch.int32, huge_pages=True)
+        words, self._arena = self._arena[:num_words], self._arena[num_words:]
+        return words
+
+
+def _in_panel_order(weight: Tensor, gated: bool) -> Tensor:
+    if not gated:
+        return _pad(weight, 0, PANEL)
+    halves = [_pad(half, 0, PANEL // 2).reshape(-1, PANEL // 2, weight.shape[1]) for half in weight.chunk(2)]
+    return torch.cat(halves, dim=1).flatten(0, 1)
+
+
+def _pad(matrix: Tensor, dim: int, multiple: int) -> Tensor:
+    missing = -matrix.shape[dim] % multiple
+    return functional.pad(matrix, (0, missing) if dim else (0, 0, 0, missing)) if missing else matrix
