@@ -1,0 +1,1 @@
+"""What the router and the pods share, without torch. Internal."""

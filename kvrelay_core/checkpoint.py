@@ -1,0 +1,127 @@
+"""Finds a checkpoint's files, by folder or hub id, and reads what its JSON files say."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvrelay_core.errors import SetupError
+
+ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+
+_TEXT_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # MODEL, as typed
+    folder: Path
+    config: dict[str, Any]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.config["model_type"])
+
+    @property
+    def vocab_size(self) -> int:
+        return self.size("vocab_size")
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        """The rope settings, from the keys of either transformers 4 or 5."""
+        rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
+        if not isinstance(rope, dict):
+            raise SetupError(f"{self.config_path}: the rope settings must be an object, not {rope!r}")
+        defaults = {
+            "rope_type": rope.get("type", "default"),
+            "rope_theta": self.config.get("rope_theta", 10000.0),
+            "original_max_position_embeddings": self.size("max_position_embeddings"),
+        }
+        return defaults | {key: value for key, value in rope.items() if value is not None}
+
+    @property
+    def context_length(self) -> int:
+        length, rope = self.size("max_position_embeddings"), self.rope
+        if rope["rope_type"] != "yarn":
+            return length
+        # Qwen's instructions for YaRN add the scaling and leave max_position_embeddings as it was.
+        factor = self.number(rope, "factor", 1.0)
+        return max(length, int(self.number(rope, "original_max_position_embeddings") * factor))
+
+    @property
+    def config_hash(self) -> str:
+        notes = ("_name_or_path", "transformers_version")
+        config = {key: value for key, value in self.config.items() if key not in notes}
+        return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def config_path(self) -> Path:
+        return self.folder / "config.json"
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = default if self.config.get(key) is None else self.config[key]
+        if type(value) is not int or not 0 < value < 2**31:
+            raise SetupError(f"{self.config_path}: {key} must be a positive whole number, not {value!r}")
+        return value
+
+    def number(self, section: dict[str, Any], key: str, default: float | None = None) -> float:
+        """A positive number from the config, or from a section of it."""
+        value = section.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
+            raise SetupError(f"{self.config_path}: {key} must be a positive number, not {value!r}")
+        return float(value)
+
+    def read_optional(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+
+def open_checkpoint(model: str, *, weights: bool) -> Checkpoint:
+    """Download what is missing. The config is checked first, so a wrong model costs no long download."""
+    local = Path(model).expanduser()
+    folder = local if local.is_dir() else _download(model, _TEXT_FILES)
+    checkpoint = Checkpoint(model, folder, read_json(folder / "config.json"))
+    model_type, classes = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
+    expected = ARCHITECTURES.get(str(model_type))
+    if expected is None or classes not in (None, [], [expected]):
+        raise SetupError(
+            f"{model} has the architecture {classes or ''} (model_type {model_type!r}); "
+            f"kvrelay runs {', '.join(ARCHITECTURES.values())}"
+        )
+    if checkpoint.config.get("quantization_config"):
+        raise SetupError(f"{model} is quantized (quantization_config); kvrelay reads unquantized weights")
+    if weights and not local.is_dir():
+        _download(model, _WEIGHT_FILES, revision=folder.name)
+    return checkpoint
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return content
+
+
+def _download(model: str, patterns: list[str], revision: str | None = None) -> Path:
+    import huggingface_hub  # slow to import, and not needed for a folder
+
+    if model.startswith((".", "/", "~")) or Path(model).exists():
+        raise SetupError(f"{model} is not a folder; MODEL is a checkpoint's folder or a Hugging Face id")
+    try:
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, revision=revision))
+    except Exception as error:  # the hub's, its HTTP client's or the disk's
+        reason = " ".join(str(error).split())
+        raise SetupError(f"{model} is not a folder, and Hugging Face did not supply it: {reason}") from None

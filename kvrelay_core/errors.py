@@ -1,0 +1,17 @@
+"""The errors whose message is meant for a user, with no traceback."""
+
+
+class SetupError(Exception):
+    """A process can't start or go on: a bad checkpoint, flag or port."""
+
+
+class InvalidRequestError(Exception):
+    """A request is wrong in itself. The message names the field and its limit."""
+
+
+class UnavailableError(Exception):
+    """A request can't be served now, but may be on another try."""
+
+
+class GenerationError(Exception):
+    """The model failed on a request."""

@@ -1,0 +1,22 @@
+"""Names a page by its tokens and by every token before it, the same way in every process."""
+
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+
+class PageHashes:
+    """The chained hashes of a sequence's pages, computed when first asked for. The sequence may grow."""
+
+    def __init__(self, token_ids: Sequence[int], page_size: int) -> None:
+        self._token_ids = token_ids
+        self._page_size = page_size
+        self._hashes: list[bytes] = []
+
+    def __getitem__(self, page: int) -> bytes:
+        hashes, size = self._hashes, self._page_size
+        while len(hashes) <= page:
+            start = len(hashes) * size
+            tokens = struct.pack(f"<{size}i", *self._token_ids[start : start + size])
+            hashes.append(blake2b((hashes[-1] if hashes else b"") + tokens, digest_size=20).digest())
+        return hashes[page]

@@ -1,0 +1,63 @@
+"""What a pod tells routers about itself."""
+
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What two pods must have in common to read each other's pages."""
+
+    config: str  # a hash of the model's config, which a router can check without the weights
+    dtype: str
+    quantization: str
+    page_size: int
+    slot_layout: str
+    weights: str  # a hash of every tensor
+
+    def difference(self, other: "Identity") -> str | None:
+        """Name the first field that differs, with this side's value first."""
+        for field in fields(self):
+            ours, theirs = getattr(self, field.name), getattr(other, field.name)
+            if ours != theirs:
+                return f"{field.name.replace('_', ' ')} {ours} against {theirs}"
+        return None
+
+
+@dataclass(frozen=True)
+class PodInfo:
+    role: str
+    boot_id: str
+    identity: Identity
+    max_tokens: int  # the longest sequence: the model's context, or the pool if that is smaller
+
+
+@dataclass(frozen=True)
+class PageCounts:
+    total: int = 0
+    free: int = 0
+    cached: int = 0  # in the prefix cache, and used by no request
+    held: int = 0
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int = 0  # sequences that hold pages
+    waiting: int = 0
+    backlog_tokens: int = 0  # prefill tokens that this pod has yet to compute
+    pages: PageCounts = PageCounts()
+    pauses: int = 0  # since the pod started
+    # Ids, not counts, so that a router can add the requests that are still on their way, and leave a
+    # request out of its own contention.
+    request_ids: tuple[str, ...] = ()
+    decoding_ids: tuple[str, ...] = ()
+    decode_step_ms: float = 0.0
+    prefill_token_ms: float = 0.0
+
+
+@dataclass(frozen=True)
+class Report:
+    number: int  # one more than the last report's
+    load: Load
+    stored: tuple[bytes, ...] = ()  # page hashes
+    evicted: tuple[bytes, ...] = ()
+    info: PodInfo | None = None  # on a stream's first report

@@ -1,0 +1,154 @@
+"""A request as pods see it, with every default filled in, and the limits that it must keep."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from kvrelay_core.api import TokenLogprobs
+from kvrelay_core.errors import InvalidRequestError
+
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The part of `Sampling` that a pod applies. End-of-sequence ids are among the stop ids."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    n: int = 1
+
+
+@dataclass(frozen=True)
+class ChunkPolicy:
+    """The most prefill tokens in a forward that this request is part of. 0 is no limit."""
+
+    size: int
+    # A decode pod sees a stream go live one step before the router can revise `size`. So that this step
+    # is no stall, the pod itself keeps to the contended size beside decode rows.
+    contended_size: int
+
+
+@dataclass(frozen=True)
+class Start:
+    token_ids: tuple[int, ...]
+    rules: Rules
+    chunk_policy: ChunkPolicy
+    prefill_pod: str | None = None  # None has the decode pod compute the prompt
+
+
+@dataclass(frozen=True)
+class Command:
+    """From a router to a decode pod. One action is set."""
+
+    request_id: str
+    start: Start | None = None
+    chunk_policy: ChunkPolicy | None = None
+    stop_choice: int | None = None
+    cancel: bool | None = None
+
+
+@dataclass(frozen=True)
+class Token:
+    choice: int
+    token_id: int
+    logprobs: TokenLogprobs | None = None
+    finish_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The log-probabilities of the next few prompt tokens."""
+
+    logprobs: tuple[TokenLogprobs, ...]
+
+
+@dataclass(frozen=True)
+class PromptReport:
+    """How the prompt was computed. It comes before the first token."""
+
+    cached_tokens: int
+    chunks: tuple[int, ...]
+    transferred_tokens: int = 0
+    remote: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    invalid: bool = False  # the request's fault, not the pod's
+
+
+@dataclass(frozen=True)
+class Output:
+    """From a decode pod to a router. One kind is set."""
+
+    request_id: str
+    token: Token | None = None
+    scores: Scores | None = None
+    prompt: PromptReport | None = None
+    failure: Failure | None = None
+
+
+def check_request(token_ids: Collection[int], rules: Rules, vocab_size: int, context_length: int) -> None:
+    """Raise InvalidRequestError unless a pod with these limits can run the request to its end."""
+    if not token_ids:
+        raise InvalidRequestError("prompt is empty; it needs at least 1 token")
+    room = context_length - len(token_ids)
+    if room < 1:
+        raise InvalidRequestError(
+            f"prompt has {len(token_ids)} tokens; the limit is {context_length - 1}, "
+            f"which leaves 1 for the answer in a context of {context_length}"
+        )
+    _check_ids("prompt", token_ids, vocab_size)
+    left = f" (a context of {context_length}, less {len(token_ids)} prompt tokens)"
+    _check_range("max_tokens", rules.max_tokens, 1, room, left)
+    _check_range("min_tokens", rules.min_tokens, 0, rules.max_tokens, " (max_tokens)")
+    check_rules(rules, vocab_size)
+
+
+def check_rules(rules: Rules, vocab_size: int) -> None:
+    """The checks that don't depend on the prompt."""
+    _check_range("temperature", rules.temperature, 0, 100)
+    if rules.top_k < 0:
+        raise InvalidRequestError(f"top_k must be at least 0 (0 is off), not {rules.top_k}")
+    if not 0 < rules.top_p <= 1:
+        raise InvalidRequestError(f"top_p must be above 0 and at most 1, not {rules.top_p}")
+    _check_range("min_p", rules.min_p, 0, 1)
+    _check_range("repetition_penalty", rules.repetition_penalty, 0.01, 100)
+    _check_range("presence_penalty", rules.presence_penalty, -2, 2)
+    _check_range("frequency_penalty", rules.frequency_penalty, -2, 2)
+    _check_range("logprobs", rules.logprobs or 0, 0, min(MAX_TOP_LOGPROBS, vocab_size))
+    _check_range("prompt_logprobs", rules.prompt_logprobs or 0, 0, min(MAX_TOP_LOGPROBS, vocab_size))
+    _check_range("n", rules.n, 1, MAX_CHOICES)
+    _check_ids("stop_token_ids", rules.stop_token_ids, vocab_size)
+    _check_ids("logit_bias", rules.logit_bias, vocab_size)
+    for token_id, bias in rules.logit_bias.items():
+        _check_range(f"logit_bias[{token_id}]", bias, -100, 100)
+    if rules.min_tokens and len(set(rules.stop_token_ids)) == vocab_size:
+        raise InvalidRequestError("stop_token_ids must leave at least 1 token for min_tokens to choose")
+
+
+def _check_range(name: str, value: float, low: float, high: float, reason: str = "") -> None:
+    if not low <= value <= high:  # true of NaN too
+        raise InvalidRequestError(f"{name} must be from {low} to {high}{reason}, not {value}")
+
+
+def _check_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequestError(
+                f"{name} has token id {token_id}; the vocabulary's ids are from 0 to {vocab_size - 1}"
+            )

@@ -1,0 +1,28 @@
+"""The settings of a pod and of a router. The command line explains each one."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal["prefill", "decode"]
+Device = Literal["auto", "cpu"]
+Dtype = Literal["auto", "bfloat16", "float32"]
+Kernels = Literal["auto", "native", "reference"]
+TokenIndexMode = Literal["token", "page", "device"]
+
+
+@dataclass(frozen=True)
+class PodSettings:
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    kernels: Kernels = "auto"
+    threads: int | None = None
+    page_size: int = 16
+    kv_cache_tokens: int | None = None
+    token_index_mode: TokenIndexMode = "page"
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    chunk_size: int | None = None  # pins the idle and the contended size
+    itl_target_ms: float | None = None
+    local_prefill_tokens: int = 64
