@@ -73,6 +73,12 @@ class Checkpoint:
             raise SetupError(f"{self.config_path}: {key} must be a positive whole number, not {value!r}")
         return value
 
+    def flag(self, key: str) -> bool:
+        value = self.config.get(key)
+        if value is not None and not isinstance(value, bool):
+            raise SetupError(f"{self.config_path}: {key} must be true or false, not {value!r}")
+        return bool(value)
+
     def number(self, section: dict[str, Any], key: str, default: float | None = None) -> float:
         """A positive number from the config, or from a section of it."""
         value = section.get(key, default)

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -10,6 +11,8 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay_core.errors import SetupError
 
 POD_MESSAGE_BYTES = 1 << 30
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", POD_MESSAGE_BYTES),

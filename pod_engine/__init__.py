@@ -1,0 +1,1 @@
+"""What both kinds of pod run: pages, scheduler, models and the engine loop. Internal."""

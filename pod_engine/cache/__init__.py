@@ -1,0 +1,1 @@
+"""Who holds which KV slots. Nothing here touches the keys and values themselves."""

@@ -1,0 +1,75 @@
+"""A radix tree of whole pages, with locks and least-recently-used eviction."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One page. Its hash covers the whole path to it, so one dict serves as every node's children."""
+
+    hash: bytes
+    parent: "Node | None"
+    depth: int  # pages from the root, this one included
+    start: int  # the page's first slot
+    locks: int = 0  # its own holders, plus its locked children
+
+
+class PrefixCache:
+    def __init__(self) -> None:
+        self.root = Node(b"", None, 0, 0)
+        self._nodes: dict[bytes, Node] = {}
+        # Oldest first. A child unlocks before its parent can, so the first node is always a leaf.
+        self._unlocked: OrderedDict[Node, None] = OrderedDict()
+        self._changes: dict[bytes, bool] = {}  # whether each was stored or evicted
+
+    @property
+    def num_evictable_pages(self) -> int:
+        return len(self._unlocked)
+
+    def find(self, page_hash: bytes) -> Node | None:
+        return self._nodes.get(page_hash)
+
+    def insert(self, parent: Node, page_hash: bytes, start: int) -> Node:
+        """Take over a page. The caller locks it, or a page below it, before anything is evicted."""
+        node = self._nodes[page_hash] = Node(page_hash, parent, parent.depth + 1, start)
+        self._unlocked[node] = None
+        self._note(page_hash, stored=True)
+        return node
+
+    def lock(self, node: Node) -> None:
+        """Keep a page and all before it."""
+        while node.parent is not None:
+            node.locks += 1
+            if node.locks > 1:
+                return
+            del self._unlocked[node]
+            node = node.parent
+
+    def unlock(self, node: Node) -> None:
+        while node.parent is not None:
+            node.locks -= 1
+            if node.locks > 0:
+                return
+            self._unlocked[node] = None
+            node = node.parent
+
+    def evict(self, num_pages: int) -> list[int]:
+        """Give up the least recently used pages, and return their starts."""
+        nodes = [self._unlocked.popitem(last=False)[0] for _ in range(num_pages)]
+        for node in nodes:
+            del self._nodes[node.hash]
+            self._note(node.hash, stored=False)
+        return [node.start for node in nodes]
+
+    def take_changes(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+        """The hashes stored and evicted since the last call. No hash is in both."""
+        changes, self._changes = self._changes, {}
+        return (
+            tuple(page_hash for page_hash, stored in changes.items() if stored),
+            tuple(page_hash for page_hash, stored in changes.items() if not stored),
+        )
+
+    def _note(self, page_hash: bytes, *, stored: bool) -> None:
+        if self._changes.pop(page_hash, None) is None:  # otherwise the two changes cancel out
+            self._changes[page_hash] = stored

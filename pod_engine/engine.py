@@ -1,0 +1,87 @@
+"""The step loop, on a thread of its own: take commands, plan, run, advance, publish."""
+
+import queue
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kvrelay_core.report import Load
+from pod_engine.runner import Runner
+from pod_engine.scheduler.plan import Event
+from pod_engine.scheduler.scheduler import Scheduler
+from pod_engine.step_cost import StepCost
+
+_WARM_UP_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Update:
+    """All that has changed since the last update."""
+
+    events: list[tuple[str, Event]]
+    stored: tuple[bytes, ...]
+    evicted: tuple[bytes, ...]
+    load: Load
+    num_commands: int  # applied since the start
+
+
+class Engine:
+    """Only `run` touches the scheduler. Other threads reach it through `send`."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, publish: Callable[[Update], object]) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._publish = publish
+        self._commands: queue.SimpleQueue[Callable[[Scheduler], None] | None] = queue.SimpleQueue()
+        self._num_commands = 0
+        self._cost = StepCost()
+        self._published: tuple[Load, int] | None = None
+
+    def send(self, command: Callable[[Scheduler], None]) -> None:
+        """Have `command` called between two steps."""
+        self._commands.put(command)
+
+    def stop(self) -> None:
+        self._commands.put(None)
+
+    def run(self) -> None:
+        self._warm_up()
+        idle = False
+        while self._apply_commands(wait=idle):
+            plan = self._scheduler.plan()
+            self._publish_changes()  # before the forward, so that pages travel while it runs
+            idle = not plan.spans
+            if not idle:
+                started = time.perf_counter()
+                results = self._runner.run(plan)
+                self._cost.record(1000 * (time.perf_counter() - started), plan.num_prefill)
+                self._scheduler.advance(plan, results)
+
+    def _warm_up(self) -> None:
+        """Record the forward and touch its buffers, and measure step costs for the first request."""
+        self._runner.run_padding(_WARM_UP_ROWS)
+        for num_prefill in (0, _WARM_UP_ROWS):
+            started = time.perf_counter()
+            self._runner.run_padding(num_prefill or 1)
+            self._cost.record(1000 * (time.perf_counter() - started), num_prefill)
+
+    def _apply_commands(self, *, wait: bool) -> bool:
+        """Return False once told to stop."""
+        while wait or not self._commands.empty():
+            command, wait = self._commands.get(), False
+            if command is None:
+                return False
+            command(self._scheduler)
+            self._num_commands += 1
+        return True
+
+    def _publish_changes(self) -> None:
+        events, (stored, evicted) = self._scheduler.take_events(), self._scheduler.pages.cache.take_changes()
+        load = replace(
+            self._scheduler.load(),
+            decode_step_ms=self._cost.decode_step_ms,
+            prefill_token_ms=self._cost.prefill_token_ms,
+        )
+        if events or stored or evicted or (load, self._num_commands) != self._published:
+            self._published = (load, self._num_commands)
+            self._publish(Update(events, stored, evicted, load, self._num_commands))

@@ -1,0 +1,1 @@
+"""Model families, written once over the op interface."""

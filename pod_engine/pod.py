@@ -1,0 +1,111 @@
+"""The engine as the asyncio loop sees it: jobs go in, and events and reports come out."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncIterator, Callable
+
+from kvrelay_core.errors import InvalidRequestError
+from kvrelay_core.report import Load, PodInfo, Report
+from kvrelay_core.request import ChunkPolicy, check_request
+from kvrelay_core.settings import Role
+from pod_engine.engine import Engine, Update
+from pod_engine.loader import LoadedModel
+from pod_engine.scheduler.plan import Event
+from pod_engine.scheduler.scheduler import Scheduler
+from pod_engine.scheduler.sequence import Job
+
+# A watcher that falls this far behind is dropped, and starts again from a snapshot.
+_MAX_UNREAD_REPORTS = 4096
+
+
+class Pod:
+    def __init__(self, role: Role, model: LoadedModel) -> None:
+        self.info = PodInfo(role, uuid.uuid4().hex, model.identity, model.max_tokens)
+        self.pool = model.runner.pool
+        self.load = Load()
+        self._vocab_size = model.vocab_size
+        loop = asyncio.get_running_loop()
+        self._engine = Engine(
+            model.scheduler, model.runner, lambda update: loop.call_soon_threadsafe(self._apply, update)
+        )
+        self._listeners: dict[str, Callable[[Event], None]] = {}
+        self._cached: set[bytes] = set()
+        self._report_number = 0
+        self._watchers: set[asyncio.Queue[Report]] = set()
+        self._num_sent = 0
+        self._num_applied = -1  # until the engine has warmed up
+        self._progress = asyncio.Event()
+
+    async def run(self) -> None:
+        """Run the engine until cancelled. An error in it ends the pod, whose pages can't be trusted then."""
+        thread = asyncio.ensure_future(asyncio.to_thread(self._engine.run))
+        try:
+            await asyncio.shield(thread)
+        finally:
+            self._engine.stop()
+            await asyncio.wait([thread])
+
+    def submit(self, job: Job, policy: ChunkPolicy, listener: Callable[[Event], None]) -> None:
+        """`listener` gets the job's events until `release`, which every submitted job needs."""
+        check_request(job.prompt, job.rules, self._vocab_size, self.info.max_tokens)
+        if job.id in self._listeners:
+            raise InvalidRequestError(f"request id {job.id} is already in use on this pod")
+        self._listeners[job.id] = listener
+        self._send(lambda scheduler: scheduler.submit(job, policy))
+
+    def set_chunk_policy(self, job_id: str, policy: ChunkPolicy) -> None:
+        self._send(lambda scheduler: scheduler.set_chunk_policy(job_id, policy))
+
+    def end_transfer(self, job_id: str, num_tokens: int) -> None:
+        self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens))
+
+    def stop_choice(self, job_id: str, choice: int) -> None:
+        self._send(lambda scheduler: scheduler.cancel(job_id, choice))
+
+    def release(self, job_id: str) -> None:
+        """Cancel what is left of a job. The caller has stopped reading and writing its slots."""
+        del self._listeners[job_id]
+        self._send(lambda scheduler: scheduler.cancel(job_id))
+
+    async def caught_up(self) -> None:
+        """Wait until `load` reflects every call so far."""
+        target = self._num_sent
+        while self._num_applied < target:
+            self._progress.clear()
+            await self._progress.wait()
+
+    @contextlib.asynccontextmanager
+    async def watch(self) -> AsyncIterator[AsyncIterator[Report]]:
+        """A snapshot, then each change."""
+        unread: asyncio.Queue[Report] = asyncio.Queue()
+        unread.put_nowait(Report(self._report_number, self.load, tuple(self._cached), info=self.info))
+
+        async def reports() -> AsyncIterator[Report]:
+            while unread in self._watchers:
+                yield await unread.get()
+
+        self._watchers.add(unread)
+        try:
+            yield reports()
+        finally:
+            self._watchers.discard(unread)
+
+    def _send(self, command: Callable[[Scheduler], None]) -> None:
+        self._num_sent += 1
+        self._engine.send(command)
+
+    def _apply(self, update: Update) -> None:
+        if update.stored or update.evicted or update.load != self.load:
+            self.load = update.load
+            self._cached.difference_update(update.evicted)
+            self._cached.update(update.stored)
+            self._report_number += 1
+            for unread in self._watchers:
+                unread.put_nowait(Report(self._report_number, update.load, update.stored, update.evicted))
+            self._watchers = {unread for unread in self._watchers if unread.qsize() < _MAX_UNREAD_REPORTS}
+        for job_id, event in update.events:
+            if listener := self._listeners.get(job_id):
+                listener(event)
+        self._num_applied = update.num_commands
+        self._progress.set()

@@ -1,0 +1,1 @@
+"""Decides what each forward computes, without touching a tensor."""

@@ -1,0 +1,30 @@
+"""Shares one forward's prefill budget among the sequences that want a chunk."""
+
+from pod_engine.scheduler.plan import Span
+from pod_engine.scheduler.sequence import Sequence
+
+
+def cut_chunks(queue: list[Sequence], *, contended: bool, page_size: int, max_tokens: int) -> list[Span]:
+    """Serve `queue` in order. The budget is the smallest chunk size among those that take part."""
+    spans, budget, used = [], max_tokens, 0
+    pages_under_way: set[bytes] = set()
+    for sequence in queue:
+        policy = sequence.chunk_policy
+        own_budget = min(budget, (policy.contended_size if contended else policy.size) or max_tokens)
+        num_tokens = min(sequence.num_prefill_left, own_budget - used)
+        if num_tokens <= 0:
+            continue
+        page = sequence.num_computed // page_size
+        if (page + 1) * page_size <= sequence.num_readable:
+            if sequence.hashes[page] in pages_under_way:
+                continue  # it will find that page in the cache after this forward
+            pages_under_way.add(sequence.hashes[page])
+        budget, used = own_budget, used + num_tokens
+        spans.append(Span(sequence, sequence.num_computed, num_tokens, _can_decode(sequence, num_tokens)))
+    return spans
+
+
+def _can_decode(sequence: Sequence, num_tokens: int) -> bool:
+    """A last chunk takes the decode row along, which saves a step, unless other choices must fork first."""
+    forks = sequence.job.rules.n > 1 and not sequence.prompt_done
+    return num_tokens == sequence.num_prefill_left and sequence.job.kind != "export" and not forks

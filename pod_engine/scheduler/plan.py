@@ -1,0 +1,67 @@
+"""What the scheduler asks of a forward, what comes back, and what it then announces."""
+
+from dataclasses import dataclass, field
+
+from kvrelay_core.api import TokenLogprobs
+from kvrelay_core.request import Failure, PromptReport, Scores, Token
+from pod_engine.cache.allocator import Slots
+from pod_engine.scheduler.sequence import Sequence
+
+
+@dataclass(slots=True)
+class Span:
+    """One sequence's rows in a forward: a chunk, a decode row, or a last chunk and the row after it."""
+
+    sequence: Sequence
+    start: int
+    num_prefill: int
+    decodes: bool
+
+    @property
+    def end(self) -> int:
+        return self.start + self.num_prefill + self.decodes
+
+    @property
+    def scored_positions(self) -> range:
+        """The rows whose logits score the prompt token after them."""
+        if not self.sequence.is_scoring:
+            return range(0)
+        return range(max(self.start, self.sequence.num_scored), self.start + self.num_prefill)
+
+
+@dataclass(frozen=True)
+class Plan:
+    spans: list[Span]
+    copies: list[tuple[Slots, Slots]] = field(default_factory=list)  # (from, to), before the forward
+
+    @property
+    def num_prefill(self) -> int:
+        return sum(span.num_prefill for span in self.spans)
+
+
+@dataclass(slots=True)
+class SpanResult:
+    token_id: int | None = None  # of a span that decodes; None if its logits gave no distribution
+    logprobs: TokenLogprobs | None = None
+    scores: tuple[TokenLogprobs, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reserved:
+    """A receiving job's slots, for the positions from `start` to the end of prefill."""
+
+    start: int
+    slots: Slots
+
+
+@dataclass(frozen=True)
+class Computed:
+    """An export's slots for the positions from `start`. They stay as they are until the job is cancelled."""
+
+    start: int
+    slots: Slots
+    chunks: tuple[int, ...]  # since the last such event
+    cached_tokens: int  # in all
+
+
+Event = Reserved | Computed | Scores | PromptReport | Token | Failure

@@ -1,0 +1,125 @@
+"""One choice of one request: its tokens, how many are computed, and its state."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal
+
+from kvrelay_core.page_hash import PageHashes
+from kvrelay_core.request import ChunkPolicy, Rules
+from pod_engine.cache.pages import Holding
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request, and this pod's part in it.
+
+    "generate" computes the prompt and the answer. "receive" gets the prompt's pages from another pod
+    first. "export" computes all but the prompt's last token, for another pod.
+    """
+
+    id: str
+    prompt: tuple[int, ...]
+    rules: Rules
+    kind: Literal["generate", "receive", "export"] = "generate"
+    num_held_elsewhere: int = 0  # of an export: the tokens that the other pod already has
+
+
+class State(Enum):
+    WAITING = auto()
+    RECEIVING = auto()  # a transfer is writing to its pages
+    RUNNING = auto()
+    SENDING = auto()  # computed, and a transfer is still reading its pages
+    PAUSED = auto()
+    FINISHED = auto()
+
+
+_NEXT_STATES = {
+    State.WAITING: {State.RECEIVING, State.RUNNING, State.FINISHED},
+    State.RECEIVING: {State.RUNNING, State.FINISHED},
+    State.RUNNING: {State.SENDING, State.PAUSED, State.FINISHED},
+    State.SENDING: {State.FINISHED},
+    State.PAUSED: {State.RUNNING, State.FINISHED},
+    State.FINISHED: set(),
+}
+
+
+class Sequence:
+    def __init__(self, job: Job, arrival: int, choice: int, policy: ChunkPolicy, page_size: int) -> None:
+        self.job = job
+        self.arrival = arrival
+        self.choice = choice
+        self.chunk_policy = policy
+        self.token_ids = list(job.prompt)
+        self.hashes = PageHashes(self.token_ids, page_size)
+        self.state = State.WAITING
+        self.num_computed = 0
+        self._holding: Holding | None = None
+
+        # The prompt is choice 0's work. The other choices start once it is done.
+        self.prompt_done = choice > 0
+        self.num_scored = 0
+        self.num_exported = job.num_held_elsewhere
+        self.chunks: list[int] = []  # not yet reported
+        self.num_cached_tokens = 0
+        self._num_reached = job.num_held_elsewhere  # a hit below this is no news
+
+    @property
+    def seniority(self) -> tuple[int, int]:
+        return (self.arrival, self.choice)
+
+    @property
+    def holding(self) -> Holding:
+        if self._holding is None:
+            raise RuntimeError(f"a {self.state.name} sequence holds no pages")
+        return self._holding
+
+    @property
+    def has_pages(self) -> bool:
+        return self._holding is not None
+
+    @property
+    def prefill_end(self) -> int:
+        """The prompt's last token is no part of prefill: it is the first decode row."""
+        return len(self.job.prompt) - 1
+
+    @property
+    def num_slots_needed(self) -> int:
+        return self.prefill_end if self.job.kind == "export" else len(self.token_ids)
+
+    @property
+    def num_prefill_left(self) -> int:
+        """Tokens to compute before a decode row. After a pause they include the answer so far."""
+        return len(self.token_ids) - 1 - self.num_computed
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.token_ids) - len(self.job.prompt)
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.job.rules.prompt_logprobs is not None and not self.prompt_done
+
+    @property
+    def num_readable(self) -> int:
+        """How many tokens may come from the cache. A token has to be computed to be scored."""
+        return self.num_scored if self.is_scoring else len(self.token_ids) - 1
+
+    def move_to(self, state: State, holding: Holding | None) -> None:
+        if state not in _NEXT_STATES[self.state]:
+            raise RuntimeError(f"a {self.state.name} sequence cannot become {state.name}")
+        self.state, self._holding = state, holding
+        if holding is None:
+            self.num_computed = 0
+
+    def advance_to(self, num_computed: int, *, cached: bool = False) -> None:
+        if num_computed <= self.num_computed:
+            return
+        if cached and not self.prompt_done:
+            self.num_cached_tokens += max(0, num_computed - self._num_reached)
+        self.num_computed = num_computed
+        self._num_reached = max(self._num_reached, num_computed)
+
+    def finish_reason(self) -> str | None:
+        if self.token_ids[-1] in self.job.rules.stop_token_ids:
+            return "stop"
+        return "length" if self.num_generated == self.job.rules.max_tokens else None

@@ -1,0 +1,52 @@
+"""The gRPC server of either kind of pod, with the service through which routers watch it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+
+from kvrelay_core import rpc
+from kvrelay_core.wire import to_proto
+from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
+from pod_engine.pod import Pod
+
+# A long chunk keeps the engine from its commands. The load that it published before that chunk then stands.
+_LOAD_WAIT_S = 0.5
+
+
+class PodServicer(pod_pb2_grpc.PodServicer):
+    def __init__(self, pod: Pod) -> None:
+        self._pod = pod
+
+    async def Watch(self, request: pod_pb2.WatchRequest, context: rpc.Context) -> AsyncIterator[pod_pb2.Report]:
+        async with self._pod.watch() as reports:
+            async for report in reports:
+                yield to_proto(pod_pb2.Report, report)
+
+    async def GetLoad(self, request: pod_pb2.GetLoadRequest, context: rpc.Context) -> pod_pb2.Load:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._pod.caught_up(), _LOAD_WAIT_S)
+        return to_proto(pod_pb2.Load, self._pod.load)
+
+
+async def serve_pod(
+    pod: Pod,
+    host: str,
+    port: int,
+    add_service: Callable[[grpc.aio.Server], str],
+    on_ready: Callable[[str], None],
+) -> None:
+    """Serve until cancelled. `add_service` returns the service's name, and `on_ready` gets the address."""
+    server = rpc.Server(host, port, rpc.POD_MESSAGE_BYTES)
+    pod_pb2_grpc.add_PodServicer_to_server(PodServicer(pod), server.grpc)
+    services = [pod_pb2.DESCRIPTOR.services_by_name["Pod"].full_name, add_service(server.grpc)]
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(pod.run())
+        await pod.caught_up()
+        await server.start(services, ready=True)
+        try:
+            on_ready(server.address)
+            await asyncio.Future()
+        finally:
+            await server.stop()
