@@ -57,7 +57,7 @@ class Command:
     start: Start | None = None
     chunk_policy: ChunkPolicy | None = None
     stop_choice: int | None = None
-    cancel: bool | None = None
+    release: bool | None = None  # every request's last command; it cancels whatever is left
 
 
 @dataclass(frozen=True)

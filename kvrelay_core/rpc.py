@@ -1,8 +1,9 @@
 """The gRPC set-up of every server and channel."""
 
+import asyncio
 import socket
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -14,18 +15,51 @@ POD_MESSAGE_BYTES = 1 << 30
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
-_CHANNEL_OPTIONS = [
+T = TypeVar("T")
+
+CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", POD_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
     # By default the wait between attempts grows to two minutes, and channels to one address share it.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
 ]
 
 
-def pod_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+
+
+def describe(error: grpc.aio.AioRpcError) -> str:
+    return f"{error.code().name}: {error.details()}"
+
+
+async def try_write(context: Context, message: object) -> bool:
+    """Return False if the caller has gone. A write can notice that before the handler is cancelled."""
+    try:
+        await context.write(message)
+    except grpc.aio.InternalError:
+        return False
+    return True
+
+
+class Outbox(Generic[T]):
+    """The messages of a client's stream. Any task may put one, which is not true of a call's `write`."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[T | None] = asyncio.Queue()
+
+    def put(self, message: T) -> None:
+        self._queue.put_nowait(message)
+
+    def close(self) -> None:
+        self._queue.put_nowait(None)
+
+    async def __aiter__(self) -> AsyncIterator[T]:
+        while (message := await self._queue.get()) is not None:
+            yield message
 
 
 def join_address(host: str, port: int) -> str:

@@ -1,9 +1,8 @@
 """The engine as the asyncio loop sees it: jobs go in, and events and reports come out."""
 
 import asyncio
-import contextlib
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.report import Load, PodInfo, Report
@@ -75,19 +74,14 @@ class Pod:
             self._progress.clear()
             await self._progress.wait()
 
-    @contextlib.asynccontextmanager
-    async def watch(self) -> AsyncIterator[AsyncIterator[Report]]:
+    async def watch(self) -> AsyncGenerator[Report]:
         """A snapshot, then each change."""
         unread: asyncio.Queue[Report] = asyncio.Queue()
         unread.put_nowait(Report(self._report_number, self.load, tuple(self._cached), info=self.info))
-
-        async def reports() -> AsyncIterator[Report]:
-            while unread in self._watchers:
-                yield await unread.get()
-
         self._watchers.add(unread)
         try:
-            yield reports()
+            while unread in self._watchers:
+                yield await unread.get()
         finally:
             self._watchers.discard(unread)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 
 import grpc
 
@@ -19,10 +19,11 @@ class PodServicer(pod_pb2_grpc.PodServicer):
     def __init__(self, pod: Pod) -> None:
         self._pod = pod
 
-    async def Watch(self, request: pod_pb2.WatchRequest, context: rpc.Context) -> AsyncIterator[pod_pb2.Report]:
-        async with self._pod.watch() as reports:
+    async def Watch(self, request: pod_pb2.WatchRequest, context: rpc.Context) -> None:  # type: ignore[override]
+        async with contextlib.aclosing(self._pod.watch()) as reports:
             async for report in reports:
-                yield to_proto(pod_pb2.Report, report)
+                if not await rpc.try_write(context, to_proto(pod_pb2.Report, report)):
+                    return
 
     async def GetLoad(self, request: pod_pb2.GetLoadRequest, context: rpc.Context) -> pod_pb2.Load:
         with contextlib.suppress(TimeoutError):
@@ -34,13 +35,13 @@ async def serve_pod(
     pod: Pod,
     host: str,
     port: int,
-    add_service: Callable[[grpc.aio.Server], str],
+    add_service: Callable[[Pod, grpc.aio.Server], str],
     on_ready: Callable[[str], None],
 ) -> None:
     """Serve until cancelled. `add_service` returns the service's name, and `on_ready` gets the address."""
     server = rpc.Server(host, port, rpc.POD_MESSAGE_BYTES)
     pod_pb2_grpc.add_PodServicer_to_server(PodServicer(pod), server.grpc)
-    services = [pod_pb2.DESCRIPTOR.services_by_name["Pod"].full_name, add_service(server.grpc)]
+    services = [pod_pb2.DESCRIPTOR.services_by_name["Pod"].full_name, add_service(pod, server.grpc)]
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(pod.run())
         await pod.caught_up()

@@ -1,0 +1,67 @@
+"""The Decode service: a router's commands come in on one stream, and all its tokens go out on it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import grpc
+
+from decode_service.request import Request
+from kvrelay_core import rpc
+from kvrelay_core.errors import InvalidRequestError
+from kvrelay_core.request import Command, Failure, Output
+from kvrelay_core.wire import from_proto, to_proto
+from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
+from kvtransfer.receiver import Channels
+from pod_engine.pod import Pod
+
+
+class DecodeServicer(pod_pb2_grpc.DecodeServicer):
+    def __init__(self, pod: Pod) -> None:
+        self._pod = pod
+        self._channels = Channels()
+
+    async def Serve(  # type: ignore[override]
+        self, commands: AsyncIterator[pod_pb2.Command], context: rpc.Context
+    ) -> None:
+        requests: dict[str, Request] = {}
+        outputs: asyncio.Queue[Output] = asyncio.Queue()
+        writing = asyncio.create_task(_write(outputs, context))
+        try:
+            async for message in commands:
+                self._obey(from_proto(Command, message), requests, outputs)
+        finally:
+            writing.cancel()
+            for request in requests.values():
+                request.release()
+
+    def _obey(self, command: Command, requests: dict[str, Request], outputs: asyncio.Queue[Output]) -> None:
+        request_id = command.request_id
+        if command.start:
+            try:
+                request = Request(self._pod, self._channels, request_id, command.start, outputs.put_nowait)
+                requests[request_id] = request
+            except InvalidRequestError as error:
+                outputs.put_nowait(Output(request_id, failure=Failure(str(error), invalid=True)))
+        elif request_id not in requests:
+            return  # its start was refused
+        elif command.chunk_policy:
+            requests[request_id].revise(command.chunk_policy)
+        elif command.stop_choice is not None:
+            requests[request_id].stop_choice(command.stop_choice)
+        elif command.release:
+            requests.pop(request_id).release()
+
+
+async def _write(outputs: asyncio.Queue[Output], context: rpc.Context) -> None:
+    """A step's outputs are all queued before this task wakes, so they share a message."""
+    while True:
+        batch = [await outputs.get()]
+        batch += (outputs.get_nowait() for _ in range(outputs.qsize()))
+        message = pod_pb2.Outputs(outputs=[to_proto(pod_pb2.Output, output) for output in batch])
+        if not await rpc.try_write(context, message):
+            return
+
+
+def add_service(pod: Pod, server: grpc.aio.Server) -> str:
+    pod_pb2_grpc.add_DecodeServicer_to_server(DecodeServicer(pod), server)
+    return str(pod_pb2.DESCRIPTOR.services_by_name["Decode"].full_name)

@@ -1,0 +1,33 @@
+"""What the two ends of a lease say to each other."""
+
+from dataclasses import dataclass
+
+from kvrelay_core.api import TokenLogprobs
+from kvrelay_core.report import Identity
+from kvrelay_core.request import ChunkPolicy
+
+
+@dataclass(frozen=True)
+class LeaseStart:
+    request_id: str
+    identity: Identity  # the decode pod's
+    token_ids: tuple[int, ...]
+    num_held: int  # tokens that the decode pod already has, which are not sent
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class LeaseMessage:
+    chunk_policy: ChunkPolicy
+    start: LeaseStart | None = None  # on the first message
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Keys and values for the positions from `start`. No physical slot ever leaves its pod."""
+
+    start: int
+    kv: bytes  # [tokens, layers, 2, heads, head_dim]
+    logprobs: tuple[TokenLogprobs, ...] = ()  # if asked for: of the token after each of these positions
+    chunks: tuple[int, ...] = ()  # the forwards since the last frame
+    cached_tokens: int = 0  # the prefill pod's hits so far, beyond `num_held`

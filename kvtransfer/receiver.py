@@ -1,0 +1,98 @@
+"""The decode pod's end of a transfer: holds the lease, and writes frames into the reserved slots."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+import torch
+
+from kvrelay_core import rpc
+from kvrelay_core.request import ChunkPolicy, Scores
+from kvrelay_core.wire import from_proto, to_proto
+from kvrelay_kernels.interface import KVPool
+from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
+from kvtransfer.messages import Frame, LeaseMessage, LeaseStart
+from pod_engine.cache.allocator import Slots
+
+_MAX_IDLE_CHANNELS = 8  # to each prefill pod
+
+
+class TransferError(Exception):
+    """A transfer ended early. What arrived before that is whole."""
+
+
+class Channels:
+    """Lends each transfer a connection of its own, so that none queues behind another's frames."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[str, list[grpc.aio.Channel]] = defaultdict(list)
+
+    @contextlib.asynccontextmanager
+    async def borrow(self, address: str) -> AsyncIterator[grpc.aio.Channel]:
+        idle = self._idle[address]
+        channel = idle.pop() if idle else rpc.open_channel(address)
+        try:
+            yield channel
+        except BaseException:
+            await channel.close()  # or its wait to reconnect would fail the next transfer too
+            raise
+        if len(idle) < _MAX_IDLE_CHANNELS:
+            idle.append(channel)
+        else:
+            await channel.close()
+
+
+class Transfer:
+    """Frames are written on the asyncio loop, so none is written once `run` has been cancelled."""
+
+    def __init__(self, pool: KVPool, slots: Slots, start: LeaseStart, policy: ChunkPolicy) -> None:
+        self.num_received = 0
+        self.num_cached = 0  # of the received tokens: the hits in the prefill pod's cache
+        self.chunks: tuple[int, ...] = ()
+        self._pool = pool
+        self._slots = slots
+        self._start = start
+        self._outbox = rpc.Outbox[pod_pb2.LeaseMessage]()
+        self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy, start)))
+
+    @property
+    def end(self) -> int:
+        """The first position that has not arrived."""
+        return self._start.num_held + self.num_received
+
+    def revise(self, policy: ChunkPolicy) -> None:
+        self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy)))
+
+    async def run(self, channel: grpc.aio.Channel, on_scores: Callable[[Scores], None]) -> None:
+        call = pod_pb2_grpc.PrefillStub(channel).Lease(aiter(self._outbox))
+        try:
+            async for message in call:
+                frame = from_proto(Frame, message)
+                self._store(frame)
+                if frame.logprobs:
+                    on_scores(Scores(frame.logprobs))
+        except grpc.aio.AioRpcError as error:
+            raise TransferError(rpc.describe(error)) from None
+        finally:
+            call.cancel()
+            self._outbox.close()
+        if self.num_received < len(self._slots):
+            raise TransferError(f"it ended after {self.num_received} of {len(self._slots)} tokens")
+
+    def _store(self, frame: Frame) -> None:
+        shape = self._pool.shape
+        num_tokens, remainder = divmod(len(frame.kv), shape.slot_bytes)
+        slots = self._slots[self.num_received :][:num_tokens]
+        num_scores = 0 if self._start.prompt_logprobs is None else num_tokens
+        if frame.start != self.end or remainder or not 0 < num_tokens == len(slots):
+            raise TransferError(
+                f"a frame of {len(frame.kv)} bytes for position {frame.start} does not fit at {self.end}"
+            )
+        if len(frame.logprobs) != num_scores:
+            raise TransferError(f"a frame has {len(frame.logprobs)} scores, not {num_scores}")
+        rows = torch.frombuffer(bytearray(frame.kv), dtype=shape.dtype)
+        self._pool.write(slots, rows.view(num_tokens, *shape.dims))
+        self.num_received += num_tokens
+        self.num_cached = min(frame.cached_tokens, self.num_received)
+        self.chunks += frame.chunks

@@ -1,0 +1,77 @@
+"""The Prefill service: one lease is one prompt, computed and sent for as long as its stream lasts."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import grpc
+
+from kvrelay_core import rpc
+from kvrelay_core.api import TokenLogprobs
+from kvrelay_core.errors import InvalidRequestError
+from kvrelay_core.request import Rules, Scores
+from kvrelay_core.wire import from_proto, to_proto
+from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
+from kvtransfer.messages import LeaseMessage, LeaseStart
+from kvtransfer.sender import cut_frames
+from pod_engine.pod import Pod
+from pod_engine.scheduler.plan import Computed, Event
+from pod_engine.scheduler.sequence import Job
+
+
+class PrefillServicer(pod_pb2_grpc.PrefillServicer):
+    def __init__(self, pod: Pod) -> None:
+        self._pod = pod
+
+    async def Lease(  # type: ignore[override]
+        self, messages: AsyncIterator[pod_pb2.LeaseMessage], context: rpc.Context
+    ) -> None:
+        first = from_proto(LeaseMessage, await anext(messages, pod_pb2.LeaseMessage()))
+        if first.start is None:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a lease's first message needs a start")
+        if difference := self._pod.info.identity.difference(first.start.identity):
+            reason = f"the prefill pod and the decode pod don't match: {difference}"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
+
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        try:
+            job = _export_job(first.start)
+            self._pod.submit(job, first.chunk_policy, events.put_nowait)
+        except InvalidRequestError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        revisions = asyncio.create_task(self._follow_policy(job, messages))
+        try:
+            await self._send(job, events, context)
+        finally:
+            revisions.cancel()
+            self._pod.release(job.id)
+
+    async def _follow_policy(self, job: Job, messages: AsyncIterator[pod_pb2.LeaseMessage]) -> None:
+        async for message in messages:
+            self._pod.set_chunk_policy(job.id, from_proto(LeaseMessage, message).chunk_policy)
+
+    async def _send(self, job: Job, events: asyncio.Queue[Event], context: rpc.Context) -> None:
+        scores: list[TokenLogprobs] = []
+        num_sent = job.num_held_elsewhere
+        while num_sent < len(job.prompt) - 1:
+            match event := await events.get():
+                case Scores():
+                    scores += event.logprobs
+                case Computed():
+                    for frame in cut_frames(self._pod.pool, event, scores):
+                        if not await rpc.try_write(context, to_proto(pod_pb2.Frame, frame)):
+                            return
+                    num_sent += len(event.slots)
+
+
+def _export_job(start: LeaseStart) -> Job:
+    if not 0 <= start.num_held < len(start.token_ids) - 1:
+        raise InvalidRequestError(
+            f"num_held is {start.num_held}, which leaves nothing to send of {len(start.token_ids)} tokens"
+        )
+    rules = Rules(max_tokens=1, prompt_logprobs=start.prompt_logprobs)
+    return Job(start.request_id, start.token_ids, rules, "export", num_held_elsewhere=start.num_held)
+
+
+def add_service(pod: Pod, server: grpc.aio.Server) -> str:
+    pod_pb2_grpc.add_PrefillServicer_to_server(PrefillServicer(pod), server)
+    return str(pod_pb2.DESCRIPTOR.services_by_name["Prefill"].full_name)

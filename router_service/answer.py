@@ -1,0 +1,78 @@
+"""Turns a decode pod's outputs for one request into the messages of the user's stream."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from kvrelay_core.api import Delta, Trace, Usage
+from kvrelay_core.errors import GenerationError, InvalidRequestError
+from kvrelay_core.request import Output, PromptReport, Start, Token
+from router_service.text_stream import TextStream
+
+
+@dataclass
+class _Choice:
+    text: TextStream
+    num_tokens: int = 0
+
+
+class Answer:
+    def __init__(
+        self, start: Start, stop: Sequence[str], decode_pod: str, token_bytes: Callable[[int], bytes]
+    ) -> None:
+        self._start = start
+        self._decode_pod = decode_pod
+        self._token_bytes = token_bytes
+        self._open_choices = {index: _Choice(TextStream(stop)) for index in range(start.rules.n)}
+        self._prompt = PromptReport(0, ())
+        self._num_tokens = 0
+
+    @property
+    def finished(self) -> bool:
+        return not self._open_choices
+
+    def add(self, output: Output) -> Delta | None:
+        if output.failure:
+            raise (InvalidRequestError if output.failure.invalid else GenerationError)(output.failure.message)
+        if output.prompt:
+            self._prompt = output.prompt
+        if output.scores:
+            return Delta(prompt_logprobs=output.scores.logprobs)
+        # A pod runs on for a step or two before it hears of a stop string. Those tokens are dropped.
+        if output.token and output.token.choice in self._open_choices:
+            delta = self._add_token(output.token)
+            return replace(delta, usage=self._usage(), trace=self._trace()) if self.finished else delta
+        return None
+
+    def _add_token(self, token: Token) -> Delta:
+        choice = self._open_choices[token.choice]
+        choice.num_tokens += 1
+        self._num_tokens += 1
+        text = choice.text.push(
+            b"" if token.finish_reason == "stop" else self._token_bytes(token.token_id),
+            may_stop=choice.num_tokens > self._start.rules.min_tokens,
+            last=token.finish_reason is not None,
+        )
+        reason = "stop" if choice.text.stopped else token.finish_reason
+        if reason:
+            del self._open_choices[token.choice]
+        logprobs = (token.logprobs,) if token.logprobs else ()
+        return Delta(
+            index=token.choice, text=text, token_ids=(token.token_id,), logprobs=logprobs, finish_reason=reason
+        )
+
+    def _usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=len(self._start.token_ids),
+            completion_tokens=self._num_tokens,
+            cached_tokens=self._prompt.cached_tokens,
+        )
+
+    def _trace(self) -> Trace:
+        prompt = self._prompt
+        return Trace(
+            placement="remote" if prompt.remote else "local",
+            prefill_pod=str(self._start.prefill_pod) if prompt.transferred_tokens else "",
+            decode_pod=self._decode_pod,
+            chunks=prompt.chunks,
+            transferred_tokens=prompt.transferred_tokens,
+        )

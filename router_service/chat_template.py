@@ -1,0 +1,90 @@
+"""Renders chat messages with a checkpoint's own Jinja template, in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.errors import InvalidRequestError, SetupError
+
+
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._model = checkpoint.name
+        config = checkpoint.read_optional("tokenizer_config.json")
+        self.special_tokens = _special_tokens(checkpoint.read_optional("special_tokens_map.json"))
+        self.special_tokens |= _special_tokens(config)
+        file = checkpoint.folder / "chat_template.jinja"
+        try:
+            source = file.read_text("utf-8") if file.exists() else _default(config.get("chat_template"))
+            self._template = _environment().from_string(source) if source else None
+        except (OSError, ValueError, jinja2.TemplateError) as error:
+            path = file if file.exists() else checkpoint.folder / "tokenizer_config.json"
+            raise SetupError(f"cannot read the chat template in {path}: {error}") from None
+
+    @property
+    def exists(self) -> bool:
+        return self._template is not None
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        if self._template is None:
+            raise InvalidRequestError(f"chat needs a chat template, and {self._model} has none; send text")
+        if not messages:
+            raise InvalidRequestError("chat.messages is empty; it needs at least 1 message")
+        for index, message in enumerate(messages):
+            if not message["role"]:
+                raise InvalidRequestError(f"chat.messages[{index}].role is empty; it is often 'user'")
+        try:
+            return self._template.render(
+                self.special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidRequestError(f"the chat template refused chat.messages: {error}") from None
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
+
+
+def _default(templates: object) -> str | None:
+    """tokenizer_config.json has one template, or a list of named ones."""
+    if isinstance(templates, list):
+        named = (entry for entry in templates if isinstance(entry, dict))
+        templates = next((entry.get("template") for entry in named if entry.get("name") == "default"), None)
+    if templates is not None and not isinstance(templates, str):
+        raise ValueError(f"chat_template must be text, not {templates!r}")
+    return templates
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """{% generation %} marks the assistant's words for training. Here it just renders its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _environment() -> jinja2.Environment:
+    """With the settings and helpers that template authors count on."""
+
+    def refuse(reason: str) -> NoReturn:
+        raise jinja2.TemplateError(reason)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    # Jinja's own tojson escapes HTML.
+    environment.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
+    environment.globals["raise_exception"] = refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment

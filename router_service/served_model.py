@@ -1,0 +1,104 @@
+"""The model as the router knows it: turns a user's prompt and sampling into token ids and rules."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kvrelay_core.api import ModelInfo, Sampling
+from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.errors import InvalidRequestError, SetupError
+from kvrelay_core.request import Rules, check_request, check_rules
+from router_service.chat_template import ChatTemplate
+from router_service.tokenizer import Tokenizer
+
+_MAX_STOP_STRINGS = 32
+_MAX_STOP_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Mapping[str, str]]
+
+
+class ServedModel:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.config_hash = checkpoint.config_hash
+        self.tokenizer = Tokenizer(checkpoint)
+        self._template = ChatTemplate(checkpoint)
+        generation = checkpoint.read_optional("generation_config.json")
+        self.info = ModelInfo(
+            name=checkpoint.name,
+            architecture=checkpoint.architecture,
+            vocab_size=checkpoint.vocab_size,
+            context_length=checkpoint.context_length,
+            eos_token_ids=self._eos_token_ids(checkpoint, generation),
+            has_chat_template=self._template.exists,
+            defaults=_defaults(checkpoint, generation),
+        )
+
+    def tokenize(self, prompt: str | Chat) -> list[int]:
+        """Safe to call from any thread."""
+        is_chat = isinstance(prompt, Chat)
+        text = self._template.render(prompt.messages) if isinstance(prompt, Chat) else prompt
+        limit = self.info.context_length
+        if len(text) > limit * self.tokenizer.longest_token:  # spares the memory and time to count them
+            raise InvalidRequestError(
+                f"prompt has {len(text)} characters, which is more than a context of {limit} tokens can hold"
+            )
+        # A template writes its own special tokens.
+        return self.tokenizer.encode(text, add_special_tokens=not is_chat) if text else []
+
+    def rules(self, token_ids: Sequence[int], sampling: Sampling, context_length: int) -> Rules:
+        """Fill in every default, and raise InvalidRequestError if the request is wrong."""
+        _check_stop_strings(sampling.stop)
+        values = {"seed": secrets.randbits(63), "max_tokens": context_length - len(token_ids)}
+        stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.info.eos_token_ids)}
+        given = _rules_in(self.info.defaults) | _rules_in(sampling) | {"stop_token_ids": tuple(stop_ids)}
+        rules = Rules(**(values | given))
+        check_request(token_ids, rules, self.info.vocab_size, context_length)
+        return rules
+
+    def _eos_token_ids(self, checkpoint: Checkpoint, generation: dict[str, Any]) -> tuple[int, ...]:
+        named = self.tokenizer.token_id(self._template.special_tokens.get("eos_token", ""))
+        sources = (generation.get("eos_token_id"), checkpoint.config.get("eos_token_id"), named, [])
+        value = next(source for source in sources if source is not None)
+        token_ids = value if isinstance(value, list) else [value]
+        if any(type(token_id) is not int for token_id in token_ids):
+            raise SetupError(f"eos_token_id in {checkpoint.folder} must be an id or a list of ids: {value!r}")
+        # The model can't choose an id outside its vocabulary.
+        return tuple(token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size)
+
+
+def _rules_in(sampling: Sampling) -> dict[str, Any]:
+    values = {field.name: getattr(sampling, field.name) for field in fields(Rules)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
+    path = checkpoint.folder / "generation_config.json"
+    values = {}
+    for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
+        if (value := generation.get(name)) is not None:
+            if type(value) not in ((int,) if name == "top_k" else (int, float)):
+                raise SetupError(f"{path}: {name} must be a {'whole ' * (name == 'top_k')}number: {value!r}")
+            values[name] = value
+    if not isinstance(do_sample := generation.get("do_sample"), bool | None):
+        raise SetupError(f"{path}: do_sample must be true or false: {do_sample!r}")
+    if do_sample is False:
+        values["temperature"] = 0.0
+    try:
+        check_rules(Rules(max_tokens=1, **values), checkpoint.vocab_size)
+    except InvalidRequestError as error:
+        raise SetupError(f"{path}: {error}") from None
+    return Sampling(**values)
+
+
+def _check_stop_strings(stop: Sequence[str]) -> None:
+    if len(stop) > _MAX_STOP_STRINGS:
+        raise InvalidRequestError(f"stop has {len(stop)} strings; the limit is {_MAX_STOP_STRINGS}")
+    for index, string in enumerate(stop):
+        if not 1 <= len(string) <= _MAX_STOP_LENGTH:
+            raise InvalidRequestError(
+                f"stop[{index}] must have from 1 to {_MAX_STOP_LENGTH} characters, not {len(string)}"
+            )

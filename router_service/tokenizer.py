@@ -1,0 +1,61 @@
+"""A checkpoint's tokenizer: text to token ids, and each token id to its bytes."""
+
+import json
+import re
+
+import tokenizers
+
+from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.errors import SetupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        path = checkpoint.folder / "tokenizer.json"
+        try:
+            self._inner = inner = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"cannot read the tokenizer {path}: {error}") from None
+        inner.no_truncation()
+        inner.no_padding()
+        self.longest_token = max(map(len, inner.get_vocab()), default=1)  # in characters
+        self._special_ids = {id_ for id_, token in inner.get_added_tokens_decoder().items() if token.special}
+        decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {"type": None}
+        self._decoders = {step["type"] for step in decoder.get("decoders", [decoder])}
+        self._alphabet = _byte_level_alphabet()
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Only the batch form lets go of the GIL.
+        return list(self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._inner.token_to_id(token)
+        return token_id
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to the text before it. Special tokens, and ids that only pad, add nothing."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._spell(token_id)
+        return self._bytes[token_id]
+
+    def _spell(self, token_id: int) -> bytes:
+        token: str | None = self._inner.id_to_token(token_id)
+        if token is None or token_id in self._special_ids:
+            return b""
+        if "ByteLevel" in self._decoders and set(token) <= self._alphabet.keys():
+            return bytes(self._alphabet[character] for character in token)
+        if "ByteFallback" in self._decoders and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        # A decoder may trim the first token of a text, so read this one in second place.
+        once, twice = self._inner.decode([token_id]), self._inner.decode([token_id] * 2)
+        return str(twice[len(once) :]).encode()
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """A printable Latin-1 byte stands for itself. The others take the code points from 256, in order."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
