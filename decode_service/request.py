@@ -67,7 +67,9 @@ class Request:
             async with self._channels.borrow(address) as channel:
                 await transfer.run(channel, self._on_event)
         except TransferError as error:
-            log.warning("Computing the rest of a prompt here. Its transfer from %s failed: %s", address, error)
+            log.warning(
+                "Computing the rest of a prompt here. Its transfer from %s failed: %s", address, error
+            )
         self._pod.end_transfer(self._id, transfer.end)
 
     def _with_transfer(self, local: PromptReport) -> PromptReport:

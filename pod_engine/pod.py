@@ -74,7 +74,7 @@ class Pod:
             self._progress.clear()
             await self._progress.wait()
 
-    async def watch(self) -> AsyncGenerator[Report]:
+    async def watch(self) -> AsyncGenerator[Report, None]:
         """A snapshot, then each change."""
         unread: asyncio.Queue[Report] = asyncio.Queue()
         unread.put_nowait(Report(self._report_number, self.load, tuple(self._cached), info=self.info))

@@ -31,7 +31,9 @@ def sample(
         chosen = [max(token_ids[row], 0) for row in scored]
         num_top = [sequences[row].job.rules.logprobs or 0 for row in scored]
         logprobs = dict(zip(scored, score(backend, raw_logits, chosen, num_top), strict=True))
-    return [(token_id if token_id >= 0 else None, logprobs.get(row)) for row, token_id in enumerate(token_ids)]
+    return [
+        (token_id if token_id >= 0 else None, logprobs.get(row)) for row, token_id in enumerate(token_ids)
+    ]
 
 
 def score(backend: Backend, logits: Tensor, token_ids: list[int], num_top: list[int]) -> list[TokenLogprobs]:

@@ -57,7 +57,11 @@ class Answer:
             del self._open_choices[token.choice]
         logprobs = (token.logprobs,) if token.logprobs else ()
         return Delta(
-            index=token.choice, text=text, token_ids=(token.token_id,), logprobs=logprobs, finish_reason=reason
+            index=token.choice,
+            text=text,
+            token_ids=(token.token_id,),
+            logprobs=logprobs,
+            finish_reason=reason,
         )
 
     def _usage(self) -> Usage:

@@ -50,7 +50,9 @@ class ChatTemplate:
 
 
 def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    tokens = {
+        key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()
+    }
     return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
 
 
@@ -84,7 +86,9 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     # Jinja's own tojson escapes HTML.
-    environment.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
+    environment.filters["tojson"] = lambda value, **style: json.dumps(
+        value, **{"ensure_ascii": False, **style}
+    )
     environment.globals["raise_exception"] = refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment

@@ -42,7 +42,9 @@ class PodLink:
 
     async def current_load(self) -> Load:
         try:
-            return from_proto(Load, await self._stub.GetLoad(pod_pb2.GetLoadRequest(), timeout=_LOAD_TIMEOUT_S))
+            return from_proto(
+                Load, await self._stub.GetLoad(pod_pb2.GetLoadRequest(), timeout=_LOAD_TIMEOUT_S)
+            )
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(f"unreachable ({rpc.describe(error)})") from None
 

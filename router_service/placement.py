@@ -31,7 +31,8 @@ def place(
     hashes = PageHashes(token_ids, decode_pods[0].page_size)
     num_readable = len(token_ids) - 1 if reads_cache else 0
     uncached = {
-        pod: len(token_ids) - pod.num_cached_tokens(hashes, num_readable) for pod in decode_pods + prefill_pods
+        pod: len(token_ids) - pod.num_cached_tokens(hashes, num_readable)
+        for pod in decode_pods + prefill_pods
     }
 
     def prefill_cost(pod: PodView) -> int:

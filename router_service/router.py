@@ -62,7 +62,9 @@ class Router:
     async def tokenize(self, prompt: str | Chat) -> list[int]:
         return await asyncio.to_thread(self._model.tokenize, prompt)  # a long text would hold up every stream
 
-    async def generate(self, prompt: str | Chat | Sequence[int], sampling: Sampling) -> AsyncGenerator[Delta]:
+    async def generate(
+        self, prompt: str | Chat | Sequence[int], sampling: Sampling
+    ) -> AsyncGenerator[Delta, None]:
         """Closing the generator cancels the request on its pods."""
         token_ids = await self.tokenize(prompt) if isinstance(prompt, str | Chat) else prompt
         rules = self._model.rules(token_ids, sampling, self.model_info().context_length)
@@ -103,7 +105,9 @@ class Router:
         """All that the router holds for a request is taken and given back here."""
         placement, inbox = prompt.placement, prompt.stream.start(request_id, start)
         self._prompts[request_id] = prompt
-        placement.decode.assignments[request_id] = Assignment(0 if placement.prefill else placement.num_prefill)
+        placement.decode.assignments[request_id] = Assignment(
+            0 if placement.prefill else placement.num_prefill
+        )
         if placement.prefill:
             placement.prefill.assignments[request_id] = Assignment(placement.num_prefill)
         try:

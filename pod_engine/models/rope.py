@@ -68,5 +68,7 @@ def _yarn(checkpoint: Checkpoint, rope: dict[str, Any], frequencies: Tensor) -> 
 
     gain = gain_for(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        gain = gain_for(checkpoint.number(rope, "mscale")) / gain_for(checkpoint.number(rope, "mscale_all_dim"))
+        gain = gain_for(checkpoint.number(rope, "mscale")) / gain_for(
+            checkpoint.number(rope, "mscale_all_dim")
+        )
     return _slow_down(frequencies, factor, share), checkpoint.number(rope, "attention_factor", gain)

@@ -40,7 +40,9 @@ class Weights:
                 f"but config.json calls for {list(shape)}"
             )
         if tensor.dtype not in _FLOATS:
-            raise SetupError(f"the tensor {name} in {self._folder} is {tensor.dtype}, not a 16 or 32-bit float")
+            raise SetupError(
+                f"the tensor {name} in {self._folder} is {tensor.dtype}, not a 16 or 32-bit float"
+            )
         self._hash.update(tensor.view(torch.uint8).numpy().data)
         return tensor
 

@@ -1,0 +1,159 @@
+"""The `kvrelay` command. Each subcommand imports what it runs, so that only pods pay for torch."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from kvrelay import flags
+from kvrelay.client import DEFAULT_ADDRESS, RequestError
+from kvrelay.flags import option
+from kvrelay_core.api import Sampling
+from kvrelay_core.errors import SetupError
+from kvrelay_core.settings import PodSettings, Role, RouterSettings
+
+_LOOPBACK = "127.0.0.1"
+
+app = typer.Typer(
+    help="A language-model server that splits prefill from decode.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def serve(
+    model: flags.Model,
+    prefill_pods: flags.PrefillPods = 1,
+    decode_pods: flags.DecodePods = 1,
+    host: flags.Host = _LOOPBACK,
+    port: flags.Port = 50051,
+    http_port: flags.HttpPort = 8000,
+    device: flags.Device = PodSettings.device,
+    dtype: flags.Dtype = PodSettings.dtype,
+    kernels: flags.Kernels = PodSettings.kernels,
+    threads: flags.Threads = None,
+    page_size: flags.PageSize = PodSettings.page_size,
+    kv_cache_tokens: flags.KvCacheTokens = None,
+    token_index_mode: flags.TokenIndexMode = PodSettings.token_index_mode,
+    prefill_chunk_size: flags.PrefillChunkSize = None,
+    batch_size: flags.BatchSize = None,
+    itl_target_ms: flags.ItlTargetMs = None,
+    local_prefill_tokens: flags.LocalPrefillTokens = RouterSettings.local_prefill_tokens,
+) -> None:
+    """Run a router and its pods as local processes."""
+    from kvrelay.run_router import Ports, run_local
+
+    _log_as("router")
+    run_local(
+        model,
+        Ports(host, port, http_port),
+        flags.router_settings(
+            prefill_chunk_size, batch_size, itl_target_ms, local_prefill_tokens, os.environ
+        ),
+        PodSettings(device, dtype, kernels, threads, page_size, kv_cache_tokens, token_index_mode),
+        {"prefill": prefill_pods, "decode": decode_pods},
+    )
+
+
+def _add_pod_command(role: Role, default_port: int) -> None:
+    @app.command(role, help=f"Run one {role} pod.")
+    def pod(
+        model: flags.Model,
+        host: flags.Host = _LOOPBACK,
+        port: flags.Port = default_port,
+        device: flags.Device = PodSettings.device,
+        dtype: flags.Dtype = PodSettings.dtype,
+        kernels: flags.Kernels = PodSettings.kernels,
+        threads: flags.Threads = None,
+        page_size: flags.PageSize = PodSettings.page_size,
+        kv_cache_tokens: flags.KvCacheTokens = None,
+        token_index_mode: flags.TokenIndexMode = PodSettings.token_index_mode,
+        supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
+    ) -> None:
+        from kvrelay.run_pod import run_pod, run_supervised_pod
+
+        _log_as(role)
+        settings = PodSettings(device, dtype, kernels, threads, page_size, kv_cache_tokens, token_index_mode)
+        (run_supervised_pod if supervised else run_pod)(role, model, settings, host, port)
+
+
+_add_pod_command("prefill", 50061)
+_add_pod_command("decode", 50071)
+
+
+@app.command()
+def router(
+    model: flags.Model,
+    decode: Annotated[list[str], option("--decode", "A decode pod. Repeat for more.", metavar="HOST:PORT")],
+    prefill: Annotated[
+        list[str] | None, option("--prefill", "A prefill pod. Repeat for more.", metavar="HOST:PORT")
+    ] = None,
+    host: flags.Host = _LOOPBACK,
+    port: flags.Port = 50051,
+    http_port: flags.HttpPort = 8000,
+    prefill_chunk_size: flags.PrefillChunkSize = None,
+    batch_size: flags.BatchSize = None,
+    itl_target_ms: flags.ItlTargetMs = None,
+    local_prefill_tokens: flags.LocalPrefillTokens = RouterSettings.local_prefill_tokens,
+) -> None:
+    """Run a router in front of pods, which may start before or after it."""
+    from kvrelay.run_router import Ports, run_router
+
+    _log_as("router")
+    run_router(
+        model,
+        Ports(host, port, http_port),
+        flags.router_settings(
+            prefill_chunk_size, batch_size, itl_target_ms, local_prefill_tokens, os.environ
+        ),
+        flags.pod_addresses(prefill or [], decode),
+    )
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="A user's message to the model.", metavar="PROMPT")],
+    address: Annotated[str, option("--address", "The router's gRPC address.")] = DEFAULT_ADDRESS,
+    max_tokens: Annotated[int | None, option("--max-tokens", "Default: the rest of the context.")] = None,
+    temperature: Annotated[
+        float | None, option("--temperature", "0 is greedy. Default: the model's.")
+    ] = None,
+    raw: Annotated[bool, option("--raw", "Continue PROMPT as it stands, with no chat template.")] = False,
+    as_json: Annotated[bool, option("--json", "Print one JSON object, with usage and trace.")] = False,
+) -> None:
+    """Stream an answer from a router."""
+    from kvrelay.terminal import print_answer
+
+    print_answer(
+        flags.check_address("--address", address),
+        prompt if raw or not prompt else [{"role": "user", "content": prompt}],
+        Sampling(max_tokens=max_tokens, temperature=temperature),
+        as_json=as_json,
+    )
+
+
+@app.command()
+def status(
+    url: Annotated[str, option("--url", "The router's HTTP address.")] = f"http://{_LOOPBACK}:8000",
+) -> None:
+    """Show a router's pods. Exits with 1 unless the router is ready."""
+    from kvrelay.terminal import print_status
+
+    raise typer.Exit(0 if print_status(url) else 1)
+
+
+def _log_as(role: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {role:7} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    for package in ("kvrelay", "router_service"):  # the libraries' own chatter stays off
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvrelay")
+    except (SetupError, RequestError) as error:
+        sys.exit(f"kvrelay: {error}")

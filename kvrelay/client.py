@@ -1,0 +1,159 @@
+"""Blocking and asyncio clients of a router's gRPC API."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+import grpc
+
+from kvrelay.completion import Completion, join_deltas
+from kvrelay_core import rpc
+from kvrelay_core.api import Delta, ModelInfo, Sampling
+from kvrelay_core.wire import from_proto
+from kvrelay_protos.v1 import inference_pb2 as pb
+from kvrelay_protos.v1.inference_pb2_grpc import InferenceStub
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+Messages: TypeAlias = Sequence[Mapping[str, str]]
+Prompt: TypeAlias = str | Sequence[int] | Messages
+
+
+class RequestError(Exception):
+    """A call failed. `code` is its gRPC status, such as INVALID_ARGUMENT or UNAVAILABLE."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class Client:
+    """A prompt is raw text, a list of token ids, or a list of {"role": ..., "content": ...} messages.
+
+    A timeout is in seconds, for the whole call. Threads may share a client.
+    """
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+
+    def generate(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, timeout: float | None = None
+    ) -> Completion:
+        return join_deltas(list(self.stream(prompt, sampling, timeout=timeout)))
+
+    def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, timeout: float | None = None
+    ) -> Generator[Delta, None, None]:
+        """Closing the generator cancels the request."""
+        call = self._stub.Generate(_generate_request(prompt, sampling), timeout=timeout)
+        try:
+            with _request_errors():
+                for response in call:
+                    yield from_proto(Delta, response)
+        finally:
+            call.cancel()
+
+    def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
+        with _request_errors():
+            return list(self._stub.Tokenize(_tokenize_request(prompt), timeout=timeout).token_ids)
+
+    def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        with _request_errors():
+            return from_proto(ModelInfo, self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Make it inside the event loop that will use it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = rpc.open_channel(address)
+        self._stub = InferenceStub(self._channel)
+
+    async def generate(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, timeout: float | None = None
+    ) -> Completion:
+        return join_deltas([delta async for delta in self.stream(prompt, sampling, timeout=timeout)])
+
+    async def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, timeout: float | None = None
+    ) -> AsyncGenerator[Delta, None]:
+        """Closing the generator, or cancelling the task that reads it, cancels the request."""
+        call = self._stub.Generate(_generate_request(prompt, sampling), timeout=timeout)
+        try:
+            with _request_errors():
+                async for response in call:
+                    yield from_proto(Delta, response)
+        finally:
+            call.cancel()
+
+    async def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
+        with _request_errors():
+            return list((await self._stub.Tokenize(_tokenize_request(prompt), timeout=timeout)).token_ids)
+
+    async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        with _request_errors():
+            info = await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout)
+        return from_proto(ModelInfo, info)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _generate_request(prompt: Prompt, sampling: Sampling | None) -> pb.GenerateRequest:
+    with _encoding("prompt"):
+        request = pb.GenerateRequest(**_prompt_field(prompt))
+    for name, value in vars(sampling or Sampling()).items():
+        with _encoding(name):
+            request.sampling.MergeFrom(pb.Sampling(**{name: value}))
+    return request
+
+
+def _tokenize_request(prompt: str | Messages) -> pb.TokenizeRequest:
+    with _encoding("prompt"):
+        return pb.TokenizeRequest(**_prompt_field(prompt))
+
+
+def _prompt_field(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    if isinstance(prompt, bytes | Mapping):
+        raise TypeError("it must be text, a list of token ids or a list of messages")
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        return {"chat": {"messages": prompt}}
+    return {"token_ids": {"ids": prompt}}
+
+
+@contextlib.contextmanager
+def _encoding(name: str) -> Iterator[None]:
+    """A value that protobuf can't carry fails as it would have on the server."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError) as error:
+        raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{name} is not valid: {error}") from None
+
+
+@contextlib.contextmanager
+def _request_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise RequestError(error.code(), error.details() or error.code().name) from None

@@ -1,0 +1,152 @@
+"""The flags that several commands share, and the settings that they add up to."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay_core import settings
+from kvrelay_core.errors import SetupError
+
+_MAX_INT32 = 2**31 - 1
+_POD, _ROUTER = "Pod options", "Router options"
+
+log = logging.getLogger(__name__)
+
+
+def option(flag: str, description: str, *aliases: str, **details: Any) -> Any:
+    """Every flag has a variable: --page-size has KVRELAY_PAGE_SIZE."""
+    details.setdefault("envvar", "KVRELAY_" + flag.removeprefix("--").replace("-", "_").upper())
+    return typer.Option(flag, *aliases, help=description, **details)
+
+
+def _count(flag: str, description: str, low: int, high: int = _MAX_INT32, **details: Any) -> Any:
+    def check(value: int | None) -> int | None:
+        if value is not None and not low <= value <= high:
+            raise typer.BadParameter(f"must be from {low} to {high}, not {value}")
+        return value
+
+    return option(flag, description, callback=check, metavar="N", **details)
+
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face id, or a checkpoint's folder.", metavar="MODEL")]
+Host = Annotated[str, option("--host", "The address to listen on.")]
+Port = Annotated[int, _count("--port", "The gRPC port. 0 takes a free one.", 0, 65535)]
+HttpPort = Annotated[int, _count("--http-port", "The HTTP port. 0 takes a free one.", 0, 65535)]
+PrefillPods = Annotated[int, _count("--prefill-pods", "0 has decode pods compute every prompt.", 0, 256)]
+DecodePods = Annotated[int, _count("--decode-pods", "How many decode pods to start.", 1, 256)]
+
+Device = Annotated[settings.Device, option("--device", "Where the model runs.", rich_help_panel=_POD)]
+Dtype = Annotated[
+    settings.Dtype,
+    option("--dtype", "auto is bfloat16 for a bfloat16 checkpoint, else float32.", rich_help_panel=_POD),
+]
+Kernels = Annotated[
+    settings.Kernels,
+    option("--kernels", "auto is native. reference is plain torch, and slow.", rich_help_panel=_POD),
+]
+Threads = Annotated[
+    int | None,
+    _count("--threads", "Kernel threads in each pod. Default: its cores.", 1, 1024, rich_help_panel=_POD),
+]
+PageSize = Annotated[int, _count("--page-size", "Tokens in a KV page.", 1, 65536, rich_help_panel=_POD)]
+KvCacheTokens = Annotated[
+    int | None,
+    _count(
+        "--kv-cache-tokens",
+        "Tokens in each pod's KV pool. Default: 65536, or what memory allows.",
+        1,
+        2**30,
+        rich_help_panel=_POD,
+    ),
+]
+TokenIndexMode = Annotated[
+    settings.TokenIndexMode,
+    option(
+        "--token-index-mode",
+        "Keep a host copy of a request's slots per token, per page, or not at all.",
+        rich_help_panel=_POD,
+    ),
+]
+
+PrefillChunkSize = Annotated[
+    int | None,
+    _count(
+        "--prefill-chunk-size",
+        "Pin the chunk size; 0 turns chunking off. Default: 2048, or 512 beside live streams.",
+        0,
+        rich_help_panel=_ROUTER,
+    ),
+]
+BatchSize = Annotated[
+    int | None,
+    _count(
+        "--batch-size",
+        "llama.cpp's name for --prefill-chunk-size, which wins over it.",
+        0,
+        envvar=["KVRELAY_BATCH_SIZE", "LLAMA_ARG_BATCH"],
+        rich_help_panel=_ROUTER,
+    ),
+]
+ItlTargetMs = Annotated[
+    float | None,
+    option(
+        "--itl-target-ms",
+        "Shrink chunks beside live streams until a step takes about this long.",
+        metavar="MS",
+        rich_help_panel=_ROUTER,
+    ),
+]
+LocalPrefillTokens = Annotated[
+    int,
+    _count(
+        "--local-prefill-tokens",
+        "The longest uncached prompt that a decode pod computes itself.",
+        0,
+        rich_help_panel=_ROUTER,
+    ),
+]
+
+
+def router_settings(
+    prefill_chunk_size: int | None,
+    batch_size: int | None,
+    itl_target_ms: float | None,
+    local_prefill_tokens: int,
+    environment: Mapping[str, str],
+) -> settings.RouterSettings:
+    weakest = environment.get("KVRELAY_PREFILL_CHUNK", "").strip()
+    if weakest and not (re.fullmatch("[0-9]{1,10}", weakest) and int(weakest) <= _MAX_INT32):
+        raise SetupError(f"KVRELAY_PREFILL_CHUNK must be from 0 to {_MAX_INT32}, not {weakest!r}")
+    sizes = (prefill_chunk_size, batch_size, int(weakest) if weakest else None)
+    chunk_size = next((size for size in sizes if size is not None), None)
+    if itl_target_ms is not None and not 0 < itl_target_ms < math.inf:
+        raise SetupError(f"--itl-target-ms must be a number above 0, not {itl_target_ms}")
+    if itl_target_ms is not None and chunk_size is not None:
+        log.warning("--itl-target-ms has no effect, because the chunk size is pinned to %d", chunk_size)
+    return settings.RouterSettings(chunk_size, itl_target_ms, local_prefill_tokens)
+
+
+def check_address(flag: str, address: str) -> str:
+    match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", address)
+    if not match or not 0 < int(match[2]) < 65536:
+        raise SetupError(f"{flag} takes HOST:PORT, not {address!r}")
+    return address
+
+
+def pod_addresses(prefill: list[str], decode: list[str]) -> list[tuple[settings.Role, str]]:
+    """A value may list several addresses, with commas between."""
+    given: dict[settings.Role, list[str]] = {"prefill": prefill, "decode": decode}
+    pods = [
+        (role, check_address(f"--{role}", address.strip()))
+        for role, values in given.items()
+        for address in ",".join(values).split(",")
+        if values
+    ]
+    addresses = [address for _, address in pods]
+    if repeated := [address for address in addresses if addresses.count(address) > 1]:
+        raise SetupError(f"{repeated[0]} is given more than once (--prefill, --decode)")
+    return pods

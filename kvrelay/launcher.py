@@ -1,0 +1,125 @@
+"""Starts pods as child processes, shares the cores out among them, and sees that they all end."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from kvrelay_core import machine
+from kvrelay_core.errors import SetupError
+from kvrelay_core.settings import PodSettings, Role
+
+_STOP_GRACE_S = 3.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Share:
+    threads: int
+    cores: list[int] | None  # None where the pods can't each have their own
+
+
+def share_cores(num_pods: int, cores: list[int], num_usable: int, threads: int | None) -> list[Share]:
+    """The first pods get the odd cores. `num_usable` is below len(cores) under a container's CPU quota."""
+    each, spare = divmod(num_usable, num_pods)
+    counts = [threads or max(1, each + (index < spare)) for index in range(num_pods)]
+    # With cores left over, the system places threads better than we can: it sees the other programs.
+    if sum(counts) != len(cores):
+        return [Share(count, None) for count in counts]
+    return [Share(count, cores[sum(counts[:index]) :][:count]) for index, count in enumerate(counts)]
+
+
+class PodProcess:
+    def __init__(self, role: Role, folder: Path, settings: PodSettings, share: Share) -> None:
+        self.role = role
+        values = asdict(replace(settings, threads=share.threads)) | {"host": "127.0.0.1", "port": 0}
+        options = [
+            f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None
+        ]
+        # -P keeps the working directory off the child's import path.
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "kvrelay",
+            role,
+            str(folder.absolute()),
+            *options,
+            "--supervised",
+        ]
+        with _inherited_cores(share.cores):
+            # In a session of its own, a Ctrl-C reaches only the parent, which stops the pods in good order.
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            )
+        self._output = asyncio.StreamReader()
+
+    async def started(self) -> tuple[Role, str]:
+        protocol = asyncio.StreamReaderProtocol(self._output)
+        await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, self.process.stdout)
+        async for line in self._output:
+            if line.startswith(b'{"'):
+                outcome = json.loads(line)
+                if "error" in outcome:
+                    raise SetupError(outcome["error"])
+                return self.role, outcome["address"]
+        raise SetupError(f"a {self.role} pod ended while it was starting, {await self.ended()}")
+
+    async def ended(self) -> str:
+        await self._output.read()
+        code = await asyncio.to_thread(self.process.wait)
+        return f"killed by signal {-code}" if code < 0 else f"with exit code {code}"
+
+
+@contextlib.contextmanager
+def launch(folder: Path, settings: PodSettings, counts: Mapping[Role, int]) -> Iterator[list[PodProcess]]:
+    roles = [role for role, count in counts.items() for _ in range(count)]
+    shares = share_cores(len(roles), machine.allowed_cores(), machine.num_usable_cores(), settings.threads)
+    pods: list[PodProcess] = []
+    try:
+        for role, share in zip(roles, shares, strict=True):
+            pods.append(PodProcess(role, folder, settings, share))
+        yield pods
+    finally:
+        for pod in pods:
+            pod.process.terminate()
+        deadline = time.monotonic() + _STOP_GRACE_S
+        for pod in pods:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                pod.process.wait(max(0, deadline - time.monotonic()))
+            pod.process.kill()
+            pod.process.wait()
+
+
+async def watch_pods(pods: list[PodProcess]) -> None:
+    """Log each pod that ends, and raise SetupError once no decode pod is left."""
+
+    async def watch(pod: PodProcess) -> None:
+        how = await pod.ended()
+        if all(other.process.returncode is not None for other in pods if other.role == "decode"):
+            raise SetupError(f"the last decode pod ended, {how}")
+        log.error("A %s pod ended, %s", pod.role, how)
+
+    await asyncio.gather(*map(watch, pods))
+
+
+@contextlib.contextmanager
+def _inherited_cores(cores: list[int] | None) -> Iterator[None]:
+    """A child starts on the cores of the thread that made it, and so does every thread of the child."""
+    if cores is None or not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)

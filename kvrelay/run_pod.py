@@ -1,0 +1,66 @@
+"""The life of a pod's process: load the model, then serve until told to stop."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+from kvrelay.event_loop import run_until_signal
+from kvrelay_core import rpc
+from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.errors import SetupError
+from kvrelay_core.settings import PodSettings, Role
+
+log = logging.getLogger(__name__)
+
+
+def run_pod(
+    role: Role,
+    model: str,
+    settings: PodSettings,
+    host: str,
+    port: int,
+    on_ready: Callable[[str], None] = lambda address: None,
+) -> None:
+    rpc.check_can_listen(host, port, "--port")
+    checkpoint = open_checkpoint(model, weights=True)
+
+    # These take seconds to import, so they come after the quick checks.
+    from decode_service import servicer as decode
+    from pod_engine.loader import load_model
+    from pod_engine.pod import Pod
+    from pod_engine.server import serve_pod
+    from prefill_service import servicer as prefill
+
+    loaded = load_model(checkpoint, settings)
+
+    def announce(address: str) -> None:
+        log.info("Listening on %s: %s", address, loaded.description)
+        on_ready(address)
+
+    async def serve() -> None:
+        add_service = prefill.add_service if role == "prefill" else decode.add_service
+        await serve_pod(Pod(role, loaded), host, port, add_service, announce)
+
+    run_until_signal(serve())
+
+
+def run_supervised_pod(role: Role, model: str, settings: PodSettings, host: str, port: int) -> None:
+    """Under `kvrelay serve`: report how the start went in one line of JSON, and never outlive the parent."""
+
+    def stop_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)  # the parent writes nothing, so this returns when it has gone
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def report(**outcome: str) -> None:
+        print(json.dumps(outcome), flush=True)
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    try:
+        run_pod(role, model, settings, host, port, lambda address: report(address=address))
+    except SetupError as error:
+        report(error=str(error))
+        sys.exit(1)
