@@ -60,7 +60,8 @@ Matrix matrix_of(const Strips& strips, const std::optional<Floats>& bias, int in
 template <class A>
 KvLayer layer_of(const A& tiles, int head_dim) {
   const size_t last = tiles.ndim() - 1;
-  const KvLayer layer{tiles.data(), dtype_of(tiles), int(tiles.shape(last - 2)), int(tiles.shape(last - 1)), head_dim};
+  const KvLayer layer{tiles.data(), dtype_of(tiles), int(tiles.shape(last - 2)), int(tiles.shape(last - 1)),
+                      head_dim};
   require(head_dim > 0 && tiles.shape(last) == layer.tile_size(), "the KV tiles don't fit the head size");
   return layer;
 }
@@ -88,11 +89,13 @@ void add_embed(Program& program, Strips table, int vocab_size, Ints token_ids, R
 
 void add_linear(Program& program, Strips strips, std::optional<Floats> bias, bool gated, Rows x, Rows out) {
   const int inputs = x.shape(1), outputs = out.shape(1);
-  program.add(&KernelSet::linear, {matrix_of(strips, bias, inputs, gated ? 2 * outputs : outputs),
-                                   rows_of(program, x, inputs), rows_of(program, out, outputs), inputs, outputs, gated});
+  program.add(&KernelSet::linear,
+              {matrix_of(strips, bias, inputs, gated ? 2 * outputs : outputs), rows_of(program, x, inputs),
+               rows_of(program, out, outputs), inputs, outputs, gated});
 }
 
-void add_norm(Program& program, Rows residual, std::optional<Rows> update, Floats weight, float eps, Rows out) {
+void add_norm(Program& program, Rows residual, std::optional<Rows> update, Floats weight, float eps,
+              Rows out) {
   const int width = weight.size();
   program.add(&KernelSet::add_rms_norm,
               {rows_of(program, residual, width), update ? rows_of(program, *update, width) : nullptr,
@@ -107,15 +110,17 @@ void add_rope(Program& program, Rows qkv, Array<float, nb::shape<-1, 2, -1>> rot
   require(2 * pairs <= head_dim, "the rope table is wider than a head");
   program.add(&KernelSet::rope_store,
               {rows_of(program, qkv, (heads + 2 * kv.num_heads) * head_dim), rotation.data(),
-               vector_of(query_norm, head_dim), vector_of(key_norm, head_dim), rows_of(program, queries, heads * head_dim),
-               kv, batch_of(program, batch), heads, int(rotation.shape(0)), pairs, eps});
+               vector_of(query_norm, head_dim), vector_of(key_norm, head_dim),
+               rows_of(program, queries, heads * head_dim), kv, batch_of(program, batch), heads,
+               int(rotation.shape(0)), pairs, eps});
 }
 
 void add_attention(Program& program, Rows queries, KvTiles tiles, int head_dim, nb::handle batch, Rows out) {
   const KvLayer kv = layer_of(tiles, head_dim);
   const int heads = query_heads(queries, kv);
-  program.add(&KernelSet::attention, {rows_of(program, queries, heads * head_dim), rows_of(program, out, heads * head_dim),
-                                      kv, batch_of(program, batch), heads});
+  program.add(&KernelSet::attention,
+              {rows_of(program, queries, heads * head_dim), rows_of(program, out, heads * head_dim), kv,
+               batch_of(program, batch), heads});
 }
 
 template <class Args>
@@ -127,8 +132,10 @@ void run_now(Runtime& runtime, Kernel<Args> KernelSet::* kernel, const Args& arg
 
 void sample(Runtime& runtime, Rows logits, Array<double, nb::shape<-1, 5>> settings, Ints token_ids) {
   const size_t rows = logits.shape(0);
-  require(settings.shape(0) == rows && token_ids.size() == rows, "expected settings and a result for each row");
-  run_now(runtime, &KernelSet::sample, {logits.data(), settings.data(), token_ids.data(), int(logits.shape(1))}, rows);
+  require(settings.shape(0) == rows && token_ids.size() == rows,
+          "expected settings and a result for each row");
+  run_now(runtime, &KernelSet::sample,
+          {logits.data(), settings.data(), token_ids.data(), int(logits.shape(1))}, rows);
 }
 
 void score(Runtime& runtime, Rows logits, Array<int32_t, nb::ndim<2>> token_ids, Rows logprobs) {
@@ -157,7 +164,8 @@ void copy_kv(KvStorage storage, Ints slots, Array<nb::ndim<5>> rows) {
   });
 }
 
-// A converted buffer would be a temporary copy: results would be lost, and a program's addresses would dangle.
+// A converted buffer would be a temporary copy: results would be lost, and a program's addresses would
+// dangle.
 auto in_place(const char* name) { return nb::arg(name).noconvert(); }
 
 }  // namespace
@@ -177,12 +185,15 @@ NB_MODULE(_core, m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<Runtime&, int>(), "runtime"_a, "max_rows"_a, nb::keep_alive<1, 2>())
       .def("embed", add_embed, in_place("table"), "vocab_size"_a, in_place("token_ids"), in_place("out"))
-      .def("linear", add_linear, in_place("strips"), in_place("bias").none(), "gated"_a, in_place("x"), in_place("out"))
-      .def("add_rms_norm", add_norm, in_place("residual"), in_place("update").none(), in_place("weight"), "eps"_a,
+      .def("linear", add_linear, in_place("strips"), in_place("bias").none(), "gated"_a, in_place("x"),
            in_place("out"))
+      .def("add_rms_norm", add_norm, in_place("residual"), in_place("update").none(), in_place("weight"),
+           "eps"_a, in_place("out"))
       .def("rope_store", add_rope, in_place("qkv"), in_place("rotation"), in_place("query_norm").none(),
-           in_place("key_norm").none(), "eps"_a, in_place("tiles"), "head_dim"_a, "batch"_a, in_place("queries"))
-      .def("attention", add_attention, in_place("queries"), in_place("tiles"), "head_dim"_a, "batch"_a, in_place("out"))
+           in_place("key_norm").none(), "eps"_a, in_place("tiles"), "head_dim"_a, "batch"_a,
+           in_place("queries"))
+      .def("attention", add_attention, in_place("queries"), in_place("tiles"), "head_dim"_a, "batch"_a,
+           in_place("out"))
       .def("run", &Program::run, "rows"_a, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -11,6 +11,9 @@ extern const KernelSet kKernels;
 namespace avx2 {
 extern const KernelSet kKernels;
 }
+namespace avx512 {
+extern const KernelSet kKernels;
+}
 namespace avx512_bf16 {
 extern const KernelSet kKernels;
 }
@@ -20,9 +23,10 @@ namespace {
 std::vector<std::pair<std::string, const KernelSet*>> runnable_sets() {
   std::vector<std::pair<std::string, const KernelSet*>> sets;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.emplace_back("avx512_bf16", &avx512_bf16::kKernels);
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16")) sets.emplace_back("avx512_bf16", &avx512_bf16::kKernels);
+    sets.emplace_back("avx512", &avx512::kKernels);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     sets.emplace_back("avx2", &avx2::kKernels);

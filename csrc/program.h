@@ -28,11 +28,13 @@ class Program {
 
   template <class Args>
   void add(Kernel<Args> KernelSet::* kernel, const Args& args) {
-    calls_.push_back([call = runtime_.kernels.*kernel, args](int rows, ThreadPool& pool) { call(args, rows, pool); });
+    calls_.push_back(
+        [call = runtime_.kernels.*kernel, args](int rows, ThreadPool& pool) { call(args, rows, pool); });
   }
 
   void run(int rows) {
-    if (rows < 1 || rows > max_rows_) throw std::out_of_range("the program was not recorded for this many rows");
+    if (rows < 1 || rows > max_rows_)
+      throw std::out_of_range("the program was not recorded for this many rows");
     std::lock_guard lock(runtime_.busy);
     for (const auto& call : calls_) call(rows, runtime_.pool);
   }

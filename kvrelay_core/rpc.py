@@ -89,7 +89,7 @@ class Server:
             self.address = join_address(host, self.grpc.add_insecure_port(join_address(host, port)))
         except RuntimeError:
             raise SetupError(f"cannot listen on {join_address(host, port)} (--host, --port)") from None
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._services: list[str] = []
 
     async def start(self, services: Iterable[str], *, ready: bool) -> None:

@@ -43,7 +43,7 @@ class Router:
         return self._started and bool(self.registry.ready("decode"))
 
     async def connect(self, pods: Sequence[tuple[Role, str]], tasks: asyncio.TaskGroup) -> None:
-        """Try each pod once, so that the first request finds all that are up. `tasks` go on following them."""
+        """Try each pod once, so that the first request finds all that are up. `tasks` then follow them."""
         for role, address in pods:
             pod = self.registry.add(role, address)
             self.links[pod] = PodLink(self.registry, pod, self._on_change)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from kvrelay_core.api import ModelInfo, Sampling
@@ -52,17 +52,17 @@ class ServedModel:
     def rules(self, token_ids: Sequence[int], sampling: Sampling, context_length: int) -> Rules:
         """Fill in every default, and raise InvalidRequestError if the request is wrong."""
         _check_stop_strings(sampling.stop)
-        values = {"seed": secrets.randbits(63), "max_tokens": context_length - len(token_ids)}
         stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.info.eos_token_ids)}
-        given = _rules_in(self.info.defaults) | _rules_in(sampling) | {"stop_token_ids": tuple(stop_ids)}
-        rules = Rules(**(values | given))
+        rules = Rules(max_tokens=context_length - len(token_ids), seed=secrets.randbits(63))
+        rules = replace(rules, **(_rules_in(self.info.defaults) | _rules_in(sampling)))
+        rules = replace(rules, stop_token_ids=tuple(stop_ids))
         check_request(token_ids, rules, self.info.vocab_size, context_length)
         return rules
 
     def _eos_token_ids(self, checkpoint: Checkpoint, generation: dict[str, Any]) -> tuple[int, ...]:
         named = self.tokenizer.token_id(self._template.special_tokens.get("eos_token", ""))
-        sources = (generation.get("eos_token_id"), checkpoint.config.get("eos_token_id"), named, [])
-        value = next(source for source in sources if source is not None)
+        sources = (generation.get("eos_token_id"), checkpoint.config.get("eos_token_id"), named)
+        value: object = next((source for source in sources if source is not None), [])
         token_ids = value if isinstance(value, list) else [value]
         if any(type(token_id) is not int for token_id in token_ids):
             raise SetupError(f"eos_token_id in {checkpoint.folder} must be an id or a list of ids: {value!r}")

@@ -119,7 +119,9 @@ class AttentionTask {
     alignas(64) float scores[kTileRows][kBlockKeys];
     alignas(64) Operand<T> weights[kTileRows][kBlockKeys];
 
-    multiply<T>({queries_ + first_row * depth_, size_t(depth_), tiles_, num_tiles, depth_, scores[0], kBlockKeys}, rows);
+    multiply<T>(
+        {queries_ + first_row * depth_, size_t(depth_), tiles_, num_tiles, depth_, scores[0], kBlockKeys},
+        rows);
     for (int r = 0; r < rows; ++r) {
       const int width = num_tiles * kStrip;
       const int visible = std::clamp(visible_keys(first_row + r) - first_key, 0, width);

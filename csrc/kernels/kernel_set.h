@@ -46,8 +46,8 @@ struct NormArgs {
 };
 
 struct RopeArgs {
-  const float* qkv;       // [rows, heads + 2 * kv heads, head_dim]
-  const float* rotation;  // [positions, {cos, sin}, pairs]
+  const float* qkv;         // [rows, heads + 2 * kv heads, head_dim]
+  const float* rotation;    // [positions, {cos, sin}, pairs]
   const float* query_norm;  // per-head RMS norm weights, or null
   const float* key_norm;
   float* queries;

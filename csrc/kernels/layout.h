@@ -90,7 +90,8 @@ struct KvEntry {
   T& key(int i) const { return tile[strip_offset<T>(i, entry, depth)]; }
   T& value(int i) const { return tile[kStrip * depth + strip_offset<T>(entry, i, kStrip)]; }
 
-  // Calls visit(i, key(i), value(i)) for each i below `count`, a strip at a time so that offsets are constants.
+  // Calls visit(i, key(i), value(i)) for each i below `count`, a strip at a time so that offsets are
+  // constants.
   template <class Visit>
   void for_each(int count, const Visit& visit) const {
     int i = 0;

@@ -36,7 +36,8 @@ void multiply_panel(const LinearArgs& args, const Operand<T>* block, int first_r
   for (int tile = 0, row = 0, fetched = has_next ? 0 : kStrips; tile < num_tiles; ++tile) {
     const int rows = ceil_div(num_rows - row, num_tiles - tile);
     product.rows = block + size_t(row) * depth;
-    product.upcoming = reinterpret_cast<const std::byte*>(weights + size_t(kStrips + fetched) * kStrip * depth);
+    product.upcoming =
+        reinterpret_cast<const std::byte*>(weights + size_t(kStrips + fetched) * kStrip * depth);
     product.upcoming_lines = ceil_div(kStrips - fetched, num_tiles - tile);
     multiply(product, rows);
     for (int r = 0; r < rows; ++r) finish_panel(args, first_row + row + r, panel, sums[r]);
@@ -56,21 +57,23 @@ inline void linear(const LinearArgs& args, int rows, ThreadPool& pool) {
     const int wanted_tasks = pool.size() == 1 ? 1 : pool.size() * (rows > kTileRows ? 8 : 1);
     const int num_runs = std::min(num_panels, ceil_div(wanted_tasks, num_blocks));
 
-    pool.run(ceil_div(rows, block_rows) * num_runs, size_t(block_rows) * row_bytes, [&](int task, Worker& worker) {
-      const int first_row = task / num_runs * block_rows, run = task % num_runs;
-      const int num_rows = std::min(block_rows, rows - first_row);
-      auto* block = reinterpret_cast<Operand<T>*>(worker.scratch);
-      if (worker.note != first_row) {
-        for (int r = 0; r < num_rows; ++r) {
-          copy_padded(args.x + size_t(first_row + r) * args.inputs, args.inputs, block + size_t(r) * depth, depth);
-        }
-        worker.note = first_row;
-      }
-      const int end = num_panels * (run + 1) / num_runs;
-      for (int panel = num_panels * run / num_runs; panel < end; ++panel) {
-        multiply_panel<T>(args, block, first_row, num_rows, panel, panel + 1 < end);
-      }
-    });
+    pool.run(ceil_div(rows, block_rows) * num_runs, size_t(block_rows) * row_bytes,
+             [&](int task, Worker& worker) {
+               const int first_row = task / num_runs * block_rows, run = task % num_runs;
+               const int num_rows = std::min(block_rows, rows - first_row);
+               auto* block = reinterpret_cast<Operand<T>*>(worker.scratch);
+               if (worker.note != first_row) {
+                 for (int r = 0; r < num_rows; ++r) {
+                   copy_padded(args.x + size_t(first_row + r) * args.inputs, args.inputs,
+                               block + size_t(r) * depth, depth);
+                 }
+                 worker.note = first_row;
+               }
+               const int end = num_panels * (run + 1) / num_runs;
+               for (int panel = num_panels * run / num_runs; panel < end; ++panel) {
+                 multiply_panel<T>(args, block, first_row, num_rows, panel, panel + 1 < end);
+               }
+             });
   });
 }
 

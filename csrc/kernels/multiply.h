@@ -68,7 +68,8 @@ void multiply_tile(const Product<T>& p, int first_strip) {
   Vec sums[Rows][kVecs];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * kVecs; ++i) {
-    sums[i / kVecs][i % kVecs] = p.accumulate ? load(out + i / kVecs * out_stride + i % kVecs * kLanes) : Vec{};
+    sums[i / kVecs][i % kVecs] =
+        p.accumulate ? load(out + i / kVecs * out_stride + i % kVecs * kLanes) : Vec{};
   }
   const Operand<T>* rows = p.rows;
   const std::byte* upcoming = p.upcoming;

@@ -11,7 +11,8 @@ void for_each_row(int rows, ThreadPool& pool, size_t scratch_floats, const Body&
   constexpr int kTaskRows = 16;
   pool.run(ceil_div(rows, kTaskRows), scratch_floats * sizeof(float), [&](int task, Worker& worker) {
     const int end = std::min(rows, (task + 1) * kTaskRows);
-    for (int row = task * kTaskRows; row < end; ++row) body(size_t(row), reinterpret_cast<float*>(worker.scratch));
+    for (int row = task * kTaskRows; row < end; ++row)
+      body(size_t(row), reinterpret_cast<float*>(worker.scratch));
   });
 }
 
@@ -22,7 +23,8 @@ inline void embed(const EmbedArgs& args, int rows, ThreadPool& pool) {
     const T* table = static_cast<const T*>(args.table.strips);
     for_each_row(rows, pool, 0, [&](size_t row, float*) {
       for (int i = 0; i < args.width; ++i) {
-        args.out[row * args.width + i] = widen(table[strip_offset<T>(i, args.token_ids[row], args.table.depth)]);
+        args.out[row * args.width + i] =
+            widen(table[strip_offset<T>(i, args.token_ids[row], args.table.depth)]);
       }
     });
   });
@@ -50,7 +52,8 @@ inline void add_rms_norm(const NormArgs& args, int rows, ThreadPool& pool) {
 }
 
 // Normalizes one head if it has a norm, then turns element i together with element i + num_pairs.
-inline void rotate_head(const RopeArgs& args, const float* head, const float* norm, int position, float* out) {
+inline void rotate_head(const RopeArgs& args, const float* head, const float* norm, int position,
+                        float* out) {
   const int pairs = args.num_pairs;
   if (norm) {
     rms_norm(head, norm, args.eps, args.kv.head_dim, out);

@@ -90,7 +90,8 @@ inline int sample_row(const float* logits, int count, const double* settings, fl
     return sum_over(padded, [&](int i) { return load(gaps + i) <= gap ? load(weights + i) : Vec{}; });
   };
   float widest = kInfinity;
-  if (top_k > 0 && top_k < count) widest = least_float([&](float gap) { return tokens_within(gap) >= top_k; });
+  if (top_k > 0 && top_k < count)
+    widest = least_float([&](float gap) { return tokens_within(gap) >= top_k; });
   if (top_p < 1) {
     const double wanted = top_p * mass_within(widest);
     widest = least_float([&](float gap) { return mass_within(gap) >= wanted; });

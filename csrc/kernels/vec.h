@@ -17,7 +17,7 @@
 namespace kvrelay::KVRELAY_ISA {
 
 // kAccumulators is how many vector registers a tile may fill with sums.
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
 constexpr int kLanes = 16, kAccumulators = 24;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kAccumulators = 12;
@@ -45,7 +45,7 @@ inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
 // a * b + c
 inline Vec madd(Vec a, Vec b, Vec c) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);

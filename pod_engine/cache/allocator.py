@@ -47,4 +47,5 @@ class Allocator:
 
 def page_slots(starts: Slots | list[int], page_size: int) -> Slots:
     """Every slot of the pages that begin at `starts`."""
-    return (np.asarray(starts, np.int32)[:, None] + np.arange(page_size, dtype=np.int32)).ravel()
+    slots: Slots = np.add.outer(np.asarray(starts, np.int32), np.arange(page_size, dtype=np.int32))
+    return slots.ravel()

@@ -28,7 +28,7 @@ def rotation_table(checkpoint: Checkpoint, head_dim: int, num_positions: int) ->
             frequencies, gain = _yarn(checkpoint, rope, frequencies)
         case other:
             raise SetupError(
-                f"{checkpoint.config_path}: rope type {other!r} is not one of default, linear, llama3 and yarn"
+                f"{checkpoint.config_path}: rope type {other!r} is not default, linear, llama3 or yarn"
             )
     angles = (torch.arange(num_positions)[:, None] * frequencies).numpy().astype(np.float64)
     return torch.from_numpy(gain * np.stack([np.cos(angles), np.sin(angles)], axis=1)).float()

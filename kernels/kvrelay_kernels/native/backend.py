@@ -59,7 +59,7 @@ class NativeBackend:
     def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> list[int]:
         token_ids = np.empty(len(settings), np.int32)
         self._runtime.sample(logits.numpy(), settings, token_ids)
-        return token_ids.tolist()  # type: ignore[no-any-return]
+        return token_ids.tolist()
 
     def score(
         self, logits: Tensor, token_ids: list[int], num_top: int
