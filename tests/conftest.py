@@ -1,0 +1,21 @@
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from kvrelay_core.checkpoint import open_checkpoint  # noqa: E402
+from support import checkpoints  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny bfloat16 Llama with random weights."""
+    return checkpoints.make_tiny(tmp_path_factory.mktemp("tiny"), dtype="bfloat16")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return open_checkpoint(checkpoints.SMOLLM2, weights=True).folder

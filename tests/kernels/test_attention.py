@@ -1,0 +1,84 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay_kernels.interface import Batch, KVShape, Rope
+from kvrelay_kernels.native.backend import NativeBackend
+from kvrelay_kernels.reference import ReferenceBackend
+
+LENGTHS = [1, 17, 300, 530]
+
+
+class Layer:
+    """Rope, the KV write and attention, on scattered pages of a pool that starts out as NaN."""
+
+    def __init__(self, backend, dtype, page_size, heads=(6, 2, 24), head_norms=False):
+        torch.manual_seed(1)
+        num_heads, num_kv_heads, dim = heads
+        self.qkv = [torch.randn(length, (num_heads + 2 * num_kv_heads) * dim) for length in LENGTHS]
+        angles = torch.rand(max(LENGTHS), dim // 2) * 6
+        norms = (torch.rand(dim) + 0.5, torch.rand(dim) + 0.5, 1e-3) if head_norms else ()
+        self.rope = Rope(torch.stack([angles.cos(), angles.sin()], dim=1), *norms)
+        self.backend, self.page_size = backend, page_size
+        width = -(-max(LENGTHS) // page_size)
+        self.pages = torch.randperm(len(LENGTHS) * width).view(-1, width)
+        self.all_slots = np.arange(self.pages.numel() * page_size, dtype=np.int32)
+        shape = KVShape(2, num_kv_heads, dim, dtype)
+        self.pool = backend.kv_pool(shape, len(self.all_slots))
+        self.pool.write(
+            self.all_slots, torch.full((len(self.all_slots), *shape.dims), torch.nan, dtype=dtype)
+        )
+
+    def forward(self, spans):
+        positions = [torch.arange(start, end) for _, start, end in spans]
+        pages, size = self.pages[[sequence for sequence, *_ in spans]], self.page_size
+        tensors = {
+            "sizes": torch.tensor(pages.shape),
+            "token_ids": torch.cat(positions),
+            "positions": torch.cat(positions),
+            "slots": torch.cat(
+                [row[p // size] * size + p % size for row, p in zip(pages, positions, strict=True)]
+            ),
+            "query_starts": torch.tensor([0, *itertools.accumulate(map(len, positions))]),
+            "block_table": pages.flatten(),
+        }
+        batch = Batch(**{name: tensor.int() for name, tensor in tensors.items()}, page_size=size)
+        qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in spans])
+
+        def ops_of(ops):
+            return ops.attention(ops.rope_store(qkv, self.rope, self.pool, 1, batch), self.pool, 1, batch)
+
+        return self.backend.compile(ops_of, len(qkv))(len(qkv)).clone()
+
+    def whole(self):
+        return self.forward([(sequence, 0, length) for sequence, length in enumerate(LENGTHS)])
+
+
+@pytest.mark.parametrize("heads", [(9, 3, 64), (4, 4, 10), (8, 1, 128)])
+@pytest.mark.parametrize(("page_size", "head_norms"), [(16, False), (3, True)])
+def test_rope_and_attention_match_the_reference(isa, dtype, heads, page_size, head_norms):
+    native = Layer(NativeBackend(2, isa), dtype, page_size, heads, head_norms)
+    reference = Layer(ReferenceBackend(), dtype, page_size, heads, head_norms)
+    tolerance = 2e-5 if dtype is torch.float32 else 2e-2
+    torch.testing.assert_close(native.whole(), reference.whole(), atol=tolerance, rtol=tolerance)
+    stored, expected = (layer.pool.read(layer.all_slots) for layer in (native, reference))
+    torch.testing.assert_close(stored, expected, equal_nan=True)  # so nothing else was written, either
+
+
+@pytest.mark.parametrize(
+    ("page_size", "chunk", "threads"), [(1, 100, 1), (3, 7, 2), (16, 1, 3), (64, 257, 2)]
+)
+def test_bits_depend_on_neither_chunks_nor_pages_nor_threads(isa, dtype, page_size, chunk, threads):
+    expected = Layer(NativeBackend(1, isa), dtype, 16).whole()[-LENGTHS[-1] :]
+    layer, length = Layer(NativeBackend(threads, isa), dtype, page_size), LENGTHS[-1]
+    pieces = [layer.forward([(3, start, min(start + chunk, length))]) for start in range(0, length, chunk)]
+    assert torch.equal(torch.cat(pieces), expected)
+
+
+def test_a_page_outside_the_pool_raises_instead_of_writing(isa):
+    layer = Layer(NativeBackend(1, isa), torch.float32, 16)
+    layer.pages[1, 1] = layer.pages.numel()
+    with pytest.raises(IndexError, match="outside the KV pool"):
+        layer.whole()

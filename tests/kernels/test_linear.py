@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from kvrelay_kernels.native.backend import NativeBackend
+from kvrelay_kernels.reference import ReferenceBackend
+
+
+def linear(backend, x, weight, bias=None, gated=False):
+    matrix = backend.matrix(weight, bias, gated=gated)
+    return backend.compile(lambda ops: ops.linear(x, matrix), len(x))(len(x)).clone()
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 576, 960), (5, 7, 2), (13, 100, 66), (401, 72, 130)]
+)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_linear_matches_the_reference(isa, dtype, rows, inputs, outputs, gated, has_bias):
+    x = torch.randn(rows, inputs).to(dtype).float()  # exact in dtype, so one tolerance serves both
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    bias = torch.randn(outputs) if has_bias else None
+    torch.testing.assert_close(
+        linear(NativeBackend(2, isa), x, weight, bias, gated),
+        linear(ReferenceBackend(), x, weight, bias, gated),
+        atol=2e-5,
+        rtol=2e-5,
+    )
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_rows_bits_depend_on_neither_batch_nor_threads(isa, dtype, gated):
+    x, weight = torch.randn(230, 1100), torch.randn(200, 1100).to(dtype)
+    whole = linear(NativeBackend(1, isa), x, weight, gated=gated)
+    for threads, rows in zip([1, 2, 3] * 4, [1, 2, 3, 4, 5, 6, 7, 11, 32, 49, 97, 229], strict=True):
+        part = linear(NativeBackend(threads, isa), x[-rows:].clone(), weight, gated=gated)
+        assert torch.equal(part, whole[-rows:])
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused():
+    with pytest.raises(ValueError, match="can't run the instruction set 'vax'"):
+        NativeBackend(1, "vax")

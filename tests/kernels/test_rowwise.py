@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from kvrelay_kernels.native.backend import NativeBackend
+from kvrelay_kernels.reference import ReferenceBackend
+
+
+def embed(backend, weight, token_ids):
+    table, ids = backend.matrix(weight), torch.tensor(token_ids, dtype=torch.int32)
+    return backend.compile(lambda ops: ops.embed(table, ids), len(ids))(len(ids))
+
+
+def test_embedding_rows_come_back_exactly_from_a_packed_matrix(isa, dtype):
+    weight, token_ids = torch.randn(77, 37).to(dtype), [0, 76, 5, 5, 63, 64] * 7
+    assert torch.equal(embed(NativeBackend(2, isa), weight, token_ids), weight[token_ids].float())
+
+
+@pytest.mark.parametrize("token_id", [-1, 77])
+def test_an_id_outside_the_table_raises_instead_of_reading(isa, token_id):
+    with pytest.raises(IndexError, match="outside the vocabulary"):
+        embed(NativeBackend(1, isa), torch.randn(77, 8), [token_id])
+
+
+@pytest.mark.parametrize("width", [3, 64, 577])
+@pytest.mark.parametrize("has_update", [False, True])
+def test_add_rms_norm_matches_the_reference(isa, width, has_update):
+    start, weight = torch.randn(35, width) * 10, torch.randn(width)
+    update = torch.randn(35, width) if has_update else None
+
+    def run(backend):
+        residual = start.clone()
+        return residual, backend.compile(lambda ops: ops.add_rms_norm(residual, update, weight, 1e-2), 35)(35)
+
+    torch.testing.assert_close(run(NativeBackend(2, isa)), run(ReferenceBackend()))

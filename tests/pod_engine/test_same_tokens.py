@@ -1,0 +1,97 @@
+"""However a pod runs a request, its tokens and log-probabilities have the same bits."""
+
+import pytest
+
+from support.checkpoints import random_prompt
+from support.engine import Driver
+
+SYSTEM = random_prompt(290, seed=99)
+PROMPTS = [SYSTEM + random_prompt(5 + 9 * seed, seed) for seed in range(5)] + [random_prompt(1), SYSTEM[:193]]
+RULES = {
+    "max_tokens": 70,
+    "temperature": 0.9,
+    "top_p": 0.95,
+    "repetition_penalty": 1.1,
+    "logprobs": 4,
+    "n": 2,
+}
+
+
+def outcome(driver, index):
+    return [driver.tokens(str(index), choice) for choice in range(2)]
+
+
+def submit(driver, index, **options):
+    driver.submit(str(index), PROMPTS[index], seed=index, **RULES | options)
+
+
+@pytest.fixture(scope="module", params=["bfloat16", "float32"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def alone(tiny, dtype):
+    """Each request by itself, on a cold pod, in one chunk."""
+    drivers = [Driver.real(tiny, dtype=dtype) for _ in PROMPTS]
+    for index, driver in enumerate(drivers):
+        submit(driver, index, prompt_logprobs=2)
+        driver.finish()
+    return drivers
+
+
+def run_together(driver, alone, **options):
+    for index in range(len(PROMPTS)):
+        submit(driver, index, **options)
+    driver.finish()
+    for index, expected in enumerate(alone):
+        assert outcome(driver, index) == outcome(expected, index)
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 16, 64])
+@pytest.mark.parametrize(("mode", "chunk", "threads"), [("token", 0, 2), ("page", 1, 1), ("device", 37, 3)])
+def test_batches_chunks_pages_threads_and_index_modes(tiny, dtype, alone, page_size, mode, chunk, threads):
+    driver = Driver.real(tiny, dtype=dtype, page_size=page_size, token_index_mode=mode, threads=threads)
+    run_together(driver, alone, chunk=chunk)
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 16, 64])
+def test_cache_hits(tiny, dtype, alone, page_size):
+    driver = Driver.real(tiny, dtype=dtype, page_size=page_size)
+    run_together(driver, alone)
+    driver.events.clear()
+    run_together(driver, alone)
+    for index, prompt in enumerate(PROMPTS):
+        assert driver.report(str(index)).cached_tokens == (len(prompt) - 1) // page_size * page_size
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 16, 64])
+@pytest.mark.parametrize("mode", ["token", "page", "device"])
+def test_pauses_among_shared_prefixes(tiny, dtype, alone, page_size, mode):
+    driver = Driver.real(tiny, dtype=dtype, page_size=page_size, token_index_mode=mode, kv_cache_tokens=576)
+    run_together(driver, alone, chunk=50)
+    assert driver.scheduler.load().pauses > 0
+
+
+@pytest.mark.parametrize("page_size", [3, 16])
+def test_prompt_logprobs_in_a_warm_crowded_pool(tiny, dtype, alone, page_size):
+    driver = Driver.real(tiny, dtype=dtype, page_size=page_size, kv_cache_tokens=800)
+    driver.run(SYSTEM)
+    run_together(driver, alone, chunk=90, prompt_logprobs=2)
+    for index, expected in enumerate(alone):
+        assert driver.scores(str(index)) == expected.scores(str(index))
+        assert len(driver.scores(str(index))) == len(PROMPTS[index]) - 1
+        assert driver.report(str(index)).cached_tokens == 0
+
+
+def test_smollm2_in_bfloat16(smollm2):
+    prompts = [random_prompt(280), random_prompt(280)[:100] + random_prompt(9, seed=1)]
+    rules = {"max_tokens": 24, "temperature": 1.0, "seed": 3, "logprobs": 5}
+    plain = Driver.real(smollm2, threads=2)
+    expected = [plain.tokens(plain.run(prompt, prompt_logprobs=0, **rules)) for prompt in prompts]
+    crowded = Driver.real(smollm2, page_size=3, kv_cache_tokens=321, token_index_mode="device")
+    for index, prompt in enumerate(prompts):
+        crowded.submit(str(index), prompt, chunk=67, **rules)
+    crowded.finish()
+    assert [crowded.tokens("0"), crowded.tokens("1")] == expected
+    assert crowded.scheduler.load().pauses > 0
