@@ -5,6 +5,8 @@ pytest.register_assert_rewrite("support")
 
 from kvrelay_core.checkpoint import open_checkpoint  # noqa: E402
 from support import checkpoints  # noqa: E402
+from support.cluster import Cluster  # noqa: E402
+from support.processes import Processes  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -19,3 +21,17 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm2():
     return open_checkpoint(checkpoints.SMOLLM2, weights=True).folder
+
+
+@pytest.fixture
+async def cluster(tiny, caplog):
+    async with Cluster(tiny) as cluster:
+        yield cluster
+    crashes = [record for record in caplog.get_records("call") if record.exc_info or record.name == "asyncio"]
+    assert not crashes
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as processes:
+        yield processes

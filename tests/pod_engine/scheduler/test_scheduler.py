@@ -57,11 +57,11 @@ def test_chunk_size_0_computes_a_prompt_in_one_forward():
 def test_a_second_request_reuses_a_prefix_while_the_first_is_mid_prefill():
     driver, prompt = Driver.fake(), random_prompt(2000)
     driver.submit("first", prompt, chunk=128)
-    for _ in range(3):
+    for _ in range(2):
         driver.step()
-    driver.submit("second", prompt[:384] + random_prompt(20, seed=1), chunk=128)
+    driver.submit("second", prompt[:256] + random_prompt(20, seed=1), chunk=128)
     driver.step()
-    assert (driver.report("second").cached_tokens, driver.report("second").chunks) == (384, (19,))
+    assert (driver.report("second").cached_tokens, driver.report("second").chunks) == (256, (19,))
     assert not driver.events["first"]
 
 

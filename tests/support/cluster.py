@@ -1,0 +1,171 @@
+"""Real pods and routers on loopback sockets, inside the test's process so that it can hold them up."""
+
+import asyncio
+import contextlib
+import threading
+
+import aiohttp
+
+from decode_service import servicer as decode
+from kvrelay import AsyncClient
+from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.settings import RouterSettings
+from kvrelay_protos.v1 import pod_pb2_grpc
+from pod_engine.pod import Pod
+from pod_engine.server import serve_pod
+from prefill_service.servicer import PrefillServicer
+from router_service.router import Router
+from router_service.served_model import ServedModel
+from router_service.server import listen
+from support.engine import load
+
+DEADLINE_S = 60
+
+
+async def until(condition):
+    async with asyncio.timeout(DEADLINE_S):
+        while not condition():  # noqa: ASYNC110 (the state is another thread's, and has no event)
+            await asyncio.sleep(0.002)
+
+
+class RunningPod:
+    def __init__(self, role, model):
+        self.role = role
+        self.pod = Pod(role, model)
+        self.forwards = []  # the prefill tokens of each that had any
+        self.tamper = None  # an async function from a frame to the frames to send instead
+        self.is_held = False
+        self._limit = None
+        self._changed = threading.Condition()
+        run = model.runner.run
+
+        def run_when_allowed(plan):
+            if plan.num_prefill:
+                with self._changed:
+                    while self._limit is not None and len(self.forwards) >= self._limit:
+                        self.is_held = True
+                        self._changed.wait()
+                self.forwards.append(plan.num_prefill)
+            return run(plan)
+
+        model.runner.run = run_when_allowed
+
+    def allow(self, num_forwards):
+        """Hold the engine inside its next prefill forward after so many in all. None lets it run."""
+        with self._changed:
+            self._limit, self.is_held = num_forwards, False
+            self._changed.notify()
+
+    async def start(self, port):
+        address = asyncio.Future()
+        add_service = decode.add_service if self.role == "decode" else self._add_prefill_service
+        self._task = asyncio.create_task(
+            serve_pod(self.pod, "127.0.0.1", port, add_service, address.set_result)
+        )
+        await until(lambda: address.done() or self._task.done())
+        self.address = address.result() if address.done() else self._task.result()
+        self.port = int(self.address.split(":")[1])
+
+    async def stop(self):
+        self._task.cancel()
+        self.allow(None)
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._task
+
+    @property
+    def stopped(self):
+        return self._task.done()
+
+    def _add_prefill_service(self, pod, server):
+        running = self
+
+        class TamperedContext:
+            def __init__(self, context):
+                self._context, self.abort = context, context.abort
+
+            async def write(self, frame):
+                for replacement in await running.tamper(frame) if running.tamper else [frame]:
+                    await self._context.write(replacement)
+
+        class Servicer(PrefillServicer):
+            async def Lease(self, messages, context):
+                await super().Lease(messages, TamperedContext(context))
+
+        pod_pb2_grpc.add_PrefillServicer_to_server(Servicer(pod), server)
+        return "kvrelay.internal.v1.Prefill"
+
+
+class RunningRouter:
+    def __init__(self, router, addresses):
+        self.router = router
+        self.addresses = addresses
+        self.client = AsyncClient(addresses.grpc)
+
+    def view(self, pod):
+        (view,) = (view for view in self.router.registry.pods if view.address == pod.address)
+        return view
+
+    async def get(self, path):
+        async with aiohttp.request("GET", f"http://{self.addresses.http}{path}") as response:
+            return response.status, await response.json()
+
+
+class Cluster(contextlib.AsyncExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self._pods, self._routers = [], []
+
+    async def pod(self, role, *, port=0, folder=None, **settings):
+        pod = RunningPod(role, load(folder or self.folder, **settings))
+        await pod.start(port)
+        self.push_async_callback(pod.stop)
+        self._pods.append(pod)
+        return pod
+
+    async def router(self, *pods, folder=None, **settings):
+        model = ServedModel(open_checkpoint(str(folder or self.folder), weights=False))
+        router, started = Router(model, RouterSettings(**settings)), asyncio.Future()
+
+        async def serve():
+            async with listen(router, "127.0.0.1", 0, 0) as addresses, asyncio.TaskGroup() as tasks:
+                await router.connect([(pod.role, pod.address) for pod in pods], tasks)
+                started.set_result(addresses)
+
+        async def stop():
+            await running.client.close()
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+
+        task = asyncio.create_task(serve())
+        running = RunningRouter(router, await started)
+        running.stop = stop
+        self.push_async_callback(stop)
+        self._routers.append(router)
+        return running
+
+    async def pair(self, **settings):
+        """A prefill pod, a decode pod and their router. Each takes the settings that are its own."""
+        own = {name: settings.pop(name) for name in vars(RouterSettings()) if name in settings}
+        prefill, decode = await self.pod("prefill", **settings), await self.pod("decode", **settings)
+        return prefill, decode, await self.router(prefill, decode, **own)
+
+    async def idle(self):
+        """Wait until every page and every counter is back at its idle value."""
+
+        def is_idle(load):
+            busy = load.running or load.waiting or load.backlog_tokens or load.pages.held or load.request_ids
+            return not busy and load.pages.free + load.pages.cached == load.pages.total
+
+        pods = [running.pod for running in self._pods if not running.stopped]
+        views = [view for router in self._routers for view in router.registry.pods]
+        await until(lambda: not any(view.assignments for view in views))
+        await until(lambda: all(is_idle(pod.load) and not pod._listeners for pod in pods))
+        assert not any(router._prompts for router in self._routers)
+
+    async def undisturbed(self, prompt, sampling):
+        """The answer of a cold decode pod that has nothing else to do."""
+        async with Cluster(self.folder) as other:
+            router = await other.router(await other.pod("decode"))
+            return await router.client.generate(prompt, sampling)

@@ -1,0 +1,104 @@
+"""The `kvrelay` command as real processes."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+KVRELAY = Path(sys.executable).with_name("kvrelay")
+DEADLINE_S = 120
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + DEADLINE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process(psutil.Popen):
+    def __init__(self, command, log_path, **options):
+        self._log_path = log_path
+        with log_path.open("w") as log:
+            super().__init__(command, stdout=log, stderr=log, start_new_session=True, **options)
+
+    def log(self):
+        return self._log_path.read_text()
+
+    def logged(self, pattern):
+        def search():
+            ended = has_ended(self)
+            match = re.search(pattern, self.log())
+            assert match or not ended, self.log()
+            return match
+
+        return wait_until(search)
+
+    def address(self):
+        return self.logged(r"(?:gRPC on|^\S+ \w+ +INFO Listening on) ([\d.]+:\d+)[,:]")[1]
+
+    def url(self):
+        return self.logged(r"HTTP on (\S+)\n")[1]
+
+    def pods(self):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            self.url() + "/status"
+        ) as reply:
+            return json.load(reply)["pods"]
+
+
+class Processes(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.program = KVRELAY
+        self._folder = folder
+        self._count = 0
+
+    def start(self, command, *arguments, env=None):
+        """Servers take free ports, unless the arguments say otherwise."""
+        ports = ["--port=0"] + ["--http-port=0"] * (command in ("serve", "router"))
+        self._count += 1
+        log = self._folder / f"{command}-{self._count}.log"
+        words = [self.program, command, *ports, *map(str, arguments)]
+        process = Process(words, log, cwd=self._folder, env=self._environment(env))
+        self.callback(self._kill, process)
+        return process
+
+    def run(self, *arguments, env=None):
+        words, environment = [self.program, *map(str, arguments)], self._environment(env)
+        return subprocess.run(
+            words, capture_output=True, text=True, cwd=self._folder, env=environment, timeout=DEADLINE_S
+        )
+
+    @staticmethod
+    def _environment(extra):
+        own = {name: value for name, value in os.environ.items() if not name.startswith(("KVRELAY", "LLAMA"))}
+        return own | (extra or {})
+
+    @staticmethod
+    def _kill(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in [*process.children(), process]:
+                member.kill()
+        process.wait()
