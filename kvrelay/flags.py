@@ -141,10 +141,10 @@ def pod_addresses(prefill: list[str], decode: list[str]) -> list[tuple[settings.
     """A value may list several addresses, with commas between."""
     given: dict[settings.Role, list[str]] = {"prefill": prefill, "decode": decode}
     pods = [
-        (role, check_address(f"--{role}", address.strip()))
+        (role, check_address(f"--{role}", address))
         for role, values in given.items()
-        for address in ",".join(values).split(",")
-        if values
+        for value in values
+        for address in value.strip(",").split(",")
     ]
     addresses = [address for _, address in pods]
     if repeated := [address for address in addresses if addresses.count(address) > 1]:

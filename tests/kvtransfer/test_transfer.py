@@ -51,7 +51,7 @@ async def test_remote_placement_gives_the_bits_of_local(cluster, settings):
     await assert_undisturbed(cluster, answer, sampling=sampling)
 
 
-@pytest.mark.parametrize(("on_prefill", "on_decode"), itertools.product([0, 128, 288], [0, 96, 288]))
+@pytest.mark.parametrize(("on_prefill", "on_decode"), list(itertools.product([0, 128, 288], [0, 96, 288])))
 async def test_every_pair_of_cold_partial_and_full_caches(cluster, on_prefill, on_decode):
     prefill, decode, router = await cluster.pair(local_prefill_tokens=0)
     once = Sampling(max_tokens=1)

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from kvrelay import Sampling
 from kvrelay_core.checkpoint import open_checkpoint
@@ -29,7 +29,8 @@ def spell(model, token_ids):
 
 @pytest.fixture(scope="module")
 def both(smollm2):
-    return served(smollm2), AutoTokenizer.from_pretrained(smollm2)
+    # AutoTokenizer would put GPT-2's pre-tokenizer in place of the one in SmolLM2's tokenizer.json.
+    return served(smollm2), PreTrainedTokenizerFast.from_pretrained(smollm2)
 
 
 def test_smollm2s_chat_equals_transformers(both):

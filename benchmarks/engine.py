@@ -1,0 +1,35 @@
+"""Times a pod's whole steps (scheduler, batch building, kernels, sampling) in this process."""
+
+import random
+import time
+
+from kvrelay_core.request import ChunkPolicy, Rules
+from pod_engine.loader import LoadedModel
+from pod_engine.scheduler.sequence import Job
+from router_service.chunk_policy import IDLE_CHUNK
+
+
+def random_prompt(length: int, vocab_size: int) -> tuple[int, ...]:
+    """A new one each time, so that the prefix cache never helps."""
+    return tuple(random.choices(range(vocab_size), k=length))
+
+
+def submit(model: LoadedModel, job_id: str, prompt: int, answer: int) -> None:
+    job = Job(job_id, random_prompt(prompt, model.vocab_size), Rules(max_tokens=answer, temperature=0))
+    model.scheduler.submit(job, ChunkPolicy(IDLE_CHUNK, IDLE_CHUNK))
+
+
+def step(model: LoadedModel) -> bool:
+    plan = model.scheduler.plan()
+    if plan.spans:
+        model.scheduler.advance(plan, model.runner.run(plan))
+    model.scheduler.take_events()
+    return bool(plan.spans)
+
+
+def seconds(model: LoadedModel, *, prompt: int, answer: int) -> float:
+    started = time.perf_counter()
+    submit(model, "timed", prompt, answer)
+    while step(model):
+        pass
+    return time.perf_counter() - started
