@@ -54,8 +54,8 @@ class AttentionTask {
     const int num_keys = visible_keys(num_rows_ - 1);
     for (int first_key = 0; first_key < num_keys; first_key += kBlockKeys) {
       find_tiles(first_key, std::min(kBlockKeys, num_keys - first_key));
-      for (int row = 0; row < num_rows_; row += kTileRows) {
-        attend(row, std::min(kTileRows, num_rows_ - row), first_key);
+      for (int row = 0; row < num_rows_; row += kTileRows<T>) {
+        attend(row, std::min(kTileRows<T>, num_rows_ - row), first_key);
       }
     }
     for (int row = 0; row < num_rows_; ++row) {
@@ -116,8 +116,8 @@ class AttentionTask {
     const int num_keys = std::min(kBlockKeys, visible_keys(first_row + rows - 1) - first_key);
     if (num_keys <= 0) return;
     const int num_tiles = ceil_div(num_keys, kStrip);
-    alignas(64) float scores[kTileRows][kBlockKeys];
-    alignas(64) Operand<T> weights[kTileRows][kBlockKeys];
+    alignas(64) float scores[kTileRows<T>][kBlockKeys];
+    alignas(64) Operand<T> weights[kTileRows<T>][kBlockKeys];
 
     multiply<T>(
         {queries_ + first_row * depth_, size_t(depth_), tiles_, num_tiles, depth_, scores[0], kBlockKeys},
@@ -183,7 +183,7 @@ inline void check_batch(const AttentionArgs& args, int rows) {
 
 inline void attention(const AttentionArgs& args, int rows, ThreadPool& pool) {
   check_batch(args, rows);
-  constexpr int kTaskRows = 96;
+  constexpr int kTaskRows = 120;  // whole tiles of 5 or of 6 rows
   const int num_heads = args.kv.num_heads, group = args.num_heads / num_heads;
   const int span_tokens = std::max(1, kTaskRows / group);
   // Last tokens first: they see the most keys, and the short tasks then even out the threads.

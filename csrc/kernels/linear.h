@@ -29,10 +29,10 @@ void multiply_panel(const LinearArgs& args, const Operand<T>* block, int first_r
   const T* strips[kStrips];
   for (int s = 0; s < kStrips; ++s) strips[s] = weights + size_t(s) * kStrip * depth;
 
-  alignas(64) float sums[kTileRows][kPanel];
+  alignas(64) float sums[kTileRows<T>][kPanel];
   Product<T> product{block, size_t(depth), strips, kStrips, depth, sums[0], kPanel};
   // The first row tiles share the fetching of the next panel, so that memory is busy while they compute.
-  const int num_tiles = ceil_div(num_rows, kTileRows);
+  const int num_tiles = ceil_div(num_rows, kTileRows<T>);
   for (int tile = 0, row = 0, fetched = has_next ? 0 : kStrips; tile < num_tiles; ++tile) {
     const int rows = ceil_div(num_rows - row, num_tiles - tile);
     product.rows = block + size_t(row) * depth;
@@ -53,8 +53,8 @@ inline void linear(const LinearArgs& args, int rows, ThreadPool& pool) {
     const int depth = args.matrix.depth, num_panels = args.matrix.num_panels;
     const int row_bytes = depth * sizeof(Operand<T>);
     const int num_blocks = ceil_div(rows, std::clamp(kBlockBytes / row_bytes, 48, 192));
-    const int block_rows = round_up(ceil_div(rows, num_blocks), kTileRows);
-    const int wanted_tasks = pool.size() == 1 ? 1 : pool.size() * (rows > kTileRows ? 8 : 1);
+    const int block_rows = round_up(ceil_div(rows, num_blocks), kTileRows<T>);
+    const int wanted_tasks = pool.size() == 1 ? 1 : pool.size() * (rows > kTileRows<T> ? 8 : 1);
     const int num_runs = std::min(num_panels, ceil_div(wanted_tasks, num_blocks));
 
     pool.run(ceil_div(rows, block_rows) * num_runs, size_t(block_rows) * row_bytes,

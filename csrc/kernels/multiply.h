@@ -9,7 +9,10 @@
 namespace kvrelay::KVRELAY_ISA {
 
 constexpr int kStripVecs = kStrip / kLanes;
-constexpr int kTileRows = std::min(6, kAccumulators / kStripVecs);
+// Widening bfloat16 takes registers too. With a sixth row, sums spill to memory and cost a third of the
+// speed.
+template <class T>
+constexpr int kTileRows = std::min(std::is_same_v<T, Operand<T>> ? 6 : 5, kAccumulators / kStripVecs);
 
 // out[rows, count * 16] = rows[rows, segments * depth] x strips. The summed dimension may come in several
 // segments that lie apart, as the values of several pages do.
@@ -90,7 +93,7 @@ void multiply_tile(const Product<T>& p, int first_strip) {
 }
 
 // `num_rows` is at most kTileRows.
-template <class T, int Rows = kTileRows>
+template <class T, int Rows = kTileRows<T>>
 void multiply(const Product<T>& product, int num_rows) {
   if constexpr (Rows > 1) {
     if (num_rows < Rows) return multiply<T, Rows - 1>(product, num_rows);
