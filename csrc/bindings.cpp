@@ -113,6 +113,7 @@ void add_rope(Program& program, Rows qkv, Array<float, nb::shape<-1, 2, -1>> rot
                vector_of(query_norm, head_dim), vector_of(key_norm, head_dim),
                rows_of(program, queries, heads * head_dim), kv, batch_of(program, batch), heads,
                int(rotation.shape(0)), pairs, eps});
+  program.mark_store();
 }
 
 void add_attention(Program& program, Rows queries, KvTiles tiles, int head_dim, nb::handle batch, Rows out) {
@@ -194,7 +195,7 @@ NB_MODULE(_core, m) {
            in_place("queries"))
       .def("attention", add_attention, in_place("queries"), in_place("tiles"), "head_dim"_a, "batch"_a,
            in_place("out"))
-      .def("run", &Program::run, "rows"_a, nb::call_guard<nb::gil_scoped_release>());
+      .def("run", &Program::run, "rows"_a, "stores_only"_a, nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace kvrelay

@@ -32,17 +32,22 @@ class Program {
         [call = runtime_.kernels.*kernel, args](int rows, ThreadPool& pool) { call(args, rows, pool); });
   }
 
-  void run(int rows) {
+  // Notes that the call just added writes to memory that outlasts the forward.
+  void mark_store() { num_storing_ = calls_.size(); }
+
+  // `stores_only` leaves out the calls after the last such one.
+  void run(int rows, bool stores_only) {
     if (rows < 1 || rows > max_rows_)
       throw std::out_of_range("the program was not recorded for this many rows");
     std::lock_guard lock(runtime_.busy);
-    for (const auto& call : calls_) call(rows, runtime_.pool);
+    for (size_t i = 0; i < (stores_only ? num_storing_ : calls_.size()); ++i) calls_[i](rows, runtime_.pool);
   }
 
  private:
   Runtime& runtime_;
   const int max_rows_;
   std::vector<std::function<void(int, ThreadPool&)>> calls_;
+  size_t num_storing_ = 0;
 };
 
 }  // namespace kvrelay

@@ -30,7 +30,8 @@ class Runner:
     def run(self, plan: Plan) -> list[SpanResult]:
         for source, target in plan.copies:
             self.pool.write(target, self.pool.read(source))
-        hidden = self._forward(self._builder.build(plan.spans))
+        needs_logits = any(span.decodes or span.scored_positions for span in plan.spans)
+        hidden = self._forward(self._builder.build(plan.spans), stores_only=not needs_logits)
 
         results = [SpanResult() for _ in plan.spans]
         decoding, last_rows, row = [], [], 0

@@ -101,6 +101,15 @@ class Ops(Protocol):
         """Attend from each row to its sequence's stored tokens, up to its own position."""
 
 
+class Compiled(Protocol):
+    def __call__(self, num_rows: int, *, stores_only: bool = False) -> Tensor:
+        """Run a forward on the first so many rows of the buffers that it reads.
+
+        The result is valid until the next call. With `stores_only` it is not valid at all, and the back end
+        may stop after its last write to the KV pool.
+        """
+
+
 class Backend(Protocol):
     @property
     def description(self) -> str: ...
@@ -110,11 +119,7 @@ class Backend(Protocol):
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool: ...
 
-    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Callable[[int], Tensor]:
-        """Return a function that runs `forward` on the first so many rows of the buffers that it reads.
-
-        Its result is valid until it is called again.
-        """
+    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled: ...
 
     def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> list[int]:
         """Choose a token from each row, or -1 where the logits give no distribution.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_kernels.interface import Batch, KVPool, KVShape, Matrix, Ops, Rope
+from kvrelay_kernels.interface import Batch, Compiled, KVPool, KVShape, Matrix, Ops, Rope
 from kvrelay_kernels.memory import lazy_zeros
 
 
@@ -87,8 +87,8 @@ class ReferenceBackend:
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
         return ReferencePool(shape, lazy_zeros((shape.num_layers, num_slots, *shape.dims[1:]), shape.dtype))
 
-    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Callable[[int], Tensor]:
-        return lambda num_rows: forward(ReferenceOps(num_rows))
+    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled:
+        return lambda num_rows, *, stores_only=False: forward(ReferenceOps(num_rows))
 
     def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> list[int]:
         return [_sample_row(row, *values) for row, values in zip(logits, settings.tolist(), strict=True)]

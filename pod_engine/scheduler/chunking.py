@@ -3,6 +3,10 @@
 from pod_engine.scheduler.plan import Span
 from pod_engine.scheduler.sequence import Sequence
 
+# A forward with no decode row skips most of its last layer. From this many tokens on, that saves more
+# than the step that the decode row then needs to itself.
+_WORTH_OWN_FORWARD = 512
+
 
 def cut_chunks(queue: list[Sequence], *, contended: bool, page_size: int, max_tokens: int) -> list[Span]:
     """Serve `queue` in order. The budget is the smallest chunk size among those that take part."""
@@ -20,7 +24,8 @@ def cut_chunks(queue: list[Sequence], *, contended: bool, page_size: int, max_to
                 continue  # it will find that page in the cache after this forward
             pages_under_way.add(sequence.hashes[page])
         budget, used = own_budget, used + num_tokens
-        spans.append(Span(sequence, sequence.num_computed, num_tokens, _can_decode(sequence, num_tokens)))
+        decodes = _can_decode(sequence, num_tokens) and (contended or num_tokens < _WORTH_OWN_FORWARD)
+        spans.append(Span(sequence, sequence.num_computed, num_tokens, decodes))
     return spans
 
 

@@ -84,6 +84,12 @@ def test_prompt_logprobs_in_a_warm_crowded_pool(tiny, dtype, alone, page_size):
         assert driver.report(str(index)).cached_tokens == 0
 
 
+def test_a_chunk_that_skips_the_last_layer_stores_the_same_pages(tiny, dtype):
+    whole, skipping = (Driver.real(tiny, dtype=dtype) for _ in range(2))
+    expected = whole.tokens(whole.run(random_prompt(700), prompt_logprobs=0, **RULES))
+    assert skipping.tokens(skipping.run(random_prompt(700), **RULES)) == expected
+
+
 def test_smollm2_in_bfloat16(smollm2):
     prompts = [random_prompt(280), random_prompt(280)[:100] + random_prompt(9, seed=1)]
     rules = {"max_tokens": 24, "temperature": 1.0, "seed": 3, "logprobs": 5}

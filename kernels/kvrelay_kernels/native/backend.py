@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_kernels.interface import KVPool, KVShape, Matrix, Ops
+from kvrelay_kernels.interface import Compiled, KVPool, KVShape, Matrix, Ops
 from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
 from kvrelay_kernels.native._core import PANEL, STRIP
@@ -53,7 +53,7 @@ class NativeBackend:
         dims = (shape.num_layers, shape.num_heads, math.ceil(num_slots / STRIP), tile_size)
         return NativePool(shape, lazy_zeros(dims, shape.dtype))
 
-    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled:
         return Recording(self._runtime, forward, max_rows)
 
     def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> list[int]:

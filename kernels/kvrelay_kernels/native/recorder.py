@@ -76,10 +76,10 @@ class Recording:
         self._max_rows = max_rows
         self._record(1)
 
-    def __call__(self, num_rows: int) -> Tensor:
+    def __call__(self, num_rows: int, *, stores_only: bool = False) -> Tensor:
         if num_rows > self._recorder.max_rows:
             self._record(min(2 * num_rows, self._max_rows))
-        self._recorder.program.run(num_rows)
+        self._recorder.program.run(num_rows, stores_only)
         return self._result[:num_rows]
 
     def _record(self, max_rows: int) -> None:
