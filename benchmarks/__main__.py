@@ -38,9 +38,8 @@ def main() -> None:
     _report(f"Decode, {ANSWER} tokens", decode, target=1)
     _report(f"Prefill, {PROMPT} tokens", prefill, target=2)
     weight_bytes = sum(file.stat().st_size for file in checkpoint.folder.glob("*.safetensors"))
-    print(
-        f"Decode reads {statistics.median(ours for ours, _ in decode) * weight_bytes / 1e9:.1f} GB/s of weights"
-    )
+    bandwidth = statistics.median(ours for ours, _ in decode) * weight_bytes
+    print(f"Decode reads {bandwidth / 1e9:.1f} GB/s of weights")
 
     timings = metadata.measure(model)
     print(

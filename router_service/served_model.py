@@ -62,7 +62,7 @@ class ServedModel:
     def _eos_token_ids(self, checkpoint: Checkpoint, generation: dict[str, Any]) -> tuple[int, ...]:
         named = self.tokenizer.token_id(self._template.special_tokens.get("eos_token", ""))
         sources = (generation.get("eos_token_id"), checkpoint.config.get("eos_token_id"), named)
-        value: object = next((source for source in sources if source is not None), [])
+        value: Any = next((source for source in sources if source is not None), [])
         token_ids = value if isinstance(value, list) else [value]
         if any(type(token_id) is not int for token_id in token_ids):
             raise SetupError(f"eos_token_id in {checkpoint.folder} must be an id or a list of ids: {value!r}")
