@@ -37,7 +37,7 @@ def main() -> None:
         prefill.append((ours, peer.tokens_per_second(args.threads, prompt=PROMPT)))
     _report(f"Decode, {ANSWER} tokens", decode, target=1)
     _report(f"Prefill, {PROMPT} tokens", prefill, target=2)
-    weight_bytes = sum(file.stat().st_size for file in checkpoint.folder.glob("*.safetensors"))
+    weight_bytes = sum(file.stat().st_size for file in checkpoint.weight_files())
     bandwidth = statistics.median(ours for ours, _ in decode) * weight_bytes
     print(f"Decode reads {bandwidth / 1e9:.1f} GB/s of weights")
 

@@ -17,8 +17,8 @@ _TEXT_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "model.safetensors.index.json",
 ]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,15 @@ class Checkpoint:
             raise SetupError(f"{self.config_path}: {key} must be a positive number, not {value!r}")
         return float(value)
 
+    def weight_files(self) -> list[Path]:
+        single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
+        if single.exists() or not index.exists():
+            return [single]
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise SetupError(f"{index} needs a weight_map from tensor names to file names")
+        return [self.folder / name for name in sorted(set(shards.values()))]
+
     def read_optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
 
@@ -104,8 +113,9 @@ def open_checkpoint(model: str, *, weights: bool) -> Checkpoint:
         )
     if checkpoint.config.get("quantization_config"):
         raise SetupError(f"{model} is quantized (quantization_config); kvrelay reads unquantized weights")
-    if weights and not local.is_dir():
-        _download(model, _WEIGHT_FILES, revision=folder.name)
+    missing = [path.name for path in checkpoint.weight_files() if not path.exists()] if weights else []
+    if missing and not local.is_dir():
+        _download(model, missing, revision=folder.name, progress=True)
     return checkpoint
 
 
@@ -121,13 +131,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _download(model: str, patterns: list[str], revision: str | None = None) -> Path:
+def _download(model: str, names: list[str], *, revision: str | None = None, progress: bool = False) -> Path:
     import huggingface_hub  # slow to import, and not needed for a folder
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     if model.startswith((".", "/", "~")) or Path(model).exists():
         raise SetupError(f"{model} is not a folder; MODEL is a checkpoint's folder or a Hugging Face id")
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, revision=revision))
+        bar = None if progress else NoBar
+        return Path(
+            huggingface_hub.snapshot_download(model, allow_patterns=names, revision=revision, tqdm_class=bar)
+        )
     except Exception as error:  # the hub's, its HTTP client's or the disk's
         reason = " ".join(str(error).split())
         raise SetupError(f"{model} is not a folder, and Hugging Face did not supply it: {reason}") from None

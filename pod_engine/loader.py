@@ -40,7 +40,7 @@ class LoadedModel:
 
 
 def load_model(checkpoint: Checkpoint, settings: PodSettings) -> LoadedModel:
-    config, weights = LlamaConfig.read(checkpoint), Weights(checkpoint.folder)
+    config, weights = LlamaConfig.read(checkpoint), Weights(checkpoint)
     dtype_name = _native_dtype(checkpoint) if settings.dtype == "auto" else settings.dtype
     shape = config.kv_shape(_DTYPES[dtype_name])
     num_threads = settings.threads or machine.num_usable_cores()

@@ -9,18 +9,18 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kvrelay_core.checkpoint import read_json
+from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Weights:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._folder = checkpoint.folder
         self._untaken: dict[str, Any] = {}  # each tensor's open file
         self._hash = xxhash.xxh3_64()
-        for path in _weight_files(folder):
+        for path in checkpoint.weight_files():
             file = _open(path)
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 if name in self._untaken:
@@ -56,16 +56,6 @@ class Weights:
                 "which config.json does not call for"
             )
         return self._hash.hexdigest()
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
-        return [single]
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise SetupError(f"{index} needs a weight_map from tensor names to file names")
-    return [folder / name for name in sorted(set(shards.values()))]
 
 
 def _open(path: Path) -> Any:
