@@ -8,7 +8,7 @@ from kvrelay_core.request import ChunkPolicy, Failure, Output, PromptReport, Sco
 from kvtransfer.messages import LeaseStart
 from kvtransfer.receiver import Channels, Transfer, TransferError
 from pod_engine.pod import Pod
-from pod_engine.scheduler.plan import Event, Reserved
+from pod_engine.scheduler.plan import Event, Recalled, Reserved
 from pod_engine.scheduler.sequence import Job
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,9 @@ class Request:
                 lease = LeaseStart(self._id, self._pod.info.identity, prompt, event.start, scoring)
                 self._transfer = Transfer(self._pod.pool, event.slots, lease, self._policy)
                 self._receiving = asyncio.create_task(self._receive(self._transfer))
+            case Recalled() if self._transfer and self._receiving and self._receiving.cancel():
+                log.warning("Stopped a transfer, because live streams need its pages (--kv-cache-tokens)")
+                self._pod.end_transfer(self._id, self._transfer.end)
 
     async def _receive(self, transfer: Transfer) -> None:
         address = str(self._start.prefill_pod)

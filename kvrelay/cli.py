@@ -153,6 +153,7 @@ def _log_as(role: str) -> None:
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each peer's orderly shutdown
     try:
         app(prog_name="kvrelay")
     except (SetupError, RequestError) as error:

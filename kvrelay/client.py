@@ -119,6 +119,8 @@ class AsyncClient:
 
 
 def _generate_request(prompt: Prompt, sampling: Sampling | None) -> pb.GenerateRequest:
+    if not isinstance(sampling, Sampling | None):
+        raise TypeError(f"sampling must be a kvrelay.Sampling, not a {type(sampling).__name__}")
     with _encoding("prompt"):
         request = pb.GenerateRequest(**_prompt_field(prompt))
     for name, value in vars(sampling or Sampling()).items():
@@ -129,7 +131,10 @@ def _generate_request(prompt: Prompt, sampling: Sampling | None) -> pb.GenerateR
 
 def _tokenize_request(prompt: str | Messages) -> pb.TokenizeRequest:
     with _encoding("prompt"):
-        return pb.TokenizeRequest(**_prompt_field(prompt))
+        field = _prompt_field(prompt)
+        if "token_ids" in field:
+            raise TypeError("tokenize takes text or a list of messages")
+        return pb.TokenizeRequest(**field)
 
 
 def _prompt_field(prompt: Prompt) -> dict[str, Any]:

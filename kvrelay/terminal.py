@@ -44,6 +44,8 @@ def print_status(url: str) -> bool:
         pods, title = status["pods"], f"{status['model']}: {'ready' if status['ready'] else 'not ready'}"
     except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
         reason = getattr(error, "reason", repr(error))
+        if isinstance(error, http.client.BadStatusLine):
+            reason = "the answer is not HTTP; this may be the gRPC port"
         raise SetupError(f"no status from a router's HTTP port at {url} (--url): {reason}") from None
 
     table = Table("role", "address", "ready", "running", "waiting", "pages held/cached/free", box=box.SIMPLE)

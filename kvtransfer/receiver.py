@@ -72,13 +72,14 @@ class Transfer:
                 self._store(frame)
                 if frame.logprobs:
                     on_scores(Scores(frame.logprobs))
+                if self.num_received == len(self._slots):
+                    return
         except grpc.aio.AioRpcError as error:
             raise TransferError(rpc.describe(error)) from None
         finally:
             call.cancel()
             self._outbox.close()
-        if self.num_received < len(self._slots):
-            raise TransferError(f"it ended after {self.num_received} of {len(self._slots)} tokens")
+        raise TransferError(f"it ended after {self.num_received} of {len(self._slots)} tokens")
 
     def _store(self, frame: Frame) -> None:
         shape = self._pool.shape

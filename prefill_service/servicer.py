@@ -17,6 +17,10 @@ from pod_engine.pod import Pod
 from pod_engine.scheduler.plan import Computed, Event
 from pod_engine.scheduler.sequence import Job
 
+# The decode pod ends a lease once it has every frame. If this side ended it first, a revision that crossed
+# with the end would fail the call.
+_LINGER_S = 2.0
+
 
 class PrefillServicer(pod_pb2_grpc.PrefillServicer):
     def __init__(self, pod: Pod) -> None:
@@ -40,10 +44,13 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         revisions = asyncio.create_task(self._follow_policy(job, messages))
         try:
-            await self._send(job, events, context)
+            try:
+                await self._send(job, events, context)
+            finally:
+                self._pod.release(job.id)
+            await asyncio.wait([revisions], timeout=_LINGER_S)
         finally:
             revisions.cancel()
-            self._pod.release(job.id)
 
     async def _follow_policy(self, job: Job, messages: AsyncIterator[pod_pb2.LeaseMessage]) -> None:
         async for message in messages:

@@ -23,7 +23,7 @@ class ChatTemplate:
         self.special_tokens |= _special_tokens(config)
         file = checkpoint.folder / "chat_template.jinja"
         try:
-            source = file.read_text("utf-8") if file.exists() else _default(config.get("chat_template"))
+            source = file.read_text("utf-8-sig") if file.exists() else _default(config.get("chat_template"))
             self._template = _environment().from_string(source) if source else None
         except (OSError, ValueError, jinja2.TemplateError) as error:
             path = file if file.exists() else checkpoint.folder / "tokenizer_config.json"

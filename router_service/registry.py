@@ -54,10 +54,11 @@ class PodView:
     def backlog_tokens(self) -> int:
         return self.load.backlog_tokens + sum(assignment.num_prefill for assignment in self._unreported())
 
-    def decoding_ids(self) -> set[str]:
-        """The requests that have live decode rows here, whichever router sent them."""
-        reported = {request_id for request_id in self.load.decoding_ids if not self._has_ended(request_id)}
-        return reported | {request_id for request_id, own in self.assignments.items() if own.streaming}
+    def is_contended(self, request_id: str) -> bool:
+        """Whether any other request has live decode rows here, whichever router sent it."""
+        reported = (other for other in self.load.decoding_ids if not self._has_ended(other))
+        streaming = (other for other, own in self.assignments.items() if own.streaming)
+        return any(other != request_id for other in itertools.chain(reported, streaming))
 
     def num_cached_tokens(self, hashes: PageHashes, num_readable: int) -> int:
         pages = range(num_readable // self.page_size)

@@ -70,7 +70,7 @@ class Router:
         rules = self._model.rules(token_ids, sampling, self.model_info().context_length)
         placement = self._place(token_ids, reads_cache=rules.prompt_logprobs is None)
         request_id, decode, prefill = self.registry.mint_request_id(), placement.decode, placement.prefill
-        policy = self._policy(decode, contended=bool(decode.decoding_ids()))
+        policy = self._policy(decode, request_id)
         start = Start(tuple(token_ids), rules, policy, prefill.address if prefill else None)
         answer = Answer(start, sampling.stop, decode.address, self._model.tokenizer.token_bytes)
 
@@ -128,13 +128,12 @@ class Router:
         self._revise(pod)
 
     def _revise(self, pod: PodView) -> None:
-        decoding = pod.decoding_ids()
         for request_id, prompt in self._prompts.items():
             if prompt.placement.decode is pod:
-                policy = self._policy(pod, contended=any(other != request_id for other in decoding))
+                policy = self._policy(pod, request_id)
                 if policy != prompt.policy:
                     prompt.policy = policy
                     prompt.stream.send(Command(request_id, chunk_policy=policy))
 
-    def _policy(self, pod: PodView, *, contended: bool) -> ChunkPolicy:
-        return choose_chunk_policy(self._settings, pod.load, contended=contended)
+    def _policy(self, pod: PodView, request_id: str) -> ChunkPolicy:
+        return choose_chunk_policy(self._settings, pod.load, contended=pod.is_contended(request_id))

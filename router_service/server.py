@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from kvrelay_core import rpc
 from kvrelay_core.errors import SetupError
@@ -31,6 +33,7 @@ async def listen(router: Router, host: str, port: int, http_port: int) -> AsyncI
         stack.push_async_callback(server.stop)
         stack.callback(asyncio.create_task(_follow_readiness(router, server)).cancel)
 
+        logging.getLogger("aiohttp.server").addFilter(_shorten_bad_http)
         http = web.AppRunner(http_api.make_app(router), access_log=None, shutdown_timeout=1)
         await http.setup()
         stack.push_async_callback(http.cleanup)
@@ -40,6 +43,13 @@ async def listen(router: Router, host: str, port: int, http_port: int) -> AsyncI
             address = rpc.join_address(host, http_port)
             raise SetupError(f"cannot listen on {address} (--host, --http-port): {error.strerror}") from None
         yield Addresses(server.address, rpc.join_address(host, http.addresses[0][1]))
+
+
+def _shorten_bad_http(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg = "A client sent the HTTP port something other than HTTP/1. gRPC clients want --port"
+        record.args = record.exc_info = None
+    return True
 
 
 async def _follow_readiness(router: Router, server: rpc.Server) -> None:

@@ -55,6 +55,11 @@ class Reserved:
 
 
 @dataclass(frozen=True)
+class Recalled:
+    """An older sequence needs a receiving job's pages. Its transfer should end now, with what it has."""
+
+
+@dataclass(frozen=True)
 class Computed:
     """An export's slots for the positions from `start`. They stay as they are until the job is cancelled."""
 
@@ -64,4 +69,4 @@ class Computed:
     cached_tokens: int  # in all
 
 
-Event = Reserved | Computed | Scores | PromptReport | Token | Failure
+Event = Reserved | Recalled | Computed | Scores | PromptReport | Token | Failure

@@ -9,7 +9,7 @@ from kvrelay_core.request import ChunkPolicy, Failure, PromptReport, Scores, Tok
 from pod_engine.cache.allocator import Slots
 from pod_engine.cache.pages import Pages
 from pod_engine.scheduler.chunking import cut_chunks
-from pod_engine.scheduler.plan import Computed, Event, Plan, Reserved, Span, SpanResult
+from pod_engine.scheduler.plan import Computed, Event, Plan, Recalled, Reserved, Span, SpanResult
 from pod_engine.scheduler.sequence import Job, Sequence, State
 
 # Short prompts go first, but one prefill forward in so many is in arrival order, so none waits for ever.
@@ -111,7 +111,14 @@ class Scheduler:
         """Give each decode row its slot, oldest first, pausing the youngest sequences if pages run out."""
         for sequence in list(self._running):
             while sequence.has_pages and not self.pages.grow(sequence.holding, sequence.num_slots_needed):
-                self._pause(next(other for other in reversed(self._running) if _can_pause(other)))
+                youngest = next(other for other in reversed(self._running) if other.job.kind != "export")
+                if youngest.state is State.RECEIVING:
+                    # Its pages are ours once its transfer has stopped. Until then this row sits out.
+                    if not youngest.recalled:
+                        self._emit(youngest, Recalled())
+                    youngest.recalled = True
+                    break
+                self._pause(youngest)
 
     def _admit(self) -> list[tuple[Slots, Slots]]:
         """Admit in order of seniority. A whole prompt is reserved at once, so none gets stuck half done."""
@@ -138,7 +145,12 @@ class Scheduler:
         return copies
 
     def _pick(self) -> list[Span]:
-        runnable = [sequence for sequence in self._running if sequence.state is State.RUNNING]
+        runnable = [
+            sequence
+            for sequence in self._running
+            if sequence.state is State.RUNNING
+            and sequence.holding.index.num_slots >= sequence.num_slots_needed
+        ]
         spans = [Span(s, s.num_computed, 0, decodes=True) for s in runnable if not s.num_prefill_left]
         if queue := [sequence for sequence in runnable if sequence.num_prefill_left]:
             if next(self._prefill_forwards) % _ARRIVAL_ORDER_PERIOD:
@@ -210,8 +222,3 @@ def _expects_transfer(sequence: Sequence) -> bool:
         and sequence.choice == 0
         and sequence.state in (State.WAITING, State.RECEIVING)
     )
-
-
-def _can_pause(sequence: Sequence) -> bool:
-    """Pages that a transfer reads or writes stay where they are."""
-    return sequence.state is State.RUNNING and sequence.job.kind != "export"

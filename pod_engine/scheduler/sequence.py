@@ -57,6 +57,7 @@ class Sequence:
 
         # The prompt is choice 0's work. The other choices start once it is done.
         self.prompt_done = choice > 0
+        self.recalled = False
         self.num_scored = 0
         self.num_exported = job.num_held_elsewhere
         self.chunks: list[int] = []  # not yet reported

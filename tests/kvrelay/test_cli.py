@@ -63,8 +63,7 @@ def test_serve_generate_status_and_ctrl_c(processes):
         os.killpg(server.pid, signal.SIGINT)
         assert server.wait() == 0
     assert all(map(has_ended, pods))
-    assert "Traceback" not in server.log()
-    assert "WARNING" not in server.log()
+    assert all(" INFO " in line or "Fetching" in line for line in server.log().splitlines() if line)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -146,6 +145,14 @@ def test_a_frozen_prefill_pod_leaves_the_decode_pod_alive_and_streaming(apart):
         process.terminate()
         assert process.wait() == 0
         assert "Traceback" not in process.log()
+
+
+def test_mixing_up_the_two_ports_is_explained(processes, tiny):
+    router = processes.start("router", tiny, f"--decode=127.0.0.1:{free_port()}")
+    assert "may be the gRPC port" in processes.run("status", "--url", router.address()).stderr
+    assert processes.run("generate", "Hi", "--address", router.url().removeprefix("http://")).returncode == 1
+    router.logged("gRPC clients want --port")
+    assert "Traceback" not in router.log()
 
 
 def assert_one_message(process, *words):

@@ -142,6 +142,27 @@ async def test_cancel_inside_each_chunk_frees_everything(cluster, forwards, loca
     await assert_undisturbed(cluster, await router.client.generate(PROMPT, SAMPLING))
 
 
+async def test_a_live_stream_goes_on_when_a_slow_transfer_holds_the_rest_of_the_pool(cluster, caplog):
+    prefill, _, router = await cluster.pair(kv_cache_tokens=3200, chunk_size=64)
+    prefill.allow(2)
+    live = router.client.stream([5], replace(SAMPLING, max_tokens=2500))
+    await anext(live)
+    long = asyncio.create_task(router.client.generate(random_prompt(1500), SAMPLING))
+    assert len([delta async for delta in live]) == 2499
+    assert "live streams need its pages" in caplog.text
+    assert (await long).trace.transferred_tokens == 128
+    prefill.allow(None)
+    await assert_undisturbed(cluster, await long, random_prompt(1500))
+
+
+async def test_revisions_that_cross_with_the_last_frame_fail_no_transfer(cluster, caplog):
+    _, _, router = await cluster.pair()
+    for seed in range(60):
+        prompts = [random_prompt(100, seed), [5], random_prompt(70, -seed - 1), [6]]
+        await asyncio.gather(*(router.client.generate(p, Sampling(max_tokens=1 + seed % 5)) for p in prompts))
+    assert "failed" not in caplog.text
+
+
 def torn(frame):
     frame.kv = frame.kv[:-1]
 

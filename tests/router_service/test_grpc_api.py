@@ -1,6 +1,7 @@
 """The public API, through a real router and pods."""
 
 import asyncio
+import contextlib
 import math
 import re
 from dataclasses import replace
@@ -55,6 +56,7 @@ BAD_SAMPLING = [
     ({"logit_bias": {5: math.nan}}, r"logit_bias\[5\] must be from -100 to 100"),
     ({"stop": ["a", ""]}, r"stop\[1\] must have from 1 to 256"),
     ({"stop": ["a"] * 33}, "stop has 33 strings; the limit is 32"),
+    ({"stop_token_ids": [1] * 300_000}, "stop_token_ids has 300000 entries"),
     ({"seed": 2**63}, "seed is not valid"),
 ]
 
@@ -100,6 +102,8 @@ async def test_a_request_with_no_prompt_or_no_messages_is_refused(router):
             call = InferenceStub(channel).Generate(request)
             assert await call.code() is grpc.StatusCode.INVALID_ARGUMENT
             assert "is empty" in await call.details()
+        not_utf8 = channel.unary_stream("/kvrelay.v1.Inference/Generate")(b"\x0a\x01\xff")
+        assert await not_utf8.code() is grpc.StatusCode.INVALID_ARGUMENT
 
 
 async def test_text_chat_and_token_ids_are_three_ways_to_one_answer(router):
@@ -120,7 +124,7 @@ async def test_streamed_text_joins_up_to_the_tokenizers_own(router, tiny):
     assert answer.usage.completion_tokens == 8 * 200
 
 
-async def test_a_stop_string_ends_only_its_own_choice_and_frees_its_pages(cluster, router):
+async def test_a_stop_string_ends_only_its_own_choice(cluster, router):
     sampling = replace(SEEDED, n=2, max_tokens=300)
     full = await router.client.generate(HELLO, sampling)
     stop = next(s for s in re.findall("[ -~]{5}", full.text[20:]) if s not in full.choices[1].text)
@@ -135,6 +139,19 @@ async def test_a_stop_string_ends_only_its_own_choice_and_frees_its_pages(cluste
     )
     assert stop in later.text
     await cluster.idle()
+
+
+async def test_a_choice_that_met_a_stop_string_stops_on_its_pod_too(cluster):
+    _, decode, router = await cluster.pair(kv_cache_tokens=32768)
+    sampling = Sampling(n=2, seed=1, ignore_eos=True, temperature=5)
+    opening = await router.client.generate(HELLO, replace(sampling, max_tokens=12))
+    async with contextlib.aclosing(
+        router.client.stream(HELLO, replace(sampling, stop=[opening.text[:-1]]))
+    ) as stream:
+        while not (await anext(stream)).finish_reason:
+            pass
+        running = [decode.pod.load.running for _ in range(1000) if await anext(stream)]
+        assert (running[-1], decode.pod.load.pauses) == (1, 0)
 
 
 async def test_eos_and_stop_ids_end_an_answer_without_text(router):

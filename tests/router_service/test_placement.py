@@ -64,9 +64,16 @@ def test_a_request_counts_once_from_when_it_is_sent_until_it_ends(registry):
     assert registry.apply(
         pod, Report(1, Load(running=2, backlog_tokens=300, request_ids=ids, decoding_ids=ids))
     )
-    assert (pod.num_sequences, pod.backlog_tokens, pod.decoding_ids()) == (2, 300, set(ids))
+    assert (pod.num_sequences, pod.backlog_tokens, pod.is_contended("another router's")) == (2, 300, True)
     del pod.assignments[request_id]
-    assert (pod.num_sequences, pod.decoding_ids()) == (1, {"another router's"})
+    assert (pod.num_sequences, pod.is_contended("another router's")) == (1, False)
+
+
+def test_a_request_is_contention_for_others_and_never_for_itself(registry):
+    pod = add(registry, "decode", decoding_ids=("itself",))
+    assert (pod.is_contended("itself"), pod.is_contended("other")) == (False, True)
+    pod.assignments["other"] = Assignment(0, streaming=True)  # ahead of the pod's report
+    assert pod.is_contended("itself")
 
 
 def test_an_evicted_page_ends_the_match(registry):

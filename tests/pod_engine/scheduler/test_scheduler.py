@@ -2,7 +2,7 @@ import pytest
 
 from kvrelay_core.request import ChunkPolicy
 from kvrelay_core.settings import RouterSettings
-from pod_engine.scheduler.plan import Reserved
+from pod_engine.scheduler.plan import Recalled, Reserved
 from pod_engine.scheduler.sequence import State
 from router_service.chunk_policy import choose_chunk_policy
 from support.checkpoints import random_prompt
@@ -137,6 +137,21 @@ def test_a_pool_that_fills_mid_prompt_pauses_and_then_finishes_everything():
     assert driver.token_ids("long") == fake_answer(prompt, 8)
     assert driver.token_ids("2") == fake_answer([2], 100)
     assert driver.report("long").cached_tokens == 0  # finding its own pages again is no hit
+
+
+def test_a_live_stream_recalls_a_younger_transfer_instead_of_pausing():
+    driver, prompt = Driver.fake(pool_tokens=160), random_prompt(140)
+    driver.submit("live", [1], max_tokens=100)
+    driver.submit("long", prompt, kind="receive")
+    while driver.step():
+        pass
+    assert (len(driver.tokens("live")), driver.of_type("long", Recalled)) == (16, [Recalled()])
+    driver.scheduler.end_transfer("long", 0)
+    for count in range(17, 101):
+        driver.step()
+        assert len(driver.tokens("live")) == count
+    driver.finish()
+    assert driver.token_ids("long") == fake_answer(prompt, 8)
 
 
 def test_two_transfers_that_fill_the_pool_and_each_need_one_more_page_both_finish():
