@@ -32,7 +32,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx512_bf16 ${avx512_flags} -mavx512bf16)
 endif()
 
-nanobind_add_module(_core csrc/bindings.cpp csrc/isa.cpp csrc/thread_pool.cpp)
+nanobind_add_module(_core NOMINSIZE csrc/python/module.cpp csrc/python/program.cpp csrc/python/lane.cpp
+                    csrc/isa.cpp csrc/thread_pool.cpp csrc/lane/lane.cpp)
 target_include_directories(_core PRIVATE csrc)
 target_link_libraries(_core PRIVATE ${kernel_objects} Threads::Threads)
 install(TARGETS _core LIBRARY DESTINATION kvrelay_kernels/native)

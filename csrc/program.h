@@ -32,6 +32,10 @@ class Program {
         [call = runtime_.kernels.*kernel, args](int rows, ThreadPool& pool) { call(args, rows, pool); });
   }
 
+  void add(std::function<void(int rows)> call) {
+    calls_.push_back([call](int rows, ThreadPool&) { call(rows); });
+  }
+
   // Notes that the call just added writes to memory that outlasts the forward.
   void mark_store() { num_storing_ = calls_.size(); }
 

@@ -1,29 +1,14 @@
 #include "thread_pool.h"
 
-#include <chrono>
 #include <stdexcept>
+
+#include "waiting.h"
 
 namespace kvrelay {
 namespace {
 
 // Long enough to bridge the gaps inside a step, short enough to leave the core to the router after it.
 constexpr auto kSpinTime = std::chrono::microseconds(100);
-
-template <class Condition>
-bool spin_until(const Condition& done) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  do {
-    for (int i = 0; i < 32; ++i) {
-      if (done()) return true;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      asm volatile("yield");
-#endif
-    }
-  } while (std::chrono::steady_clock::now() < deadline);
-  return false;
-}
 
 }  // namespace
 
@@ -79,7 +64,7 @@ void ThreadPool::dispatch(int num_tasks, size_t scratch_bytes, const void* body,
     wake_.notify_all();
   }
   claim_tasks(workers_[0]);
-  while (!spin_until([this] { return unfinished_ == 0; })) std::this_thread::yield();
+  while (!spin_until([this] { return unfinished_ == 0; }, kSpinTime)) std::this_thread::yield();
 }
 
 void ThreadPool::claim_tasks(Worker& worker) {
@@ -92,7 +77,7 @@ void ThreadPool::claim_tasks(Worker& worker) {
 }
 
 bool ThreadPool::wait_for_tasks() {
-  if (spin_until([this] { return unclaimed_ > 0; })) return true;
+  if (spin_until([this] { return unclaimed_ > 0; }, kSpinTime)) return true;
   std::unique_lock lock(mutex_);
   ++sleepers_;
   // One wake-up is enough to go back to spinning, even if the job that caused it is over by now.

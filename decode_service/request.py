@@ -57,12 +57,14 @@ class Request:
                 self._emit(Output(self._id, failure=event))
             case Reserved():
                 prompt, scoring = self._start.token_ids, self._start.rules.prompt_logprobs
-                lease = LeaseStart(self._id, self._pod.info.identity, prompt, event.start, scoring)
-                self._transfer = Transfer(self._pod.pool, event.slots, lease, self._policy)
+                lease = LeaseStart(
+                    self._id, self._pod.info.identity, prompt, event.start, event.num_cached, scoring
+                )
+                self._transfer = Transfer(self._pod.memory, event, lease, self._policy)
                 self._receiving = asyncio.create_task(self._receive(self._transfer))
             case Recalled() if self._transfer and self._receiving and self._receiving.cancel():
                 log.warning("Stopped a transfer, because live streams need its pages (--kv-cache-tokens)")
-                self._pod.end_transfer(self._id, self._transfer.end)
+                self._pod.end_transfer(self._id, self._transfer.end, whole=self._transfer.is_whole)
 
     async def _receive(self, transfer: Transfer) -> None:
         address = str(self._start.prefill_pod)
@@ -73,7 +75,7 @@ class Request:
             log.warning(
                 "Computing the rest of a prompt here. Its transfer from %s failed: %s", address, error
             )
-        self._pod.end_transfer(self._id, transfer.end)
+        self._pod.end_transfer(self._id, transfer.end, whole=transfer.is_whole)
 
     def _with_transfer(self, local: PromptReport) -> PromptReport:
         transfer = self._transfer
@@ -83,5 +85,5 @@ class Request:
             cached_tokens=local.cached_tokens + transfer.num_cached,
             chunks=transfer.chunks + local.chunks,
             transferred_tokens=transfer.num_received,
-            remote=transfer.end == len(self._start.token_ids) - 1,
+            remote=transfer.is_whole,
         )

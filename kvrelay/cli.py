@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from typing import Annotated
+from dataclasses import fields
+from typing import Annotated, Any
 
 import typer
 
@@ -39,6 +40,10 @@ def serve(
     page_size: flags.PageSize = PodSettings.page_size,
     kv_cache_tokens: flags.KvCacheTokens = None,
     token_index_mode: flags.TokenIndexMode = PodSettings.token_index_mode,
+    draft_tokens: flags.DraftTokens = PodSettings.draft_tokens,
+    ngram_table: flags.NgramTable = None,
+    ngram_cache_mib: flags.NgramCacheMib = None,
+    state_cache_mib: flags.StateCacheMib = None,
     prefill_chunk_size: flags.PrefillChunkSize = None,
     batch_size: flags.BatchSize = None,
     itl_target_ms: flags.ItlTargetMs = None,
@@ -54,7 +59,7 @@ def serve(
         flags.router_settings(
             prefill_chunk_size, batch_size, itl_target_ms, local_prefill_tokens, os.environ
         ),
-        PodSettings(device, dtype, kernels, threads, page_size, kv_cache_tokens, token_index_mode),
+        _pod_settings(locals()),
         {"prefill": prefill_pods, "decode": decode_pods},
     )
 
@@ -72,12 +77,16 @@ def _add_pod_command(role: Role, default_port: int) -> None:
         page_size: flags.PageSize = PodSettings.page_size,
         kv_cache_tokens: flags.KvCacheTokens = None,
         token_index_mode: flags.TokenIndexMode = PodSettings.token_index_mode,
+        draft_tokens: flags.DraftTokens = PodSettings.draft_tokens,
+        ngram_table: flags.NgramTable = None,
+        ngram_cache_mib: flags.NgramCacheMib = None,
+        state_cache_mib: flags.StateCacheMib = None,
         supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
     ) -> None:
         from kvrelay.run_pod import run_pod, run_supervised_pod
 
         _log_as(role)
-        settings = PodSettings(device, dtype, kernels, threads, page_size, kv_cache_tokens, token_index_mode)
+        settings = _pod_settings(locals())
         (run_supervised_pod if supervised else run_pod)(role, model, settings, host, port)
 
 
@@ -144,6 +153,10 @@ def status(
     from kvrelay.terminal import print_status
 
     raise typer.Exit(0 if print_status(url) else 1)
+
+
+def _pod_settings(arguments: dict[str, Any]) -> PodSettings:
+    return PodSettings(**{field.name: arguments[field.name] for field in fields(PodSettings)})
 
 
 def _log_as(role: str) -> None:

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -68,6 +69,38 @@ TokenIndexMode = Annotated[
     option(
         "--token-index-mode",
         "Keep a host copy of a request's slots per token, per page, or not at all.",
+        rich_help_panel=_POD,
+    ),
+]
+DraftTokens = Annotated[
+    int,
+    _count(
+        "--draft-tokens",
+        "The most tokens that a decode pod guesses ahead. 0 is off.",
+        0,
+        32,
+        rich_help_panel=_POD,
+    ),
+]
+NgramTable = Annotated[
+    Path | None,
+    option(
+        "--ngram-table",
+        "An IQ4_NL n-gram table to use in place of the checkpoint's.",
+        metavar="FILE.gguf",
+        rich_help_panel=_POD,
+    ),
+]
+NgramCacheMib = Annotated[
+    int | None,
+    _count("--ngram-cache-mib", "The cache of n-gram rows. Default: 256.", 0, rich_help_panel=_POD),
+]
+StateCacheMib = Annotated[
+    int | None,
+    _count(
+        "--state-cache-mib",
+        "A hybrid model's states and snapshots. Default: 4096, or what memory allows.",
+        1,
         rich_help_panel=_POD,
     ),
 ]

@@ -26,7 +26,7 @@ def run_pod(
     on_ready: Callable[[str], None] = lambda address: None,
 ) -> None:
     rpc.check_can_listen(host, port, "--port")
-    checkpoint = open_checkpoint(model, weights=True)
+    checkpoint = open_checkpoint(model, weights=True, own_table=not settings.ngram_table)
 
     # These take seconds to import, so they come after the quick checks.
     from decode_service import servicer as decode

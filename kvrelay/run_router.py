@@ -51,9 +51,8 @@ def run_local(
     model: str, ports: Ports, settings: RouterSettings, pod_settings: PodSettings, counts: Mapping[Role, int]
 ) -> None:
     ports.check()
-    checkpoint = open_checkpoint(
-        model, weights=True
-    )  # here, so that there is one download and one progress bar
+    # Here, so that there is one download and one progress bar.
+    checkpoint = open_checkpoint(model, weights=True, own_table=not pod_settings.ngram_table)
     served = ServedModel(checkpoint)
 
     async def serve() -> None:

@@ -2,13 +2,25 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kvrelay_core.errors import SetupError
 
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+# By model_type. Of a multimodal checkpoint, only the text model runs.
+ARCHITECTURES = {
+    "llama": ["LlamaForCausalLM"],
+    "qwen2": ["Qwen2ForCausalLM"],
+    "qwen3": ["Qwen3ForCausalLM"],
+    "qwen3_moe": ["Qwen3MoeForCausalLM"],
+    "qwen3_5": ["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"],
+    "qwen4_exp": ["Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"],
+}
+
+_UNUSED_TENSORS = re.compile(r"^(model\.)?(mtp|visual)\.|rotary_emb\.inv_freq$")
+_ATTENTION_LAYERS = ("full_attention", "qwen_sparse_attention", "indexed_attention")
 
 _TEXT_FILES = [
     "config.json",
@@ -25,11 +37,25 @@ _TEXT_FILES = [
 class Checkpoint:
     name: str  # MODEL, as typed
     folder: Path
-    config: dict[str, Any]
+    config: dict[str, Any]  # with a multimodal checkpoint's text_config merged in
+    own_table: bool = True  # False if its n-gram table comes from another file
 
     @property
     def architecture(self) -> str:
-        return str(self.config["model_type"])
+        return str(self.config.get("model_type")).removesuffix("_text")
+
+    @property
+    def layer_types(self) -> list[str]:
+        """Each layer's kind: "attention" or "delta_net"."""
+        count = self.size("num_hidden_layers")
+        if self.architecture not in ("qwen3_5", "qwen4_exp"):
+            return ["attention"] * count
+        period = self.size("full_attention_interval", 4)
+        usual = ["linear_attention" if (index + 1) % period else "full_attention" for index in range(count)]
+        names, known = self.config.get("layer_types") or usual, ("linear_attention", *_ATTENTION_LAYERS)
+        if not isinstance(names, list) or len(names) != count or any(name not in known for name in names):
+            raise SetupError(f"{self.config_path}: layer_types must list {count} of {', '.join(known)}")
+        return ["attention" if name in _ATTENTION_LAYERS else "delta_net" for name in names]
 
     @property
     def vocab_size(self) -> int:
@@ -44,6 +70,8 @@ class Checkpoint:
         defaults = {
             "rope_type": rope.get("type", "default"),
             "rope_theta": self.config.get("rope_theta", 10000.0),
+            "partial_rotary_factor": self.config.get("partial_rotary_factor")
+            or (0.25 if self.architecture == "qwen3_5" else 1),
             "original_max_position_embeddings": self.size("max_position_embeddings"),
         }
         return defaults | {key: value for key, value in rope.items() if value is not None}
@@ -73,11 +101,19 @@ class Checkpoint:
             raise SetupError(f"{self.config_path}: {key} must be a positive whole number, not {value!r}")
         return value
 
-    def flag(self, key: str) -> bool:
+    def flag(self, key: str, default: bool = False) -> bool:
         value = self.config.get(key)
         if value is not None and not isinstance(value, bool):
             raise SetupError(f"{self.config_path}: {key} must be true or false, not {value!r}")
-        return bool(value)
+        return default if value is None else value
+
+    def whole_numbers(self, key: str) -> list[int]:
+        """A list of them, one, or none."""
+        value = self.config.get(key)
+        numbers = value if isinstance(value, list) else [value] * (value is not None)
+        if any(type(number) is not int for number in numbers):
+            raise SetupError(f"{self.config_path}: {key} must be a list of whole numbers, not {value!r}")
+        return numbers
 
     def number(self, section: dict[str, Any], key: str, default: float | None = None) -> float:
         """A positive number from the config, or from a section of it."""
@@ -86,30 +122,34 @@ class Checkpoint:
             raise SetupError(f"{self.config_path}: {key} must be a positive number, not {value!r}")
         return float(value)
 
+    def skips(self, tensor: str) -> bool:
+        return bool(_UNUSED_TENSORS.search(tensor)) or (not self.own_table and ".ngram_embedding." in tensor)
+
     def weight_files(self) -> list[Path]:
+        """Leaves out files that have only skipped tensors."""
         single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
         if single.exists() or not index.exists():
             return [single]
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise SetupError(f"{index} needs a weight_map from tensor names to file names")
-        return [self.folder / name for name in sorted(set(shards.values()))]
+        return sorted({self.folder / file for tensor, file in shards.items() if not self.skips(tensor)})
 
     def read_optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
 
 
-def open_checkpoint(model: str, *, weights: bool) -> Checkpoint:
+def open_checkpoint(model: str, *, weights: bool, own_table: bool = True) -> Checkpoint:
     """Download what is missing. The config is checked first, so a wrong model costs no long download."""
     local = Path(model).expanduser()
     folder = local if local.is_dir() else _download(model, _TEXT_FILES)
-    checkpoint = Checkpoint(model, folder, read_json(folder / "config.json"))
+    checkpoint = Checkpoint(model, folder, _text_config(read_json(folder / "config.json")), own_table)
     model_type, classes = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
-    expected = ARCHITECTURES.get(str(model_type))
-    if expected is None or classes not in (None, [], [expected]):
+    known = [[name] for name in ARCHITECTURES.get(checkpoint.architecture, ())]
+    if not known or classes not in (None, [], *known):
         raise SetupError(
             f"{model} has the architecture {classes or ''} (model_type {model_type!r}); "
-            f"kvrelay runs {', '.join(ARCHITECTURES.values())}"
+            f"kvrelay runs {', '.join(names[0] for names in ARCHITECTURES.values())}"
         )
     if checkpoint.config.get("quantization_config"):
         raise SetupError(f"{model} is quantized (quantization_config); kvrelay reads unquantized weights")
@@ -117,6 +157,19 @@ def open_checkpoint(model: str, *, weights: bool) -> Checkpoint:
     if missing and not local.is_dir():
         _download(model, missing, revision=folder.name, progress=True)
     return checkpoint
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    text = config.get("text_config")
+    if not isinstance(text, dict):
+        return config
+    merged = config | {key: value for key, value in text.items() if value is not None}
+    tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    return (
+        merged
+        | {key: config.get(key) for key in ("model_type", "architectures")}
+        | {"tie_word_embeddings": tied}
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What a pod tells routers about itself."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 
 
 @dataclass(frozen=True)
@@ -12,14 +13,15 @@ class Identity:
     quantization: str
     page_size: int
     slot_layout: str
-    weights: str  # a hash of every tensor
+    ngram_table: str  # its format, and a hash of some rows
+    weights: str  # a hash of every other tensor
 
     def difference(self, other: "Identity") -> str | None:
         """Name the first field that differs, with this side's value first."""
-        for field in fields(self):
-            ours, theirs = getattr(self, field.name), getattr(other, field.name)
+        for name in (each.name for each in fields(self)):
+            ours, theirs = getattr(self, name), getattr(other, name)
             if ours != theirs:
-                return f"{field.name.replace('_', ' ')} {ours} against {theirs}"
+                return f"{name.replace('_', ' ')} {ours} against {theirs}"
         return None
 
 
@@ -29,6 +31,7 @@ class PodInfo:
     boot_id: str
     identity: Identity
     max_tokens: int  # the longest sequence: the model's context, or the pool if that is smaller
+    recurrent: bool = False  # its cache entries are then the pages that have a snapshot, with gaps between
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Load:
     decoding_ids: tuple[str, ...] = ()
     decode_step_ms: float = 0.0
     prefill_token_ms: float = 0.0
+    lane: Mapping[str, int] = field(default_factory=dict)  # only when asked for: they change with every step
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ class Token:
     token_id: int
     logprobs: TokenLogprobs | None = None
     finish_reason: str | None = None
+    drafted: int = field(default=0, compare=False)  # on a step's first token: the drafts that it verified
+    accepted: bool = field(default=False, compare=False)  # it was one of them
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The settings of a pod and of a router. The command line explains each one."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 Role = Literal["prefill", "decode"]
@@ -19,6 +20,10 @@ class PodSettings:
     page_size: int = 16
     kv_cache_tokens: int | None = None
     token_index_mode: TokenIndexMode = "page"
+    draft_tokens: int = 4
+    ngram_table: Path | None = None
+    ngram_cache_mib: int | None = None
+    state_cache_mib: int | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ class LeaseStart:
     request_id: str
     identity: Identity  # the decode pod's
     token_ids: tuple[int, ...]
-    num_held: int  # tokens that the decode pod already has, which are not sent
+    num_held: int  # tokens whose pages the decode pod already has, which are not sent
+    num_cached: int  # those of them that it could go on from: for a hybrid model, up to a snapshot
     prompt_logprobs: int | None = None
 
 
@@ -27,7 +28,8 @@ class Frame:
     """Keys and values for the positions from `start`. No physical slot ever leaves its pod."""
 
     start: int
-    kv: bytes  # [tokens, layers, 2, heads, head_dim]
+    kv: bytes  # [tokens, one slot]
     logprobs: tuple[TokenLogprobs, ...] = ()  # if asked for: of the token after each of these positions
     chunks: tuple[int, ...] = ()  # the forwards since the last frame
-    cached_tokens: int = 0  # the prefill pod's hits so far, beyond `num_held`
+    cached_tokens: int = 0  # the prefill pod's hits so far, beyond `num_cached`
+    state: bytes = b""  # after all pages: the next piece of a hybrid model's recurrent state

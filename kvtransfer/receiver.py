@@ -1,4 +1,4 @@
-"""The decode pod's end of a transfer: holds the lease, and writes frames into the reserved slots."""
+"""The decode pod's end of a transfer: holds the lease, and writes frames into the reserved memory."""
 
 import contextlib
 from collections import defaultdict
@@ -10,10 +10,10 @@ import torch
 from kvrelay_core import rpc
 from kvrelay_core.request import ChunkPolicy, Scores
 from kvrelay_core.wire import from_proto, to_proto
-from kvrelay_kernels.interface import KVPool
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from kvtransfer.messages import Frame, LeaseMessage, LeaseStart
-from pod_engine.cache.allocator import Slots
+from pod_engine.models.parts import Memory
+from pod_engine.scheduler.plan import Reserved
 
 _MAX_IDLE_CHANNELS = 8  # to each prefill pod
 
@@ -46,12 +46,13 @@ class Channels:
 class Transfer:
     """Frames are written on the asyncio loop, so none is written once `run` has been cancelled."""
 
-    def __init__(self, pool: KVPool, slots: Slots, start: LeaseStart, policy: ChunkPolicy) -> None:
+    def __init__(self, memory: Memory, reserved: Reserved, start: LeaseStart, policy: ChunkPolicy) -> None:
         self.num_received = 0
-        self.num_cached = 0  # of the received tokens: the hits in the prefill pod's cache
         self.chunks: tuple[int, ...] = ()
-        self._pool = pool
-        self._slots = slots
+        self._num_hits = 0
+        self._pool = memory.pool
+        self._slots = reserved.slots
+        self._unwritten_state = memory.states[reserved.state].numpy().view("uint8").data
         self._start = start
         self._outbox = rpc.Outbox[pod_pb2.LeaseMessage]()
         self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy, start)))
@@ -61,6 +62,15 @@ class Transfer:
         """The first position that has not arrived."""
         return self._start.num_held + self.num_received
 
+    @property
+    def is_whole(self) -> bool:
+        return self.num_received == len(self._slots) and not self._unwritten_state
+
+    @property
+    def num_cached(self) -> int:
+        """The hits in the prefill pod's cache that the decode pod now need not compute."""
+        return 0 if self._unwritten_state else min(self._num_hits, self.end - self._start.num_cached)
+
     def revise(self, policy: ChunkPolicy) -> None:
         self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy)))
 
@@ -69,19 +79,34 @@ class Transfer:
         try:
             async for message in call:
                 frame = from_proto(Frame, message)
-                self._store(frame)
+                (self._store_state if frame.state else self._store_pages)(frame)
+                self._num_hits = frame.cached_tokens
+                self.chunks += frame.chunks
                 if frame.logprobs:
                     on_scores(Scores(frame.logprobs))
-                if self.num_received == len(self._slots):
+                if self.is_whole:
                     return
         except grpc.aio.AioRpcError as error:
             raise TransferError(rpc.describe(error)) from None
         finally:
             call.cancel()
             self._outbox.close()
-        raise TransferError(f"it ended after {self.num_received} of {len(self._slots)} tokens")
+        lacking = ", and without the whole state" * bool(self._unwritten_state)
+        raise TransferError(f"it ended after {self.num_received} of {len(self._slots)} tokens{lacking}")
 
-    def _store(self, frame: Frame) -> None:
+    def _store_state(self, frame: Frame) -> None:
+        size = len(frame.state)
+        if (
+            self.num_received < len(self._slots)
+            or size > len(self._unwritten_state)
+            or frame.kv
+            or frame.logprobs
+        ):
+            raise TransferError(f"a frame of {size} bytes of state does not fit at position {self.end}")
+        self._unwritten_state[:size] = frame.state
+        self._unwritten_state = self._unwritten_state[size:]
+
+    def _store_pages(self, frame: Frame) -> None:
         shape = self._pool.shape
         num_tokens, remainder = divmod(len(frame.kv), shape.slot_bytes)
         slots = self._slots[self.num_received :][:num_tokens]
@@ -93,7 +118,5 @@ class Transfer:
         if len(frame.logprobs) != num_scores:
             raise TransferError(f"a frame has {len(frame.logprobs)} scores, not {num_scores}")
         rows = torch.frombuffer(bytearray(frame.kv), dtype=shape.dtype)
-        self._pool.write(slots, rows.view(num_tokens, *shape.dims))
+        self._pool.write(slots, rows.view(num_tokens, -1))
         self.num_received += num_tokens
-        self.num_cached = min(frame.cached_tokens, self.num_received)
-        self.chunks += frame.chunks

@@ -4,15 +4,24 @@ import numpy as np
 import torch
 
 from kvrelay_kernels.interface import Batch
+from kvrelay_kernels.lane import Lane
 from pod_engine.cache.request_table import RequestTable
+from pod_engine.cache.states import NO_STATE
+from pod_engine.scheduler.drafting import MAX_DRAFT_ROWS
 from pod_engine.scheduler.plan import Span
+
+
+def max_rows(table: RequestTable) -> int:
+    """The largest chunk, a decode row for each sequence, and their drafts."""
+    return table.width + table.num_rows + MAX_DRAFT_ROWS
 
 
 class BatchBuilder:
     """Works on all spans at once, in buffers that it allocates one time."""
 
-    def __init__(self, table: RequestTable) -> None:
-        self.max_rows = table.width + table.num_rows  # the largest chunk, and a decode row per sequence
+    def __init__(self, table: RequestTable, lane: Lane | None = None) -> None:
+        self.max_decode_rows = table.num_rows + MAX_DRAFT_ROWS
+        self.max_rows = max_rows(table)
         max_pages = table.width // table.page_size
         lengths = {
             "sizes": 2,
@@ -21,11 +30,15 @@ class BatchBuilder:
             "slots": self.max_rows,
             "query_starts": table.num_rows + 1,
             "block_table": table.num_rows * max_pages,
+            "state_sources": table.num_rows,
+            "state_targets": self.max_rows,
+            "ngram_context": table.num_rows * (lane.context_length if lane else 0),
         }
         self._buffers = {name: np.zeros(length, np.int32) for name, length in lengths.items()}
         tensors = {name: torch.from_numpy(buffer) for name, buffer in self._buffers.items()}
         self.batch = Batch(**tensors, page_size=table.page_size)
         self._table = table
+        self._lane = lane
         self._counting = np.arange(self.max_rows, dtype=np.int32)
 
     def build(self, spans: list[Span], num_padding: int = 0) -> int:
@@ -37,6 +50,7 @@ class BatchBuilder:
             start, end = span.start, span.end
             bounds += (span.sequence.holding.index.row, start, end)
             token_ids += span.sequence.token_ids[start:end]
+            token_ids += span.drafts
         bounds += (self._table.hold_row, 0, 1) * num_padding
         token_ids += (0,) * num_padding
         table_rows, starts, ends = np.array(bounds, np.int32).reshape(-1, 3).T
@@ -56,4 +70,28 @@ class BatchBuilder:
         np.floor_divide(table[table_rows, :longest:size], size, out=block_table)
         block_table *= self._counting[:longest:size] < ends[:, None]
         buffers["sizes"][:] = num_sequences, width
+        if num_padding or spans[0].states:
+            self._describe_states(spans, num_padding, query_starts.tolist())
+        if lane := self._lane:
+            context = [token for span in spans for token in lane.context(span.sequence.token_ids, span.start)]
+            context += [lane.eos] * lane.context_length * num_padding
+            buffers["ngram_context"][: len(context)] = context
         return num_rows
+
+    def _describe_states(self, spans: list[Span], num_padding: int, query_starts: list[int]) -> None:
+        sources, targets, slots = (
+            self._buffers[name] for name in ("state_sources", "state_targets", "slots")
+        )
+        sources[: len(spans) + num_padding] = [span.sequence.holding.state for span in spans] + [
+            NO_STATE
+        ] * num_padding
+        targets[: query_starts[-1]] = -1
+        rows, states = [], []
+        for span, first in zip(spans, query_starts, strict=False):
+            rows += [first + length - 1 - span.start for length in span.states]
+            states += span.states.values()
+            # Rows that only bring the state up to the end of cached pages leave those pages alone.
+            num_replayed = min(span.sequence.holding.tip.depth * self._table.page_size, span.end) - span.start
+            if num_replayed > 0:
+                slots[first : first + num_replayed] = -1
+        targets[rows] = states

@@ -59,8 +59,9 @@ class Engine:
 
     def _warm_up(self) -> None:
         """Record the forward and touch its buffers, and measure step costs for the first request."""
-        self._runner.run_padding(_WARM_UP_ROWS)
-        for num_prefill in (0, _WARM_UP_ROWS):
+        num_rows = min(_WARM_UP_ROWS, self._scheduler.pages.table.num_rows)
+        self._runner.run_padding(num_rows)
+        for num_prefill in (0, num_rows):
             started = time.perf_counter()
             self._runner.run_padding(num_prefill or 1)
             self._cost.record(1000 * (time.perf_counter() - started), num_prefill)
@@ -76,7 +77,7 @@ class Engine:
         return True
 
     def _publish_changes(self) -> None:
-        events, (stored, evicted) = self._scheduler.take_events(), self._scheduler.pages.cache.take_changes()
+        events, (stored, evicted) = self._scheduler.take_events(), self._scheduler.pages.take_changes()
         load = replace(
             self._scheduler.load(),
             decode_step_ms=self._cost.decode_step_ms,

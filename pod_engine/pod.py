@@ -8,6 +8,7 @@ from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.report import Load, PodInfo, Report
 from kvrelay_core.request import ChunkPolicy, check_request
 from kvrelay_core.settings import Role
+from kvrelay_kernels.lane import LANE_COUNTERS
 from pod_engine.engine import Engine, Update
 from pod_engine.loader import LoadedModel
 from pod_engine.scheduler.plan import Event
@@ -20,8 +21,11 @@ _MAX_UNREAD_REPORTS = 4096
 
 class Pod:
     def __init__(self, role: Role, model: LoadedModel) -> None:
-        self.info = PodInfo(role, uuid.uuid4().hex, model.identity, model.max_tokens)
-        self.pool = model.runner.pool
+        self.info = PodInfo(
+            role, uuid.uuid4().hex, model.identity, model.max_tokens, bool(model.scheduler.pages.states)
+        )
+        self.memory = model.runner.memory
+        self._draft_counts = model.scheduler.drafting.counts
         self.load = Load()
         self._vocab_size = model.vocab_size
         loop = asyncio.get_running_loop()
@@ -56,8 +60,8 @@ class Pod:
     def set_chunk_policy(self, job_id: str, policy: ChunkPolicy) -> None:
         self._send(lambda scheduler: scheduler.set_chunk_policy(job_id, policy))
 
-    def end_transfer(self, job_id: str, num_tokens: int) -> None:
-        self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens))
+    def end_transfer(self, job_id: str, num_tokens: int, *, whole: bool) -> None:
+        self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens, whole=whole))
 
     def stop_choice(self, job_id: str, choice: int) -> None:
         self._send(lambda scheduler: scheduler.cancel(job_id, choice))
@@ -66,6 +70,10 @@ class Pod:
         """Cancel what is left of a job. The caller has stopped reading and writing its slots."""
         del self._listeners[job_id]
         self._send(lambda scheduler: scheduler.cancel(job_id))
+
+    def lane_counters(self) -> dict[str, int]:
+        lane = self.memory.lane
+        return (lane.counters() if lane else dict.fromkeys(LANE_COUNTERS, 0)) | vars(self._draft_counts)
 
     async def caught_up(self) -> None:
         """Wait until `load` reflects every call so far."""

@@ -13,16 +13,20 @@ from pod_engine.scheduler.sequence import Sequence
 
 
 def sample(
-    backend: Backend, logits: Tensor, sequences: list[Sequence]
+    backend: Backend, logits: Tensor, rows: list[tuple[Sequence, list[int]]]
 ) -> list[tuple[int | None, TokenLogprobs | None]]:
-    """Overwrites `logits`. The token is None where they give no distribution."""
+    """Each row follows a sequence and some drafts. The token is None where logits give no distribution.
+
+    Overwrites `logits`.
+    """
+    sequences = [sequence for sequence, _ in rows]
     scored = [row for row, sequence in enumerate(sequences) if sequence.job.rules.logprobs is not None]
     raw_logits = logits[scored] if scored else None
     settings = []
-    for row, sequence in zip(logits.numpy(), sequences, strict=True):
-        _adjust(row, sequence)
-        rules = sequence.job.rules
-        draw = uniform(rules.seed, sequence.choice, len(sequence.token_ids)) if rules.temperature else 0
+    for row, (sequence, drafts) in zip(logits.numpy(), rows, strict=True):
+        _adjust(row, sequence, drafts)
+        rules, position = sequence.job.rules, len(sequence.token_ids) + len(drafts)
+        draw = uniform(rules.seed, sequence.choice, position) if rules.temperature else 0
         settings.append((rules.temperature, rules.top_k, rules.top_p, rules.min_p, draw))
     token_ids = backend.sample(logits, np.array(settings, np.float64))
 
@@ -55,16 +59,16 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _adjust(logits: NDArray[np.float32], sequence: Sequence) -> None:
-    rules = sequence.job.rules
+def _adjust(logits: NDArray[np.float32], sequence: Sequence, drafts: list[int]) -> None:
+    rules, num_generated = sequence.job.rules, sequence.num_generated + len(drafts)
     if rules.logit_bias:
         logits[list(rules.logit_bias)] += np.array(list(rules.logit_bias.values()), np.float32)
     if rules.repetition_penalty != 1:
-        seen = np.array(sequence.token_ids)
+        seen = np.array(sequence.token_ids + drafts)
         values, penalty = logits[seen], rules.repetition_penalty
         logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-    if (rules.presence_penalty or rules.frequency_penalty) and sequence.num_generated:
-        seen, counts = np.unique(sequence.token_ids[len(sequence.job.prompt) :], return_counts=True)
+    if (rules.presence_penalty or rules.frequency_penalty) and num_generated:
+        seen, counts = np.unique(sequence.token_ids[len(sequence.job.prompt) :] + drafts, return_counts=True)
         logits[seen] -= rules.presence_penalty + rules.frequency_penalty * counts
-    if sequence.num_generated < rules.min_tokens:
+    if num_generated < rules.min_tokens:
         logits[list(rules.stop_token_ids)] = -np.inf

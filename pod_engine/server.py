@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import grpc
 
@@ -28,7 +29,7 @@ class PodServicer(pod_pb2_grpc.PodServicer):
     async def GetLoad(self, request: pod_pb2.GetLoadRequest, context: rpc.Context) -> pod_pb2.Load:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._pod.caught_up(), _LOAD_WAIT_S)
-        return to_proto(pod_pb2.Load, self._pod.load)
+        return to_proto(pod_pb2.Load, replace(self._pod.load, lane=self._pod.lane_counters()))
 
 
 async def serve_pod(

@@ -8,7 +8,7 @@ import grpc
 from kvrelay_core import rpc
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.errors import InvalidRequestError
-from kvrelay_core.request import Rules, Scores
+from kvrelay_core.request import Failure, Rules, Scores
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from kvtransfer.messages import LeaseMessage, LeaseStart
@@ -58,25 +58,26 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
 
     async def _send(self, job: Job, events: asyncio.Queue[Event], context: rpc.Context) -> None:
         scores: list[TokenLogprobs] = []
-        num_sent = job.num_held_elsewhere
-        while num_sent < len(job.prompt) - 1:
+        while True:
             match event := await events.get():
                 case Scores():
                     scores += event.logprobs
+                case Failure():
+                    await context.abort(grpc.StatusCode.INTERNAL, event.message)
                 case Computed():
-                    for frame in cut_frames(self._pod.pool, event, scores):
+                    for frame in cut_frames(self._pod.memory, event, scores):
                         if not await rpc.try_write(context, to_proto(pod_pb2.Frame, frame)):
                             return
-                    num_sent += len(event.slots)
+                    if event.last:
+                        return
 
 
 def _export_job(start: LeaseStart) -> Job:
-    if not 0 <= start.num_held < len(start.token_ids) - 1:
-        raise InvalidRequestError(
-            f"num_held is {start.num_held}, which leaves nothing to send of {len(start.token_ids)} tokens"
-        )
+    held, cached, end = start.num_held, start.num_cached, len(start.token_ids) - 1
+    if not 0 <= cached <= held <= end or cached == end:
+        raise InvalidRequestError(f"of {end} tokens, {held} held and {cached} cached leave nothing to send")
     rules = Rules(max_tokens=1, prompt_logprobs=start.prompt_logprobs)
-    return Job(start.request_id, start.token_ids, rules, "export", num_held_elsewhere=start.num_held)
+    return Job(start.request_id, start.token_ids, rules, "export", held, cached)
 
 
 def add_service(pod: Pod, server: grpc.aio.Server) -> str:

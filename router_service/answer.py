@@ -24,7 +24,7 @@ class Answer:
         self._token_bytes = token_bytes
         self._open_choices = {index: _Choice(TextStream(stop)) for index in range(start.rules.n)}
         self._prompt = PromptReport(0, ())
-        self._num_tokens = 0
+        self._num_tokens = self._num_drafted = self._num_accepted = 0
 
     @property
     def finished(self) -> bool:
@@ -47,6 +47,8 @@ class Answer:
         choice = self._open_choices[token.choice]
         choice.num_tokens += 1
         self._num_tokens += 1
+        self._num_drafted += token.drafted
+        self._num_accepted += token.accepted
         text = choice.text.push(
             b"" if token.finish_reason == "stop" else self._token_bytes(token.token_id),
             may_stop=choice.num_tokens > self._start.rules.min_tokens,
@@ -75,8 +77,10 @@ class Answer:
         prompt = self._prompt
         return Trace(
             placement="remote" if prompt.remote else "local",
-            prefill_pod=str(self._start.prefill_pod) if prompt.transferred_tokens else "",
+            prefill_pod=str(self._start.prefill_pod) if prompt.remote or prompt.transferred_tokens else "",
             decode_pod=self._decode_pod,
             chunks=prompt.chunks,
             transferred_tokens=prompt.transferred_tokens,
+            drafted_tokens=self._num_drafted,
+            accepted_tokens=self._num_accepted,
         )

@@ -49,4 +49,5 @@ async def _pod_status(pod: PodView, link: PodLink) -> dict[str, Any]:
         "backlog_tokens": load.backlog_tokens,
         "pauses": load.pauses,
         "pages": asdict(load.pages),
+        "lane": dict(sorted(load.lane.items())),
     }

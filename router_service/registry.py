@@ -62,6 +62,10 @@ class PodView:
 
     def num_cached_tokens(self, hashes: PageHashes, num_readable: int) -> int:
         pages = range(num_readable // self.page_size)
+        if self.info and self.info.recurrent:
+            return self.page_size * next(
+                (page + 1 for page in reversed(pages) if hashes[page] in self.cached), 0
+            )
         return self.page_size * next((page for page in pages if hashes[page] not in self.cached), len(pages))
 
     def _has_ended(self, request_id: str) -> bool:

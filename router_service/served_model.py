@@ -60,10 +60,14 @@ class ServedModel:
         return rules
 
     def _eos_token_ids(self, checkpoint: Checkpoint, generation: dict[str, Any]) -> tuple[int, ...]:
-        named = self.tokenizer.token_id(self._template.special_tokens.get("eos_token", ""))
-        sources = (generation.get("eos_token_id"), checkpoint.config.get("eos_token_id"), named)
-        value: Any = next((source for source in sources if source is not None), [])
+        """generation_config.json has the last word. Without it, a chat's end may be named only as a token."""
+        value: Any = generation.get("eos_token_id")
         token_ids = value if isinstance(value, list) else [value]
+        if value is None:
+            named = self.tokenizer.token_id(self._template.special_tokens.get("eos_token", ""))
+            token_ids = sorted(
+                {*checkpoint.whole_numbers("eos_token_id"), *([] if named is None else [named])}
+            )
         if any(type(token_id) is not int for token_id in token_ids):
             raise SetupError(f"eos_token_id in {checkpoint.folder} must be an id or a list of ids: {value!r}")
         # The model can't choose an id outside its vocabulary.

@@ -1,7 +1,8 @@
 // Causal attention over pages: one routine for prefill and decode.
 //
 // Keys are visited in blocks at fixed absolute positions, with a running softmax. Keys that a row may not see
-// get a weight of exactly 0, so neither the chunk around a row nor the page size changes its bits.
+// get a weight of exactly 0, so neither the chunk around a row nor the page size changes its bits. A sparse
+// row is a span by itself, whose keys are the chosen ones, side by side.
 #pragma once
 
 #include <vector>
@@ -36,7 +37,7 @@ class AttentionTask {
         group_(args.num_heads / kv_.num_heads),
         num_rows_(span.num_tokens * group_),
         depth_(kv_.depth()),
-        pages_(args.batch.block_table + size_t(span.sequence) * args.batch.sizes[1]),
+        sparse_(args.selection.applies_at(args.batch.positions[span.first_token])),
         spare_tiles_(reinterpret_cast<T*>(scratch)),
         outputs_(reinterpret_cast<float*>(spare_tiles_ + kBlockTiles * kv_.tile_size())),
         queries_(reinterpret_cast<Operand<T>*>(outputs_ + num_rows_ * depth_)),
@@ -67,13 +68,20 @@ class AttentionTask {
 
  private:
   int token(int row) const { return span_.first_token + row / group_; }
-  int visible_keys(int row) const { return args_.batch.positions[token(row)] + 1; }
+  int visible_keys(int row) const {
+    const int seen = args_.batch.positions[token(row)] + 1, size = args_.selection.group_size;
+    return sparse_ ? args_.selection.num_groups * size + seen % size : seen;
+  }
   size_t row_offset(int row) const {
     return (size_t(token(row)) * args_.num_heads + head_ * group_ + row % group_) * kv_.head_dim;
   }
-  int slot(int position) const {
-    const int page_size = args_.batch.page_size;
-    return pages_[position / page_size] * page_size + position % page_size;
+  // After a sparse row's chosen groups comes its own unfinished one.
+  int slot(int key) const {
+    if (!sparse_) return args_.batch.slot(span_.sequence, key);
+    const auto [groups, num_groups, size] = args_.selection;
+    const int group = key / size < num_groups ? groups[size_t(span_.first_token) * num_groups + key / size]
+                                              : (args_.batch.positions[span_.first_token] + 1) / size;
+    return args_.batch.slot(span_.sequence, group * size + key % size);
   }
 
   // Points at the block's tiles. A slot past the last key may hold anything, and 0 times NaN is NaN, so a
@@ -82,7 +90,7 @@ class AttentionTask {
     for (int t = 0; t * kStrip < num_keys; ++t) {
       const int position = first_key + t * kStrip, count = std::min(kStrip, num_keys - t * kStrip);
       T* spare = spare_tiles_ + t * kv_.tile_size();
-      if (args_.batch.page_size % kStrip != 0) {
+      if (sparse_ || args_.batch.page_size % kStrip != 0) {
         tiles_[t] = gather_tile(position, count, spare);
       } else {
         tiles_[t] = kv_.template tile<T>(head_, slot(position));
@@ -92,14 +100,21 @@ class AttentionTask {
     }
   }
 
-  const T* gather_tile(int position, int count, T* spare) const {
-    std::fill_n(spare, kv_.tile_size(), T{});
-    for (int entry = 0; entry < count; ++entry) {
-      const KvEntry<T> to{spare, entry, depth_};
-      kv_entry<T>(kv_, head_, slot(position + entry)).for_each(kv_.head_dim, [&](int i, T key, T value) {
+  const T* gather_tile(int first_key, int count, T* spare) const {
+    if (count < kStrip || kv_.head_dim < depth_) std::fill_n(spare, kv_.tile_size(), T{});
+    const bool in_fours = (sparse_ ? args_.selection.group_size : args_.batch.page_size) % 4 == 0;
+    for (int entry = 0; entry < count;) {
+      const KvEntry<T> from = kv_entry<T>(kv_, head_, slot(first_key + entry)), to{spare, entry, depth_};
+      if (in_fours && entry + 4 <= count) {
+        from.copy_four(to);
+        entry += 4;
+        continue;
+      }
+      from.for_each(kv_.head_dim, [&](int i, T key, T value) {
         to.key(i) = key;
         to.value(i) = value;
       });
+      ++entry;
     }
     return spare;
   }
@@ -161,7 +176,7 @@ class AttentionTask {
   const KvLayer& kv_;
   const QuerySpan span_;
   const int head_, group_, num_rows_, depth_;
-  const int32_t* const pages_;
+  const bool sparse_;
   T* const spare_tiles_;       // [kBlockTiles] tiles
   float* const outputs_;       // [rows, depth] weighted sums of values
   Operand<T>* const queries_;  // [rows, depth]
@@ -171,18 +186,9 @@ class AttentionTask {
   ptrdiff_t tile_offsets_[kBlockTiles];
 };
 
-inline void check_batch(const AttentionArgs& args, int rows) {
-  const Batch& batch = args.batch;
-  const int num_sequences = batch.sizes[0], width = batch.sizes[1];
-  if (args.kv.head_dim > kMaxHeadDim) throw std::out_of_range("attention heads are at most 512 wide");
-  check_indexes(batch.query_starts, num_sequences + 1, 0, rows + 1, "a query start is outside the batch");
-  check_indexes(batch.positions, rows, 0, width * batch.page_size, "a position is outside the block table");
-  check_indexes(batch.block_table, size_t(num_sequences) * width, 0,
-                args.kv.num_tiles * kStrip / batch.page_size, "a page is outside the KV pool");
-}
-
 inline void attention(const AttentionArgs& args, int rows, ThreadPool& pool) {
-  check_batch(args, rows);
+  if (args.kv.head_dim > kMaxHeadDim) throw std::out_of_range("attention heads are at most 512 wide");
+  check_pages(args.batch, rows, args.kv.num_tiles * kStrip);
   constexpr int kTaskRows = 120;  // whole tiles of 5 or of 6 rows
   const int num_heads = args.kv.num_heads, group = args.num_heads / num_heads;
   const int span_tokens = std::max(1, kTaskRows / group);
@@ -190,9 +196,11 @@ inline void attention(const AttentionArgs& args, int rows, ThreadPool& pool) {
   std::vector<QuerySpan> spans;
   for (int sequence = args.batch.sizes[0] - 1; sequence >= 0; --sequence) {
     const int start = args.batch.query_starts[sequence];
-    for (int end = args.batch.query_starts[sequence + 1]; end > start; end -= span_tokens) {
-      const int count = std::min(span_tokens, end - start);
-      spans.push_back({sequence, end - count, count});
+    for (int end = args.batch.query_starts[sequence + 1]; end > start;) {
+      const bool sparse = args.selection.applies_at(args.batch.positions[end - 1]);
+      const int count = sparse ? 1 : std::min(span_tokens, end - start);
+      end -= count;
+      spans.push_back({sequence, end, count});
     }
   }
   with_type(args.kv.dtype, [&]<class T>(T) {

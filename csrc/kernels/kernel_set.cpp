@@ -2,13 +2,19 @@
 #include "kernels/kernel_set.h"
 
 #include "kernels/attention.h"
+#include "kernels/delta_rule.h"
+#include "kernels/experts.h"
+#include "kernels/indexer.h"
 #include "kernels/linear.h"
+#include "kernels/pointwise.h"
 #include "kernels/rowwise.h"
 #include "kernels/sampling.h"
+#include "kernels/window.h"
 
 namespace kvrelay::KVRELAY_ISA {
 
 extern const KernelSet kKernels;
-const KernelSet kKernels = {embed, linear, add_rms_norm, rope_store, attention, sample, score};
+const KernelSet kKernels = {embed,     linear, experts,    add_rms_norm, pointwise, rope_store, select_keys,
+                            attention, conv,   delta_rule, dequantize,   sample,    score};
 
 }  // namespace kvrelay::KVRELAY_ISA

@@ -7,18 +7,43 @@
 #include <stdexcept>
 
 #include "kernels/layout.h"
+#include "lane/row_format.h"
 #include "thread_pool.h"
 
 namespace kvrelay {
 
 // The staging buffers of one forward. Their contents change between runs; their addresses don't.
 struct Batch {
-  const int32_t* sizes;         // {sequences, width of block_table}
-  const int32_t* positions;     // [rows]
-  const int32_t* slots;         // [rows]; -1 stores nothing
-  const int32_t* query_starts;  // [sequences + 1]
-  const int32_t* block_table;   // [sequences, width] page numbers
+  const int32_t* sizes;          // {sequences, width of block_table}
+  const int32_t* positions;      // [rows]
+  const int32_t* slots;          // [rows]; -1 stores nothing
+  const int32_t* query_starts;   // [sequences + 1]
+  const int32_t* block_table;    // [sequences, width] page numbers
+  const int32_t* state_sources;  // [sequences] the state before each one's first row; unread at position 0
+  const int32_t* state_targets;  // [rows] where the state after each row goes; -1 for nowhere; never a source
   int page_size;
+
+  int slot(int sequence, int position) const {
+    return block_table[size_t(sequence) * sizes[1] + position / page_size] * page_size + position % page_size;
+  }
+};
+
+// One layer's share of every recurrent state in a pool.
+struct StateRegion {
+  float* data;
+  size_t stride;
+  int num_states;
+
+  float* of(int state) const { return data + state * stride; }
+};
+
+// Per-head RMS norms (null for none), then a rotation.
+struct Rope {
+  const float* rotation;  // [positions, {cos, sin}, pairs]
+  const float* query_norm;
+  const float* key_norm;
+  int num_positions, num_pairs;
+  float eps;
 };
 
 struct EmbedArgs {
@@ -36,25 +61,66 @@ struct LinearArgs {
   bool gated;  // out = silu(gate) * up
 };
 
+struct ExpertsArgs {
+  Matrix gate_up, down;  // the first expert's; the others' follow them
+  const float* x;
+  const float* logits;  // [rows, experts]
+  float* hidden;        // scratch: [rows * top_k, mlp_width]
+  float* parts;         // scratch: [rows * top_k, width]
+  float* out;
+  int width, mlp_width, num_experts, top_k;
+  bool normalize;  // the chosen experts' weights add up to 1
+};
+
 struct NormArgs {
   float* residual;
   const float* update;  // added to `residual` in place first, unless null
   const float* weight;
   float* out;
-  int width;
+  int width, num_streams;  // each stream is normalized by itself
   float eps;
 };
 
+// The small ops between matrices. A wide row is several streams side by side. See `Ops` in interface.py.
+enum class Pointwise { kAdd, kSilu, kRepeat, kGate, kInject, kMatchGate };
+
+struct PointwiseArgs {
+  Pointwise op;
+  const float* inputs[3];
+  int input_widths[3];
+  float* out;
+  int width;
+  float scale, gain;
+};
+
 struct RopeArgs {
-  const float* qkv;         // [rows, heads + 2 * kv heads, head_dim]
-  const float* rotation;    // [positions, {cos, sin}, pairs]
-  const float* query_norm;  // per-head RMS norm weights, or null
-  const float* key_norm;
+  const float* qkv;  // [rows, heads + 2 * kv heads, head_dim]
+  Rope rope;
   float* queries;
   KvLayer kv;
   Batch batch;
-  int num_heads, num_positions, num_pairs;
-  float eps;
+  int num_heads;
+};
+
+// The groups of `group_size` consecutive keys that each row attends to, in order. A row that sees no more
+// than `num_groups` whole groups attends to everything, and has no entry.
+struct Selection {
+  int32_t* groups;  // [rows, num_groups]; null for dense attention
+  int num_groups, group_size;
+
+  bool applies_at(int position) const { return groups && (position + 1) / group_size > num_groups; }
+};
+
+struct IndexerArgs {
+  const float* queries;  // [rows, heads, dim]
+  const float* keys;     // [rows, dim]
+  Rope rope;
+  void* pool;  // [slots, slot_width]: a group's key lies across the group's slots
+  Dtype dtype;
+  StateRegion tails;  // the last group_size - 1 raw keys
+  Batch batch;
+  Selection selection;
+  int num_heads, dim, num_slots, slot_width;
 };
 
 struct AttentionArgs {
@@ -63,6 +129,39 @@ struct AttentionArgs {
   KvLayer kv;
   Batch batch;
   int num_heads;
+  Selection selection;
+};
+
+struct ConvArgs {
+  const float* x;
+  const float* weight;  // [taps, width], oldest first
+  float* out;
+  StateRegion states;  // the last (taps - 1) * dilation rows of x
+  Batch batch;
+  int width, taps, dilation;
+};
+
+struct DeltaArgs {
+  const float* qkv;    // [rows, (2 * key heads * key_dim) + (heads * value_dim)]
+  const float* rates;  // [rows, {write, forget}, heads]
+  const float* gates;  // [rows, heads, value_dim]
+  const float* forget_scale;
+  const float* forget_bias;
+  const float* norm;
+  float* out;
+  StateRegion states;  // [heads, key_dim, value_dim]
+  Batch batch;
+  int num_key_heads, num_heads, key_dim, value_dim;
+  float eps;
+  bool sigmoid_gate;  // or else silu
+};
+
+struct DequantizeArgs {
+  const std::byte* table_rows;  // [rows, heads, one raw row]
+  RowFormat format;
+  float scale;
+  float* out;
+  int num_heads, row_values;
 };
 
 struct SampleArgs {
@@ -86,9 +185,15 @@ using Kernel = void (*)(const Args&, int rows, ThreadPool&);
 struct KernelSet {
   Kernel<EmbedArgs> embed;
   Kernel<LinearArgs> linear;
+  Kernel<ExpertsArgs> experts;
   Kernel<NormArgs> add_rms_norm;
+  Kernel<PointwiseArgs> pointwise;
   Kernel<RopeArgs> rope_store;
+  Kernel<IndexerArgs> select_keys;
   Kernel<AttentionArgs> attention;
+  Kernel<ConvArgs> conv;
+  Kernel<DeltaArgs> delta_rule;
+  Kernel<DequantizeArgs> dequantize;
   Kernel<SampleArgs> sample;
   Kernel<ScoreArgs> score;
 };
@@ -97,6 +202,20 @@ inline void check_indexes(const int32_t* indexes, size_t count, int low, int end
   bool bad = false;
   for (size_t i = 0; i < count; ++i) bad |= (indexes[i] < low) | (indexes[i] >= end);
   if (bad) throw std::out_of_range(message);
+}
+
+inline void check_pages(const Batch& batch, int rows, int num_slots) {
+  const int num_sequences = batch.sizes[0], width = batch.sizes[1];
+  check_indexes(batch.query_starts, num_sequences + 1, 0, rows + 1, "a query start is outside the batch");
+  check_indexes(batch.positions, rows, 0, width * batch.page_size, "a position is outside the block table");
+  check_indexes(batch.block_table, size_t(num_sequences) * width, 0, num_slots / batch.page_size,
+                "a page is outside the KV pool");
+}
+
+inline void check_states(const Batch& batch, int rows, const StateRegion& states) {
+  check_indexes(batch.query_starts, batch.sizes[0] + 1, 0, rows + 1, "a query start is outside the batch");
+  check_indexes(batch.state_sources, batch.sizes[0], 0, states.num_states, "a state is outside its pool");
+  check_indexes(batch.state_targets, rows, -1, states.num_states, "a state is outside its pool");
 }
 
 }  // namespace kvrelay

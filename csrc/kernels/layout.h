@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 namespace kvrelay {
@@ -89,6 +90,12 @@ struct KvEntry {
 
   T& key(int i) const { return tile[strip_offset<T>(i, entry, depth)]; }
   T& value(int i) const { return tile[kStrip * depth + strip_offset<T>(entry, i, kStrip)]; }
+
+  // Copies this entry and the next three. From a multiple of 4 on, they lie side by side in every line.
+  void copy_four(const KvEntry& to) const {
+    for (int i = 0; i < depth; i += kLineSteps<T>) std::memcpy(&to.key(i), &key(i), 4 * sizeof(float));
+    for (int i = 0; i < depth; i += kStrip) std::memcpy(&to.value(i), &value(i), 4 * kStrip * sizeof(T));
+  }
 
   // Calls visit(i, key(i), value(i)) for each i below `count`, a strip at a time so that offsets are
   // constants.

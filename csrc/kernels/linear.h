@@ -1,6 +1,9 @@
 // Linear layers on packed weights, with the bias and the gated activation fused in.
 #pragma once
 
+#include <functional>
+#include <vector>
+
 #include "kernels/kernel_set.h"
 #include "kernels/multiply.h"
 
@@ -46,34 +49,62 @@ void multiply_panel(const LinearArgs& args, const Operand<T>* block, int first_r
   }
 }
 
-// A task is a block of rows, small enough to stay in the L2 cache, times a run of panels.
+// Consecutive output rows, and which of several matrices that lie end to end gives them.
+struct RowBlock {
+  int first_row, num_rows, matrix;
+};
+
+// The most rows in a block, so that it stays in the L2 cache.
+template <class T>
+int max_block_rows(const Matrix& matrix) {
+  constexpr int kBlockBytes = 256 << 10;
+  return std::clamp<int>(kBlockBytes / (matrix.depth * sizeof(Operand<T>)), 48, 192);
+}
+
+// A task is a block of rows times a run of panels. Output row r comes from row input_of(r) of args.x.
+template <class T, class InputOf>
+void multiply_blocks(const LinearArgs& args, const std::vector<RowBlock>& blocks, const InputOf& input_of,
+                     ThreadPool& pool) {
+  const int depth = args.matrix.depth, num_panels = args.matrix.num_panels, num_blocks = blocks.size();
+  int most_rows = 0;
+  for (const RowBlock& block : blocks) most_rows = std::max(most_rows, block.num_rows);
+  const int wanted_tasks = pool.size() == 1 ? 1 : pool.size() * (most_rows > kTileRows<T> ? 8 : 1);
+  const int num_runs = std::min(num_panels, ceil_div(wanted_tasks, num_blocks));
+
+  pool.run(num_blocks * num_runs, size_t(most_rows) * depth * sizeof(Operand<T>),
+           [&](int task, Worker& worker) {
+             const auto [first_row, num_rows, matrix] = blocks[task / num_runs];
+             auto* block = reinterpret_cast<Operand<T>*>(worker.scratch);
+             if (worker.note != first_row) {
+               for (int r = 0; r < num_rows; ++r) {
+                 copy_padded(args.x + size_t(input_of(first_row + r)) * args.inputs, args.inputs,
+                             block + size_t(r) * depth, depth);
+               }
+               worker.note = first_row;
+             }
+             LinearArgs own = args;
+             own.matrix.strips =
+                 static_cast<const T*>(args.matrix.strips) + size_t(matrix) * num_panels * kPanel * depth;
+             const int run = task % num_runs, end = num_panels * (run + 1) / num_runs;
+             for (int panel = num_panels * run / num_runs; panel < end; ++panel) {
+               multiply_panel<T>(own, block, first_row, num_rows, panel, panel + 1 < end);
+             }
+           });
+}
+
+// Cuts the rows from `start` to `end` into blocks of about equal size and of whole tiles.
+template <class T>
+void add_blocks(std::vector<RowBlock>& blocks, int start, int end, int matrix, int max_rows) {
+  if (start == end) return;
+  const int size = round_up(ceil_div(end - start, ceil_div(end - start, max_rows)), kTileRows<T>);
+  for (int row = start; row < end; row += size) blocks.push_back({row, std::min(size, end - row), matrix});
+}
+
 inline void linear(const LinearArgs& args, int rows, ThreadPool& pool) {
   with_type(args.matrix.dtype, [&]<class T>(T) {
-    constexpr int kBlockBytes = 256 << 10;
-    const int depth = args.matrix.depth, num_panels = args.matrix.num_panels;
-    const int row_bytes = depth * sizeof(Operand<T>);
-    const int num_blocks = ceil_div(rows, std::clamp(kBlockBytes / row_bytes, 48, 192));
-    const int block_rows = round_up(ceil_div(rows, num_blocks), kTileRows<T>);
-    const int wanted_tasks = pool.size() == 1 ? 1 : pool.size() * (rows > kTileRows<T> ? 8 : 1);
-    const int num_runs = std::min(num_panels, ceil_div(wanted_tasks, num_blocks));
-
-    pool.run(ceil_div(rows, block_rows) * num_runs, size_t(block_rows) * row_bytes,
-             [&](int task, Worker& worker) {
-               const int first_row = task / num_runs * block_rows, run = task % num_runs;
-               const int num_rows = std::min(block_rows, rows - first_row);
-               auto* block = reinterpret_cast<Operand<T>*>(worker.scratch);
-               if (worker.note != first_row) {
-                 for (int r = 0; r < num_rows; ++r) {
-                   copy_padded(args.x + size_t(first_row + r) * args.inputs, args.inputs,
-                               block + size_t(r) * depth, depth);
-                 }
-                 worker.note = first_row;
-               }
-               const int end = num_panels * (run + 1) / num_runs;
-               for (int panel = num_panels * run / num_runs; panel < end; ++panel) {
-                 multiply_panel<T>(args, block, first_row, num_rows, panel, panel + 1 < end);
-               }
-             });
+    std::vector<RowBlock> blocks;
+    add_blocks<T>(blocks, 0, rows, 0, max_block_rows<T>(args.matrix));
+    multiply_blocks<T>(args, blocks, std::identity{}, pool);
   });
 }
 

@@ -30,13 +30,19 @@ inline void embed(const EmbedArgs& args, int rows, ThreadPool& pool) {
   });
 }
 
+// The lane's rows are the other kind of embedding.
+inline void dequantize(const DequantizeArgs& args, int rows, ThreadPool& pool) {
+  const size_t bytes = row_bytes(args.format, args.row_values);
+  for_each_row(rows, pool, 0, [&](size_t row, float*) {
+    for (size_t i = row * args.num_heads; i < (row + 1) * args.num_heads; ++i) {
+      dequantize_row(args.format, args.table_rows + i * bytes, args.row_values, args.scale,
+                     args.out + i * args.row_values);
+    }
+  });
+}
+
 inline void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
-  Vec squares{};
-  for (int i = 0; i < width; i += kLanes) {
-    const Vec v = load_first(x + i, width - i);
-    squares = madd(v, v, squares);
-  }
-  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + eps);
+  const float scale = 1 / std::sqrt(dot(x, x, width) / width + eps);
   for (int i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
@@ -47,20 +53,23 @@ inline void add_rms_norm(const NormArgs& args, int rows, ThreadPool& pool) {
     if (args.update) {
       for (int i = 0; i < width; ++i) residual[i] += args.update[row * width + i];
     }
-    rms_norm(residual, args.weight, args.eps, width, args.out + row * width);
+    const int stream = width / args.num_streams;
+    for (int i = 0; i < width; i += stream) {
+      rms_norm(residual + i, args.weight + i, args.eps, stream, args.out + row * width + i);
+    }
   });
 }
 
 // Normalizes one head if it has a norm, then turns element i together with element i + num_pairs.
-inline void rotate_head(const RopeArgs& args, const float* head, const float* norm, int position,
+inline void rotate_head(const Rope& rope, const float* norm, const float* head, int dim, int position,
                         float* out) {
-  const int pairs = args.num_pairs;
+  const int pairs = rope.num_pairs;
   if (norm) {
-    rms_norm(head, norm, args.eps, args.kv.head_dim, out);
+    rms_norm(head, norm, rope.eps, dim, out);
   } else {
-    std::copy_n(head, args.kv.head_dim, out);
+    std::copy_n(head, dim, out);
   }
-  const float* cos = args.rotation + size_t(position) * 2 * pairs;
+  const float* cos = rope.rotation + size_t(position) * 2 * pairs;
   const float* sin = cos + pairs;
   for (int i = 0; i < pairs; ++i) {
     const float a = out[i], b = out[i + pairs];
@@ -72,18 +81,20 @@ inline void rotate_head(const RopeArgs& args, const float* head, const float* no
 inline void rope_store(const RopeArgs& args, int rows, ThreadPool& pool) {
   const KvLayer& kv = args.kv;
   const int dim = kv.head_dim;
-  check_indexes(args.batch.positions, rows, 0, args.num_positions, "a position is outside the rope table");
+  check_indexes(args.batch.positions, rows, 0, args.rope.num_positions,
+                "a position is outside the rope table");
   check_indexes(args.batch.slots, rows, -1, kv.num_tiles * kStrip, "a slot is outside the KV pool");
   with_type(kv.dtype, [&]<class T>(T) {
     for_each_row(rows, pool, dim, [&](size_t row, float* key) {
       const int position = args.batch.positions[row], slot = args.batch.slots[row];
       const float* head = args.qkv + row * (args.num_heads + 2 * kv.num_heads) * dim;
       for (int h = 0; h < args.num_heads; ++h, head += dim) {
-        rotate_head(args, head, args.query_norm, position, args.queries + (row * args.num_heads + h) * dim);
+        rotate_head(args.rope, args.rope.query_norm, head, dim, position,
+                    args.queries + (row * args.num_heads + h) * dim);
       }
       if (slot < 0) return;
       for (int h = 0; h < kv.num_heads; ++h, head += dim) {
-        rotate_head(args, head, args.key_norm, position, key);
+        rotate_head(args.rope, args.rope.key_norm, head, dim, position, key);
         const float* value = head + kv.num_heads * dim;
         kv_entry<T>(kv, h, slot).for_each(dim, [&](int i, T& stored_key, T& stored_value) {
           stored_key = narrow<T>(key[i]);

@@ -98,7 +98,7 @@ inline int sample_row(const float* logits, int count, const double* settings, fl
   }
   for (int i = 0; i < padded; i += kLanes) {
     const Vec weight = load(weights + i);
-    store(weights + i, (load(gaps + i) <= widest) & (weight >= float(min_p)) ? weight : Vec{});
+    store(weights + i, ((load(gaps + i) <= widest) & (weight >= float(min_p))) ? weight : Vec{});
   }
   return draw(weights, padded, settings[4]);
 }

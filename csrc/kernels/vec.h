@@ -115,6 +115,22 @@ inline float max_lane(Vec v) {
   return fold(v, [](float a, float b) { return a > b ? a : b; });
 }
 
+inline float dot(const float* a, const float* b, int count) {
+  Vec sum{};
+  for (int i = 0; i < count; i += kLanes)
+    sum = madd(load_first(a + i, count - i), load_first(b + i, count - i), sum);
+  return sum_lanes(sum);
+}
+
+// out[i] = value(at) for each i below `count`, a vector at a time. at(p) loads p's elements from i on.
+template <class Value>
+void map_lanes(float* out, int count, const Value& value) {
+  for (int i = 0; i < count; i += kLanes) {
+    store_first(out + i, count - i,
+                value([&](const float* from) { return load_first(from + i, count - i); }));
+  }
+}
+
 // e^x for x <= 0, within 3e-7. Exactly 1 at 0 and exactly 0 below -87, which masking relies on.
 inline Vec exp_negative(Vec x) {
   constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
@@ -126,6 +142,11 @@ inline Vec exp_negative(Vec x) {
   for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = madd(series, r, splat(term));
   const Vec power = (Vec)(((Bits)shifted + 127) << 23);
   return x < -87.f ? Vec{} : series * power;
+}
+
+inline Vec sigmoid(Vec x) {
+  const Vec e = exp_negative(-max(x, -x));
+  return (x < 0.f ? e : splat(1)) / (1.f + e);
 }
 
 inline Vec silu(Vec x) {

@@ -1,35 +1,16 @@
 """The one op interface that every back end implements."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-
-@dataclass(frozen=True)
-class Matrix:
-    """A linear layer's weights, in the layout of the back end that made it."""
-
-    data: Tensor
-    bias: Tensor | None
-    inputs: int
-    outputs: int
-    gated: bool
-
-
-@dataclass(frozen=True)
-class Rope:
-    """What happens to each query and key head before attention: an optional RMS norm, then a rotation."""
-
-    rotation: Tensor  # [positions, 2, pairs] float32 cosines and sines
-    query_norm: Tensor | None = None  # [head_dim] float32
-    key_norm: Tensor | None = None
-    eps: float = 0.0
+from kvrelay_kernels.kv_pool import KVPool, KVShape
+from kvrelay_kernels.lane import Lane
+from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
 
 
 @dataclass(frozen=True)
@@ -42,48 +23,26 @@ class Batch:
     slots: Tensor  # [rows] where each row's key and value go; -1 for nowhere
     query_starts: Tensor  # [sequences + 1] each sequence's first row
     block_table: Tensor  # [sequences * width] each sequence's page numbers, padded with 0
+    state_sources: Tensor  # [sequences] the recurrent state before each one's first row; unread at position 0
+    state_targets: Tensor  # [rows] where the state after each row goes; -1 for nowhere; never a source
+    ngram_context: Tensor  # [sequences * (n - 1)] the tokens before each one's first row
     page_size: int
 
 
 @dataclass(frozen=True)
-class KVShape:
-    """What one slot of a KV pool holds."""
+class Selection:
+    """Each row's groups of keys, in the form of the back end that chose them."""
 
-    num_layers: int
-    num_heads: int
-    head_dim: int
-    dtype: torch.dtype
-
-    @property
-    def dims(self) -> tuple[int, int, int, int]:
-        return (self.num_layers, 2, self.num_heads, self.head_dim)
-
-    @property
-    def slot_bytes(self) -> int:
-        return self.num_layers * 2 * self.num_heads * self.head_dim * self.dtype.itemsize
-
-
-class KVPool(ABC):
-    """Keys and values for a number of slots. A forward may run while other slots are read or written."""
-
-    def __init__(self, shape: KVShape, storage: Tensor) -> None:
-        self.shape = shape
-        self.storage = storage  # [layers, ...] in the back end's own layout
-
-    @abstractmethod
-    def read(self, slots: NDArray[np.int32]) -> Tensor:
-        """Copy slots out as [slots, *shape.dims], which is the same for every back end."""
-
-    @abstractmethod
-    def write(self, slots: NDArray[np.int32], rows: Tensor) -> None:
-        """The inverse of `read`."""
+    groups: Tensor
+    group_size: int
 
 
 class Ops(Protocol):
     """The ops of a forward, on float32 [rows, width] activations.
 
     A back end may record the calls and run them later, so a model passes activations from op to op and
-    never looks inside one.
+    never looks inside one. A row may be several equally wide streams, side by side. `states` is a layer's
+    own columns of the float32 [states, width] pool of recurrent states.
     """
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor: ...
@@ -91,14 +50,66 @@ class Ops(Protocol):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """x @ weight.T + bias, or silu(gate) * up for a gated matrix."""
 
-    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        """Add `update` to `residual` in place, and return the norm of the sum."""
+    def experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+        """The sum of each row's likeliest experts, weighted by the softmax of `logits`."""
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, num_streams: int = 1
+    ) -> Tensor:
+        """Add `update` to `residual` in place, and return the norm of each stream of the sum."""
+
+    def add(self, total: Tensor, x: Tensor) -> None:
+        """In place."""
+
+    def silu(self, x: Tensor, scale: float) -> Tensor:
+        """silu(scale * x)"""
+
+    def repeat(self, x: Tensor, num_streams: int) -> Tensor: ...
+
+    def gate(self, x: Tensor, logits: Tensor, num_streams: int = 1) -> Tensor:
+        """The mean over streams of x * sigmoid(logits)."""
+
+    def inject(self, streams: Tensor, update: Tensor, logits: Tensor, scale: float, gain: float) -> None:
+        """Add update * gain * sigmoid(scale * logit) to each stream in place. It has one logit."""
+
+    def match_gate(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
+        """For each stream, value * sigmoid(m), where m is the signed root of key @ query / sqrt(width)."""
 
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
         """Apply `rope`, store keys and values in the batch's slots, and return the queries."""
 
-    def attention(self, queries: Tensor, pool: KVPool, layer: int, batch: Batch) -> Tensor:
+    def select_keys(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        indexer: Indexer,
+        index_keys: Tensor,
+        states: Tensor,
+        batch: Batch,
+    ) -> Selection:
+        """Store the key of each group that a row finishes, and choose each row's groups.
+
+        `index_keys` is one layer of the KV pool's. `states` has the last group_size - 1 rows of `keys`.
+        """
+
+    def attention(
+        self, queries: Tensor, pool: KVPool, layer: int, batch: Batch, selection: Selection | None = None
+    ) -> Tensor:
         """Attend from each row to its sequence's stored tokens, up to its own position."""
+
+    def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
+        """silu of each channel's causal convolution. `weight` is [taps, width], oldest first."""
+
+    def delta_rule(
+        self, qkv: Tensor, rates: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch
+    ) -> Tensor:
+        """The gated delta rule, then a norm and gate on each head. `rates` is write, then forget logits."""
+
+    def request_ngrams(self, lane: Lane, batch: Batch) -> None:
+        """Have the lane start on the batch's rows."""
+
+    def ngram_rows(self, lane: Lane, table: int) -> Tensor:
+        """Wait for the lane, and dequantize each token's rows of one table."""
 
 
 class Compiled(Protocol):
@@ -106,7 +117,7 @@ class Compiled(Protocol):
         """Run a forward on the first so many rows of the buffers that it reads.
 
         The result is valid until the next call. With `stores_only` it is not valid at all, and the back end
-        may stop after its last write to the KV pool.
+        may stop after its last write to a pool.
         """
 
 
@@ -115,7 +126,10 @@ class Backend(Protocol):
     def description(self) -> str: ...
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        """Take in an [outputs, inputs] weight. A gated one is the gate's rows followed by the up rows."""
+        """Take in an [outputs, inputs] weight, or a stack of them with no bias.
+
+        A gated one is the gate's rows followed by the up rows.
+        """
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool: ...
 

@@ -8,6 +8,7 @@ from kvrelay_core.settings import TokenIndexMode
 from pod_engine.cache.allocator import Allocator, Slots, page_slots
 from pod_engine.cache.prefix_cache import Node, PrefixCache
 from pod_engine.cache.request_table import RequestTable
+from pod_engine.cache.states import NO_STATE, States
 from pod_engine.cache.token_index import TOKEN_INDEXES, TokenIndex
 
 
@@ -21,22 +22,32 @@ class Holding:
 
     index: TokenIndex
     tip: Node
+    state: int = NO_STATE  # of a hybrid model: after the last computed token
+    incoming: int = NO_STATE  # the state that a transfer is writing
 
 
 class Pages:
     """Call it only between forwards: a page that it frees may be handed out again at once."""
 
-    def __init__(self, allocator: Allocator, table: RequestTable, mode: TokenIndexMode) -> None:
+    def __init__(
+        self, allocator: Allocator, table: RequestTable, mode: TokenIndexMode, states: States | None = None
+    ) -> None:
         self.page_size = allocator.page_size
         self.allocator = allocator
         self.table = table
         self.cache = PrefixCache()
+        self.states = states
         self._index_type = TOKEN_INDEXES[mode]
 
     def counts(self) -> PageCounts:
         total, cached = self.allocator.num_pages, self.cache.num_evictable_pages
         free = self.allocator.num_free_tokens // self.page_size
         return PageCounts(total, free, cached, held=total - free - cached)
+
+    def take_changes(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+        """The prefixes that became usable, and that stopped being so. A hybrid model's need a snapshot."""
+        pages = self.cache.changes.take()
+        return self.states.changes.take() if self.states else pages
 
     def num_shared_tokens(self, holding: Holding) -> int:
         return holding.tip.depth * self.page_size
@@ -105,5 +116,9 @@ class Pages:
         if missing > self.cache.num_evictable_pages:
             return None
         if missing > 0:
-            self.allocator.free(page_slots(self.cache.evict(missing), self.page_size))
+            evicted = self.cache.evict(missing)
+            self.allocator.free(page_slots([node.start for node in evicted], self.page_size))
+            if self.states:
+                for node in evicted:
+                    self.states.forget(node.hash)
         return self.allocator.alloc(num_pages * self.page_size)

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from pod_engine.cache.changes import Changes
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -21,7 +23,7 @@ class PrefixCache:
         self._nodes: dict[bytes, Node] = {}
         # Oldest first. A child unlocks before its parent can, so the first node is always a leaf.
         self._unlocked: OrderedDict[Node, None] = OrderedDict()
-        self._changes: dict[bytes, bool] = {}  # whether each was stored or evicted
+        self.changes = Changes()
 
     @property
     def num_evictable_pages(self) -> int:
@@ -34,7 +36,7 @@ class PrefixCache:
         """Take over a page. The caller locks it, or a page below it, before anything is evicted."""
         node = self._nodes[page_hash] = Node(page_hash, parent, parent.depth + 1, start)
         self._unlocked[node] = None
-        self._note(page_hash, stored=True)
+        self.changes.note(page_hash, stored=True)
         return node
 
     def lock(self, node: Node) -> None:
@@ -54,22 +56,10 @@ class PrefixCache:
             self._unlocked[node] = None
             node = node.parent
 
-    def evict(self, num_pages: int) -> list[int]:
-        """Give up the least recently used pages, and return their starts."""
+    def evict(self, num_pages: int) -> list[Node]:
+        """Give up the least recently used pages."""
         nodes = [self._unlocked.popitem(last=False)[0] for _ in range(num_pages)]
         for node in nodes:
             del self._nodes[node.hash]
-            self._note(node.hash, stored=False)
-        return [node.start for node in nodes]
-
-    def take_changes(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
-        """The hashes stored and evicted since the last call. No hash is in both."""
-        changes, self._changes = self._changes, {}
-        return (
-            tuple(page_hash for page_hash, stored in changes.items() if stored),
-            tuple(page_hash for page_hash, stored in changes.items() if not stored),
-        )
-
-    def _note(self, page_hash: bytes, *, stored: bool) -> None:
-        if self._changes.pop(page_hash, None) is None:  # otherwise the two changes cancel out
-            self._changes[page_hash] = stored
+            self.changes.note(node.hash, stored=False)
+        return nodes

@@ -1,6 +1,8 @@
 """Reads a checkpoint's safetensors files, and accounts for every tensor in them."""
 
-from collections.abc import Iterable
+import json
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,47 +17,70 @@ from kvrelay_core.errors import SetupError
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor's bytes lie."""
+
+    path: Path
+    offset: int
+    dtype: str  # as safetensors names it
+    shape: list[int]
+
+
 class Weights:
+    """Names have the prefix `model.`, also where a multimodal checkpoint has `model.language_model.`."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._folder = checkpoint.folder
-        self._untaken: dict[str, Any] = {}  # each tensor's open file
+        self.folder = checkpoint.folder
+        self._untaken: dict[str, tuple[Any, str, Stored]] = {}  # its open file, and its name there
         self._hash = xxhash.xxh3_64()
         for path in checkpoint.weight_files():
             file = _open(path)
-            for name in file.keys():  # noqa: SIM118 (not a dict)
+            for stored_name, stored in _locations(path).items():
+                name = stored_name.replace("model.language_model.", "model.", 1)
                 if name in self._untaken:
                     raise SetupError(f"{path} repeats the tensor {name} of another weight file")
-                self._untaken[name] = file
+                if not checkpoint.skips(name):
+                    self._untaken[name] = file, stored_name, stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._untaken
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self._untaken:
-            raise SetupError(f"the weights in {self._folder} lack the tensor {name}")
-        tensor: Tensor = self._untaken.pop(name).get_tensor(name)
-        if tensor.shape != shape:
+    def names(self, pattern: str) -> list[str]:
+        return [name for name in self._untaken if re.fullmatch(pattern, name)]
+
+    def take(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = _FLOATS) -> Tensor:
+        file, stored_name, stored = self._pop(name)
+        if stored.shape != list(shape) and not (shape == () and stored.shape == [1]):
             raise SetupError(
-                f"the tensor {name} in {self._folder} has the shape {list(tensor.shape)}, "
+                f"the tensor {name} in {self.folder} has the shape {stored.shape}, "
                 f"but config.json calls for {list(shape)}"
             )
-        if tensor.dtype not in _FLOATS:
-            raise SetupError(
-                f"the tensor {name} in {self._folder} is {tensor.dtype}, not a 16 or 32-bit float"
-            )
-        self._hash.update(tensor.view(torch.uint8).numpy().data)
+        tensor: Tensor = file.get_tensor(stored_name)
+        if tensor.dtype not in dtypes:
+            expected = " or ".join(map(str, dtypes))
+            raise SetupError(f"the tensor {name} in {self.folder} is {tensor.dtype}, not {expected}")
+        self._hash.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
         return tensor
 
-    def finish(self, harmless_suffixes: Iterable[str]) -> str:
-        """Return a hash of what was taken, which doesn't depend on how the files were sharded."""
-        left = sorted(name for name in self._untaken if not name.endswith(tuple(harmless_suffixes)))
-        if left:
+    def locate(self, name: str) -> Stored:
+        """Take a tensor without reading it."""
+        return self._pop(name)[2]
+
+    def finish(self) -> str:
+        """Return a hash of what was read, which doesn't depend on how the files were sharded."""
+        if left := sorted(self._untaken):
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""
             raise SetupError(
-                f"the weights in {self._folder} have the tensor {left[0]}{more}, "
+                f"the weights in {self.folder} have the tensor {left[0]}{more}, "
                 "which config.json does not call for"
             )
         return self._hash.hexdigest()
+
+    def _pop(self, name: str) -> tuple[Any, str, Stored]:
+        if name not in self._untaken:
+            raise SetupError(f"the weights in {self.folder} lack the tensor {name}")
+        return self._untaken.pop(name)
 
 
 def _open(path: Path) -> Any:
@@ -65,3 +90,14 @@ def _open(path: Path) -> Any:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
         raise SetupError(f"the weight file {path} is truncated or damaged: {error}") from None
+
+
+def _locations(path: Path) -> dict[str, Stored]:
+    """The library has checked this header, but doesn't give out its offsets."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return {
+            name: Stored(path, file.tell() + entry["data_offsets"][0], entry["dtype"], entry["shape"])
+            for name, entry in header.items()
+            if name != "__metadata__"
+        }

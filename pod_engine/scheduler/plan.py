@@ -16,10 +16,16 @@ class Span:
     start: int
     num_prefill: int
     decodes: bool
+    drafts: list[int] = field(default_factory=list)  # rows after the decode row
+    states: dict[int, int] = field(default_factory=dict)  # where to save the state after so many tokens
+
+    @property
+    def drafts_start(self) -> int:
+        return self.start + self.num_prefill + self.decodes
 
     @property
     def end(self) -> int:
-        return self.start + self.num_prefill + self.decodes
+        return self.drafts_start + len(self.drafts)
 
     @property
     def scored_positions(self) -> range:
@@ -41,8 +47,9 @@ class Plan:
 
 @dataclass(slots=True)
 class SpanResult:
-    token_id: int | None = None  # of a span that decodes; None if its logits gave no distribution
-    logprobs: TokenLogprobs | None = None
+    # Of a span that decodes: the drafts that were right, and the token after them.
+    tokens: list[tuple[int, TokenLogprobs | None]] = field(default_factory=list)
+    failure: str | None = None
     scores: tuple[TokenLogprobs, ...] = ()
 
 
@@ -52,6 +59,8 @@ class Reserved:
 
     start: int
     slots: Slots
+    num_cached: int  # below `start` if a hybrid model has pages, but no state to go with them
+    state: int  # where a hybrid model's state goes
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,8 @@ class Computed:
     slots: Slots
     chunks: tuple[int, ...]  # since the last such event
     cached_tokens: int  # in all
+    last: bool
+    state: int  # on the last: a hybrid model's state at the end of prefill
 
 
 Event = Reserved | Recalled | Computed | Scores | PromptReport | Token | Failure

@@ -7,9 +7,12 @@ from operator import attrgetter
 from kvrelay_core.report import Load
 from kvrelay_core.request import ChunkPolicy, Failure, PromptReport, Scores, Token
 from pod_engine.cache.allocator import Slots
-from pod_engine.cache.pages import Pages
+from pod_engine.cache.pages import Holding, Pages
+from pod_engine.cache.states import NO_STATE
 from pod_engine.scheduler.chunking import cut_chunks
+from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import Computed, Event, Plan, Recalled, Reserved, Span, SpanResult
+from pod_engine.scheduler.recurrence import Recurrence
 from pod_engine.scheduler.sequence import Job, Sequence, State
 
 # Short prompts go first, but one prefill forward in so many is in arrival order, so none waits for ever.
@@ -21,8 +24,10 @@ _seniority = attrgetter("seniority")
 class Scheduler:
     """Every job must fit in the pool on its own. Calls that name a job that has ended do nothing."""
 
-    def __init__(self, pages: Pages) -> None:
+    def __init__(self, pages: Pages, drafting: Drafting) -> None:
         self.pages = pages
+        self.drafting = drafting
+        self._recurrence = Recurrence(pages, pages.states) if pages.states else None
         self._jobs: dict[str, list[Sequence]] = {}  # the unfinished choices of each
         self._waiting: list[Sequence] = []  # both in order of seniority
         self._running: list[Sequence] = []
@@ -39,13 +44,18 @@ class Scheduler:
         for sequence in self._jobs.get(job_id, ()):
             sequence.chunk_policy = policy
 
-    def end_transfer(self, job_id: str, num_tokens: int) -> None:
-        """A receiving job has its first `num_tokens` now. It computes whatever is missing itself."""
+    def end_transfer(self, job_id: str, num_tokens: int, *, whole: bool) -> None:
+        """A receiving job has pages for its first `num_tokens`. It computes whatever is missing itself."""
         for sequence in list(self._jobs.get(job_id, ())):
-            sequence.move_to(State.RUNNING, sequence.holding)
-            sequence.advance_to(num_tokens)
+            holding = sequence.holding
+            sequence.move_to(State.RUNNING, holding)
             sequence.num_scored = num_tokens
-            self._settle(sequence)
+            # A hybrid model's state comes last, and without it the pages are of no use.
+            if whole or not self._recurrence:
+                sequence.advance_to(num_tokens)
+            self._settle(sequence, {num_tokens: holding.incoming} if whole else None)
+            if self._recurrence:
+                self._recurrence.stop_expecting(holding)
 
     def cancel(self, job_id: str, choice: int | None = None) -> None:
         """End a job or one of its choices. No transfer may touch its slots from here on."""
@@ -59,30 +69,25 @@ class Scheduler:
             if sequence.state is State.RUNNING and sequence.num_prefill_left:
                 self._settle(sequence)  # another sequence may have computed its next pages
         copies = self._admit()
-        return Plan(self._pick(), copies)
+        spans = self._pick()
+        self.drafting.propose(spans)
+        for span in spans:
+            if span.drafts and not self.pages.grow(span.sequence.holding, span.end):
+                span.drafts = []
+        if self._recurrence:
+            self._recurrence.assign(spans, self._running)
+        return Plan(spans, copies)
 
     def advance(self, plan: Plan, results: list[SpanResult]) -> None:
         for span, result in zip(plan.spans, results, strict=True):
-            sequence = span.sequence
-            if sequence.state is State.FINISHED:  # another of its job's choices has just failed
+            if span.sequence.state is State.FINISHED:  # another of its job's choices has just failed
                 continue
-            if span.decodes and result.token_id is None:
-                self._emit(sequence, Failure("the model's logits are NaN or infinite"))
-                self.cancel(sequence.job.id)
-                continue
-            sequence.advance_to(span.end)
-            if not sequence.prompt_done and span.num_prefill:
-                sequence.chunks.append(span.num_prefill)
-            if result.scores:
-                sequence.num_scored += len(result.scores)
-                self._emit(sequence, Scores(result.scores))
-            self._settle(sequence)
-            if result.token_id is not None:
-                sequence.token_ids.append(result.token_id)
-                reason = sequence.finish_reason()
-                self._emit(sequence, Token(sequence.choice, result.token_id, result.logprobs, reason))
-                if reason:
-                    self._finish(sequence)
+            if result.failure:
+                self._fail(span.sequence, result.failure)
+            else:
+                self._advance(span, result)
+        if self._recurrence:
+            self._recurrence.end_forward(plan.spans)
 
     def take_events(self) -> list[tuple[str, Event]]:
         events, self._events = self._events, []
@@ -107,6 +112,38 @@ class Scheduler:
             ),
         )
 
+    def _advance(self, span: Span, result: SpanResult) -> None:
+        sequence, tokens = span.sequence, list[Token]()
+        for index, (token_id, logprobs) in enumerate(result.tokens):
+            sequence.token_ids.append(token_id)
+            drafted, accepted = 0 if index else len(span.drafts), span.drafts[index : index + 1] == [token_id]
+            tokens.append(
+                Token(sequence.choice, token_id, logprobs, sequence.finish_reason(), drafted, accepted)
+            )
+            if tokens[-1].finish_reason:
+                break
+        if span.drafts:
+            self.drafting.record(len(span.drafts), sum(token.accepted for token in tokens))
+        # The rows of rejected drafts lie past this count, where nothing reads them.
+        sequence.advance_to(span.start + span.num_prefill + len(tokens))
+        if not sequence.prompt_done and span.num_prefill:
+            sequence.chunks.append(span.num_prefill)
+        if result.scores:
+            sequence.num_scored += len(result.scores)
+            self._emit(sequence, Scores(result.scores))
+        self._settle(sequence, span.states)
+        for token in tokens:
+            self._emit(sequence, token)
+        if tokens and tokens[-1].finish_reason:
+            self._finish(sequence)
+
+    def _fail(self, sequence: Sequence, message: str) -> None:
+        self._emit(sequence, Failure(message))
+        if sequence.job.kind == "export":
+            sequence.move_to(State.SENDING, sequence.holding)  # its earlier pages may still be on their way
+        else:
+            self.cancel(sequence.job.id)
+
     def _grow(self) -> None:
         """Give each decode row its slot, oldest first, pausing the youngest sequences if pages run out."""
         for sequence in list(self._running):
@@ -129,20 +166,36 @@ class Scheduler:
             if holding is None:
                 break
             bisect.insort(self._running, self._waiting.pop(0), key=_seniority)
-            start, end = self.pages.num_shared_tokens(holding), sequence.prefill_end
-            receives = _expects_transfer(sequence) and start < end
+            cached, end = self._usable_tokens(holding, 0), sequence.prefill_end
+            receives = _expects_transfer(sequence) and cached < end
             sequence.move_to(State.RECEIVING if receives else State.RUNNING, holding)
-            sequence.advance_to(start, cached=True)
+            sequence.advance_to(cached, cached=True)
+            start = min(self.pages.num_shared_tokens(holding), end)
             if receives:
-                self._emit(sequence, Reserved(start, holding.index.read(start, end)))
-                continue
-            siblings = (other for other in self._jobs[sequence.job.id] if other.num_computed >= end)
-            if start < end and (sibling := next(siblings, None)):
-                copies.append((sibling.holding.index.read(start, end), holding.index.read(start, end)))
+                state = self._recurrence.expect(holding) if self._recurrence else NO_STATE
+                self._emit(sequence, Reserved(start, holding.index.read(start, end), cached, state))
+            elif cached < end and (sibling := self._sibling_to_fork(sequence)):
+                if start < end:
+                    copies.append((sibling.index.read(start, end), holding.index.read(start, end)))
+                if self._recurrence:
+                    self._recurrence.switch(holding, sibling.state)
                 sequence.advance_to(end)
             else:
                 self._settle(sequence)
         return copies
+
+    def _sibling_to_fork(self, sequence: Sequence) -> Holding | None:
+        """Another choice that has the whole prompt. A hybrid model's must not have gone past it."""
+        end = sequence.prefill_end
+        for other in self._jobs[sequence.job.id]:
+            if other.num_computed == end or (other.num_computed > end and not self._recurrence):
+                return other.holding
+        return None
+
+    def _usable_tokens(self, holding: Holding, num_computed: int) -> int:
+        if self._recurrence:
+            return self._recurrence.catch_up(holding, num_computed)
+        return self.pages.num_shared_tokens(holding)
 
     def _pick(self) -> list[Span]:
         runnable = [
@@ -163,10 +216,12 @@ class Scheduler:
             )
         return spans
 
-    def _settle(self, sequence: Sequence) -> None:
-        """Trade pages with the prefix cache, and announce how far the prompt has come."""
+    def _settle(self, sequence: Sequence, states: dict[int, int] | None = None) -> None:
+        """Trade pages and new states with the prefix cache, and announce how far the prompt has come."""
         self.pages.share(sequence.holding, sequence.hashes, sequence.num_computed, sequence.num_readable)
-        sequence.advance_to(self.pages.num_shared_tokens(sequence.holding), cached=True)
+        if self._recurrence and states:
+            self._recurrence.keep(sequence, states)
+        sequence.advance_to(self._usable_tokens(sequence.holding, sequence.num_computed), cached=True)
         if sequence.prompt_done:
             return
         sequence.prompt_done = sequence.num_computed >= sequence.prefill_end
@@ -185,9 +240,11 @@ class Scheduler:
         if sequence.prompt_done:
             end = sequence.prefill_end
             sequence.move_to(State.SENDING, sequence.holding)
-        if start < end:
-            slots = sequence.holding.index.read(start, end)
-            self._emit(sequence, Computed(start, slots, tuple(sequence.chunks), sequence.num_cached_tokens))
+        if start < end or sequence.prompt_done:
+            holding, last = sequence.holding, sequence.prompt_done
+            slots, state = holding.index.read(start, end), holding.state if last else NO_STATE
+            chunks = tuple(sequence.chunks)
+            self._emit(sequence, Computed(start, slots, chunks, sequence.num_cached_tokens, last, state))
             sequence.num_exported, sequence.chunks = end, []
 
     def _enqueue(self, sequence: Sequence) -> None:
@@ -209,6 +266,8 @@ class Scheduler:
     def _leave(self, sequence: Sequence, state: State) -> None:
         if sequence.has_pages:
             self.pages.release(sequence.holding)
+            if self._recurrence:
+                self._recurrence.release(sequence.holding)
         (self._running if sequence.has_pages else self._waiting).remove(sequence)
         sequence.move_to(state, None)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, Protocol
 
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.request import ChunkPolicy, Rules
@@ -21,7 +21,18 @@ class Job:
     prompt: tuple[int, ...]
     rules: Rules
     kind: Literal["generate", "receive", "export"] = "generate"
-    num_held_elsewhere: int = 0  # of an export: the tokens that the other pod already has
+    num_held_elsewhere: int = 0  # of an export: the tokens whose pages the other pod already has
+    num_cached_elsewhere: int = 0  # those of them that it counts as cache hits
+
+
+class Drafter(Protocol):
+    """Guesses one sequence's next tokens. Its length is the number of tokens that it has been given."""
+
+    def __len__(self) -> int: ...
+
+    def extend(self, generated: list[int], /) -> None: ...
+
+    def propose(self, max_tokens: int, min_chance: float, /) -> list[int]: ...
 
 
 class State(Enum):
@@ -53,6 +64,8 @@ class Sequence:
         self.hashes = PageHashes(self.token_ids, page_size)
         self.state = State.WAITING
         self.num_computed = 0
+        self.drafter: Drafter | None = None
+        self.answer_snapshot = b""  # the page at which it last left a snapshot of its answer
         self._holding: Holding | None = None
 
         # The prompt is choice 0's work. The other choices start once it is done.
@@ -62,7 +75,7 @@ class Sequence:
         self.num_exported = job.num_held_elsewhere
         self.chunks: list[int] = []  # not yet reported
         self.num_cached_tokens = 0
-        self._num_reached = job.num_held_elsewhere  # a hit below this is no news
+        self._num_reached = job.num_cached_elsewhere  # a hit below this is no news
 
     @property
     def seniority(self) -> tuple[int, int]:

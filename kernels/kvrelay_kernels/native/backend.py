@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_kernels.interface import Compiled, KVPool, KVShape, Matrix, Ops
+from kvrelay_kernels.interface import Compiled, Ops
+from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
 from kvrelay_kernels.native._core import PANEL, STRIP
 from kvrelay_kernels.native.recorder import Recording
+from kvrelay_kernels.weights import Matrix
 
 # Small matrices share arenas, or most of them would be too short for a huge page.
 _ARENA_BYTES = 64 << 20
@@ -22,12 +24,12 @@ _ARENA_BYTES = 64 << 20
 class NativePool(KVPool):
     """Storage is [layers, heads, tiles, one tile]."""
 
-    def read(self, slots: NDArray[np.int32]) -> Tensor:
+    def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
         rows = torch.empty(len(slots), *self.shape.dims, dtype=self.shape.dtype)
         _core.read_slots(self.storage, slots, rows)
         return rows
 
-    def write(self, slots: NDArray[np.int32], rows: Tensor) -> None:
+    def _write_kv(self, slots: NDArray[np.int32], rows: Tensor) -> None:
         _core.write_slots(self.storage, slots, rows)
 
 
@@ -39,11 +41,17 @@ class NativeBackend:
         self._arena = torch.empty(0, dtype=torch.int32)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        rows, inputs = weight.shape
-        columns = _pad(_in_panel_order(weight, gated), 1, STRIP).contiguous()
-        # A 32-bit word is one column's share of a line, for either dtype.
-        words = columns.view(torch.int32).view(len(columns) // STRIP, STRIP, -1).transpose(1, 2)
-        strips = self._allocate(words.numel()).view(words.shape).copy_(words).view(weight.dtype)
+        rows, inputs = weight.shape[-2:]
+        stack, packed = weight.reshape(-1, rows, inputs), None
+        for index, one in enumerate(stack):
+            columns = _pad(_in_panel_order(one, gated), 1, STRIP).contiguous()
+            # A 32-bit word is one column's share of a line, for either dtype.
+            words = columns.view(torch.int32).view(len(columns) // STRIP, STRIP, -1).transpose(1, 2)
+            if packed is None:
+                packed = self._allocate(len(stack) * words.numel()).view(-1, *words.shape)
+            packed[index] = words
+        assert packed is not None
+        strips = packed.flatten(0, 1).view(weight.dtype)
         if bias is not None:
             bias = _in_panel_order(bias[:, None], gated).flatten().to(torch.float32, copy=True)
         return Matrix(strips, bias, inputs, rows // 2 if gated else rows, gated)
@@ -51,7 +59,7 @@ class NativeBackend:
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
         tile_size = 2 * STRIP * math.ceil(shape.head_dim / STRIP) * STRIP
         dims = (shape.num_layers, shape.num_heads, math.ceil(num_slots / STRIP), tile_size)
-        return NativePool(shape, lazy_zeros(dims, shape.dtype))
+        return NativePool(shape, lazy_zeros(dims, shape.dtype), num_slots)
 
     def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled:
         return Recording(self._runtime, forward, max_rows)

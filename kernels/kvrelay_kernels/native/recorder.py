@@ -7,9 +7,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.interface import Batch, KVPool, Matrix, Ops, Rope
+from kvrelay_kernels.interface import Batch, Ops, Selection
+from kvrelay_kernels.kv_pool import KVPool
+from kvrelay_kernels.lane import Lane
 from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
+from kvrelay_kernels.native._core import Pointwise
+from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
 
 
 class Recorder:
@@ -24,31 +28,108 @@ class Recorder:
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         out = self._output(table.inputs, table, token_ids)
-        self.program.embed(table.data, table.outputs, token_ids, out)
+        self.program.embed(table, token_ids, out)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = self._output(matrix.outputs, x, matrix)
-        self.program.linear(matrix.data, matrix.bias, matrix.gated, x, out)
+        self.program.linear(x, matrix, out)
         return out
 
-    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        out = self._output(len(weight), residual, update, weight)
-        self.program.add_rms_norm(residual, update, weight, eps, out)
+    def experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+        hidden, parts = (
+            self._output(experts.top_k * each.outputs) for each in (experts.gate_up, experts.down)
+        )
+        out = self._output(x.shape[1], x, logits, experts)
+        self.program.experts(x, logits, experts, hidden, parts, out)
         return out
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, num_streams: int = 1
+    ) -> Tensor:
+        out = self._output(len(weight), residual, update, weight)
+        self.program.add_rms_norm(residual, update, weight, eps, num_streams, out)
+        return out
+
+    def add(self, total: Tensor, x: Tensor) -> None:
+        self._keep(total, x)
+        self.program.pointwise(Pointwise.ADD, [x], total)
+
+    def silu(self, x: Tensor, scale: float) -> Tensor:
+        return self._pointwise(Pointwise.SILU, [x], x.shape[1], scale)
+
+    def repeat(self, x: Tensor, num_streams: int) -> Tensor:
+        return self._pointwise(Pointwise.REPEAT, [x], x.shape[1] * num_streams)
+
+    def gate(self, x: Tensor, logits: Tensor, num_streams: int = 1) -> Tensor:
+        return self._pointwise(Pointwise.GATE, [x, logits], x.shape[1] // num_streams)
+
+    def inject(self, streams: Tensor, update: Tensor, logits: Tensor, scale: float, gain: float) -> None:
+        self._keep(streams, update, logits)
+        self.program.pointwise(Pointwise.INJECT, [update, logits], streams, scale, gain)
+
+    def match_gate(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
+        return self._pointwise(Pointwise.MATCH_GATE, [keys, queries, value], keys.shape[1])
 
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
-        head_dim, tiles = pool.shape.head_dim, pool.storage[layer]
+        head_dim = pool.shape.head_dim
         out = self._output(qkv.shape[1] - 2 * pool.shape.num_heads * head_dim, qkv, rope, pool, batch)
-        self.program.rope_store(
-            qkv, rope.rotation, rope.query_norm, rope.key_norm, rope.eps, tiles, head_dim, batch, out
-        )
+        self.program.rope_store(qkv, rope, pool.storage[layer], head_dim, batch, out)
         return out
 
-    def attention(self, queries: Tensor, pool: KVPool, layer: int, batch: Batch) -> Tensor:
-        out = self._output(queries.shape[1], queries, pool, batch)
-        self.program.attention(queries, pool.storage[layer], pool.shape.head_dim, batch, out)
+    def select_keys(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        indexer: Indexer,
+        index_keys: Tensor,
+        states: Tensor,
+        batch: Batch,
+    ) -> Selection:
+        out = self._output(indexer.num_groups, queries, keys, indexer, index_keys, states, batch)
+        groups, size = out.view(torch.int32), indexer.group_size
+        self.program.select_keys(queries, keys, indexer.rope, index_keys, states, batch, size, groups)
+        return Selection(groups, size)
+
+    def attention(
+        self, queries: Tensor, pool: KVPool, layer: int, batch: Batch, selection: Selection | None = None
+    ) -> Tensor:
+        groups, size = (selection.groups, selection.group_size) if selection else (None, 0)
+        out = self._output(queries.shape[1], queries, pool, batch, groups)
+        self.program.attention(queries, pool.storage[layer], pool.shape.head_dim, batch, groups, size, out)
         return out
+
+    def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
+        out = self._output(x.shape[1], x, weight, states, batch)
+        self.program.conv(x, weight, dilation, states, batch, out)
+        return out
+
+    def delta_rule(
+        self, qkv: Tensor, rates: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch
+    ) -> Tensor:
+        out = self._output(gates.shape[1], qkv, rates, gates, rule, states, batch)
+        self.program.delta_rule(qkv, rates, gates, rule, states, batch, out)
+        return out
+
+    def request_ngrams(self, lane: Lane, batch: Batch) -> None:
+        self._keep(batch)
+        self.program.request_ngrams(lane, batch)
+
+    def ngram_rows(self, lane: Lane, table: int) -> Tensor:
+        own = lane.tables[table]
+        out = self._output(len(own.head_sizes) * own.row_values)
+        self.program.ngram_rows(lane, 0, table, own.scale, out)
+        return out
+
+    def _pointwise(self, op: Pointwise, inputs: list[Tensor], width: int, scale: float = 1.0) -> Tensor:
+        out = self._output(width, *inputs)
+        self.program.pointwise(op, inputs, out, scale)
+        return out
+
+    def _keep(self, *inputs: object) -> None:
+        self._inputs += [
+            item for item in inputs if not (isinstance(item, Tensor) and item.data_ptr() in self._activations)
+        ]
 
     def _output(self, width: int, *inputs: object) -> Tensor:
         """Keep an op's inputs alive, and lend it a buffer for its result.
@@ -56,9 +137,7 @@ class Recorder:
         The buffer is lent again once the model has dropped the tensor and every view of it. All layers
         then work in the same few buffers, which stay in the CPU's cache.
         """
-        self._inputs += [
-            item for item in inputs if not (isinstance(item, Tensor) and item.data_ptr() in self._activations)
-        ]
+        self._keep(*inputs)
         spare = self._spare[width]
         buffer = spare.pop() if spare else lazy_zeros((self.max_rows, width), torch.float32, huge_pages=True)
         self._activations[buffer.data_ptr()] = buffer

@@ -424,6 +424,7 @@ class Trace(_message.Message):
     transferred_tokens: _builtins.int
     """Tokens whose keys and values moved between pods."""
     drafted_tokens: _builtins.int
+    """Guesses that a forward verified, and how many of them were right."""
     accepted_tokens: _builtins.int
     migrations: _builtins.int
     @_builtins.property

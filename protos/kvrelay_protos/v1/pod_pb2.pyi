@@ -61,12 +61,14 @@ class Identity(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     SLOT_LAYOUT_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    NGRAM_TABLE_FIELD_NUMBER: _builtins.int
     config: _builtins.str
     dtype: _builtins.str
     quantization: _builtins.str
     page_size: _builtins.int
     slot_layout: _builtins.str
     weights: _builtins.str
+    ngram_table: _builtins.str
     def __init__(
         self,
         *,
@@ -76,10 +78,11 @@ class Identity(_message.Message):
         page_size: _builtins.int = ...,
         slot_layout: _builtins.str = ...,
         weights: _builtins.str = ...,
+        ngram_table: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "dtype", b"dtype", "page_size", b"page_size", "quantization", b"quantization", "slot_layout", b"slot_layout", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "dtype", b"dtype", "ngram_table", b"ngram_table", "page_size", b"page_size", "quantization", b"quantization", "slot_layout", b"slot_layout", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -93,9 +96,11 @@ class PodInfo(_message.Message):
     BOOT_ID_FIELD_NUMBER: _builtins.int
     IDENTITY_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    RECURRENT_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     boot_id: _builtins.str
     max_tokens: _builtins.int
+    recurrent: _builtins.bool
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     def __init__(
@@ -105,10 +110,11 @@ class PodInfo(_message.Message):
         boot_id: _builtins.str = ...,
         identity: Global___Identity | None = ...,
         max_tokens: _builtins.int = ...,
+        recurrent: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "identity", b"identity", "max_tokens", b"max_tokens", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "identity", b"identity", "max_tokens", b"max_tokens", "recurrent", b"recurrent", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -146,6 +152,26 @@ Global___PageCounts: _TypeAlias = PageCounts  # noqa: Y015
 class Load(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LaneEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     RUNNING_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
@@ -155,6 +181,7 @@ class Load(_message.Message):
     DECODING_IDS_FIELD_NUMBER: _builtins.int
     DECODE_STEP_MS_FIELD_NUMBER: _builtins.int
     PREFILL_TOKEN_MS_FIELD_NUMBER: _builtins.int
+    LANE_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     backlog_tokens: _builtins.int
@@ -167,6 +194,8 @@ class Load(_message.Message):
     def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def decoding_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def lane(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     def __init__(
         self,
         *,
@@ -179,10 +208,11 @@ class Load(_message.Message):
         decoding_ids: _abc.Iterable[_builtins.str] | None = ...,
         decode_step_ms: _builtins.float = ...,
         prefill_token_ms: _builtins.float = ...,
+        lane: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "decode_step_ms", b"decode_step_ms", "decoding_ids", b"decoding_ids", "pages", b"pages", "pauses", b"pauses", "prefill_token_ms", b"prefill_token_ms", "request_ids", b"request_ids", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "decode_step_ms", b"decode_step_ms", "decoding_ids", b"decoding_ids", "lane", b"lane", "pages", b"pages", "pauses", b"pauses", "prefill_token_ms", b"prefill_token_ms", "request_ids", b"request_ids", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -411,9 +441,13 @@ class Token(_message.Message):
     TOKEN_ID_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
+    DRAFTED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     token_id: _builtins.int
     finish_reason: _builtins.str
+    drafted: _builtins.int
+    accepted: _builtins.bool
     @_builtins.property
     def logprobs(self) -> _inference_pb2.TokenLogprobs: ...
     def __init__(
@@ -423,10 +457,12 @@ class Token(_message.Message):
         token_id: _builtins.int = ...,
         logprobs: _inference_pb2.TokenLogprobs | None = ...,
         finish_reason: _builtins.str | None = ...,
+        drafted: _builtins.int = ...,
+        accepted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason", "finish_reason", b"finish_reason", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason", "choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason", "accepted", b"accepted", "choice", b"choice", "drafted", b"drafted", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__finish_reason: _TypeAlias = _typing.Literal["finish_reason"]  # noqa: Y015
     _WhichOneofArgType__finish_reason: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason"]  # noqa: Y015
@@ -571,9 +607,11 @@ class LeaseStart(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     NUM_HELD_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    NUM_CACHED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     num_held: _builtins.int
     prompt_logprobs: _builtins.int
+    num_cached: _builtins.int
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
@@ -586,10 +624,11 @@ class LeaseStart(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         num_held: _builtins.int = ...,
         prompt_logprobs: _builtins.int | None = ...,
+        num_cached: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "num_held", b"num_held", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "num_cached", b"num_cached", "num_held", b"num_held", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
@@ -632,9 +671,11 @@ class Frame(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     kv: _builtins.bytes
     cached_tokens: _builtins.int
+    state: _builtins.bytes
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]: ...
     @_builtins.property
@@ -647,10 +688,11 @@ class Frame(_message.Message):
         logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
         chunks: _abc.Iterable[_builtins.int] | None = ...,
         cached_tokens: _builtins.int = ...,
+        state: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "kv", b"kv", "logprobs", b"logprobs", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "kv", b"kv", "logprobs", b"logprobs", "start", b"start", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

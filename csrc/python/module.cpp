@@ -1,0 +1,69 @@
+// The Python module, and the calls in it that run at once: sampling, scoring and copying slots.
+#include "kv_copy.h"
+#include "python/buffers.h"
+
+namespace kvrelay {
+namespace {
+
+using KvStorage = Array<nb::ndim<4>>;  // [layers, heads, tiles, one tile]
+
+template <class Args>
+void run_now(Runtime& runtime, Kernel<Args> KernelSet::* kernel, const Args& args, int rows) {
+  nb::gil_scoped_release released;
+  std::lock_guard lock(runtime.busy);
+  (runtime.kernels.*kernel)(args, rows, runtime.pool);
+}
+
+void sample(Runtime& runtime, Rows logits, Array<double, nb::shape<-1, 5>> settings, Ints token_ids) {
+  const size_t rows = logits.shape(0);
+  require(settings.shape(0) == rows && token_ids.size() == rows,
+          "expected settings and a result for each row");
+  run_now(runtime, &KernelSet::sample,
+          {logits.data(), settings.data(), token_ids.data(), int(logits.shape(1))}, rows);
+}
+
+void score(Runtime& runtime, Rows logits, Array<int32_t, nb::ndim<2>> token_ids, Rows logprobs) {
+  const size_t rows = logits.shape(0), width = token_ids.shape(1);
+  require(token_ids.shape(0) == rows && logprobs.size() == rows * width, "expected a result for each row");
+  require(width >= 1 && width <= 1 + logits.shape(1), "more alternatives than the vocabulary has");
+  run_now(runtime, &KernelSet::score,
+          {logits.data(), token_ids.data(), logprobs.data(), int(logits.shape(1)), int(width) - 1}, rows);
+}
+
+// `rows` is [slots, layers, 2, heads, head_dim].
+template <Direction direction>
+void copy_kv(KvStorage storage, Ints slots, Array<nb::ndim<5>> rows) {
+  KvLayer layer = layer_of(storage, rows.shape(4));
+  const size_t num_layers = storage.shape(0), layer_width = 2 * layer.num_heads * layer.head_dim;
+  require(rows.dtype() == storage.dtype() && rows.size() == slots.size() * num_layers * layer_width,
+          "the rows don't fit the KV pool");
+  check_indexes(slots.data(), slots.size(), 0, layer.num_tiles * kStrip, "a slot is outside the KV pool");
+  nb::gil_scoped_release released;
+  with_type(layer.dtype, [&]<class T>(T) {
+    for (size_t i = 0; i < num_layers; ++i) {
+      layer.data = static_cast<T*>(storage.data()) + i * (storage.size() / num_layers);
+      copy_slots<direction>(layer, slots.data(), slots.size(), static_cast<T*>(rows.data()) + i * layer_width,
+                            num_layers * layer_width);
+    }
+  });
+}
+
+}  // namespace
+
+NB_MODULE(_core, m) {
+  m.attr("STRIP") = kStrip;
+  m.attr("PANEL") = kPanel;
+  m.def("supported_isas", supported_isas);
+  m.def("read_slots", copy_kv<Direction::kToRows>, in_place("storage"), "slots"_a, in_place("rows"));
+  m.def("write_slots", copy_kv<Direction::kToTiles>, in_place("storage"), "slots"_a, "rows"_a);
+
+  nb::class_<Runtime>(m, "Runtime")
+      .def(nb::init<const std::string&, int>(), "isa"_a, "num_threads"_a)
+      .def("sample", sample, "logits"_a, "settings"_a, in_place("token_ids"))
+      .def("score", score, "logits"_a, in_place("token_ids"), in_place("logprobs"));
+
+  bind_lane(m);
+  bind_program(m);
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,252 @@
+// Records ops in a program: checks the shapes of their buffers, and turns them into kernel arguments.
+#include "lane/lane.h"
+#include "python/buffers.h"
+
+namespace kvrelay {
+namespace {
+
+using Strips = Array<nb::ndim<3>>;   // [strips, lines, one line]
+using KvTiles = Array<nb::ndim<3>>;  // [heads, tiles, one tile]
+using Groups = Array<int32_t, nb::ndim<2>>;
+using States = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;  // some columns of the pool
+
+template <class A>
+auto* rows_of(const Program& program, const A& rows, size_t width) {
+  require(rows.shape(0) >= size_t(program.max_rows()), "a buffer has fewer rows than the program");
+  require(rows.shape(1) == width, "a buffer has the wrong width");
+  return rows.data();
+}
+
+const int32_t* one_per_row(const Program& program, const Ints& values) {
+  require(values.size() >= size_t(program.max_rows()), "a buffer has fewer rows than the program");
+  return values.data();
+}
+
+const float* vector_of(nb::handle owner, const char* name, size_t size) {
+  if (owner.attr(name).is_none()) return nullptr;
+  const auto vector = field<Floats>(owner, name);
+  require(vector.size() == size, "a vector has the wrong size");
+  return vector.data();
+}
+
+// `count` matrices lie end to end.
+Matrix matrix_of(nb::handle matrix, int count = 1) {
+  const auto strips = field<Strips>(matrix, "data");
+  const int columns = field<int>(matrix, "outputs") * (1 + field<bool>(matrix, "gated"));
+  const int num_panels = ceil_div(columns, kPanel), depth = round_up(field<int>(matrix, "inputs"), kStrip);
+  require(strips.size() == size_t(count) * num_panels * kPanel * depth,
+          "the packed matrix has the wrong size");
+  return {strips.data(), vector_of(matrix, "bias", num_panels * kPanel), dtype_of(strips), num_panels, depth};
+}
+
+Batch batch_of(const Program& program, nb::handle batch) {
+  const auto ints = [&](const char* name) { return field<Ints>(batch, name); };
+  return {ints("sizes").data(),
+          one_per_row(program, ints("positions")),
+          one_per_row(program, ints("slots")),
+          ints("query_starts").data(),
+          ints("block_table").data(),
+          ints("state_sources").data(),
+          one_per_row(program, ints("state_targets")),
+          field<int>(batch, "page_size")};
+}
+
+Rope rope_of(nb::handle rope, int head_dim) {
+  const auto rotation = field<Array<float, nb::shape<-1, 2, -1>>>(rope, "rotation");
+  require(2 * rotation.shape(2) <= size_t(head_dim), "the rope table is wider than a head");
+  return {rotation.data(),
+          vector_of(rope, "query_norm", head_dim),
+          vector_of(rope, "key_norm", head_dim),
+          int(rotation.shape(0)),
+          int(rotation.shape(2)),
+          field<float>(rope, "eps")};
+}
+
+StateRegion region_of(const States& states, size_t width) {
+  require(states.shape(1) == width && (width <= 1 || states.stride(1) == 1), "a state has the wrong size");
+  return {states.data(), size_t(states.stride(0)), int(states.shape(0))};
+}
+
+Selection selection_of(const Program& program, const Groups& groups, int group_size, const Batch& batch) {
+  require(group_size > 0 && batch.page_size % group_size == 0, "a page must hold whole groups of keys");
+  return {rows_of(program, groups, groups.shape(1)), int(groups.shape(1)), group_size};
+}
+
+int query_heads(const Rows& queries, const KvLayer& kv) {
+  require(queries.shape(1) % (kv.num_heads * kv.head_dim) == 0, "query heads must be a multiple of KV heads");
+  return queries.shape(1) / kv.head_dim;
+}
+
+void embed(Program& program, nb::handle table, Ints token_ids, Rows out) {
+  const int width = field<int>(table, "inputs");
+  program.add(&KernelSet::embed, {matrix_of(table), one_per_row(program, token_ids),
+                                  rows_of(program, out, width), field<int>(table, "outputs"), width});
+}
+
+void linear(Program& program, Rows x, nb::handle matrix, Rows out) {
+  const int inputs = field<int>(matrix, "inputs"), outputs = field<int>(matrix, "outputs");
+  program.add(&KernelSet::linear,
+              {matrix_of(matrix), rows_of(program, x, inputs), rows_of(program, out, outputs), inputs,
+               outputs, field<bool>(matrix, "gated")});
+}
+
+void experts(Program& program, Rows x, Rows logits, nb::handle all, Rows hidden, Rows parts, Rows out) {
+  const nb::object gate_up = all.attr("gate_up"), down = all.attr("down");
+  const int count = logits.shape(1), top_k = field<int>(all, "top_k");
+  const int width = field<int>(gate_up, "inputs"), mlp_width = field<int>(gate_up, "outputs");
+  require(top_k >= 1 && top_k <= count, "top_k must be from 1 to the number of experts");
+  require(field<bool>(gate_up, "gated") && field<int>(down, "inputs") == mlp_width &&
+              field<int>(down, "outputs") == width,
+          "an expert's two matrices don't fit together");
+  program.add(&KernelSet::experts,
+              {matrix_of(gate_up, count), matrix_of(down, count), rows_of(program, x, width),
+               rows_of(program, logits, count), rows_of(program, hidden, top_k * mlp_width),
+               rows_of(program, parts, top_k * width), rows_of(program, out, width), width, mlp_width, count,
+               top_k, field<bool>(all, "normalize")});
+}
+
+void add_rms_norm(Program& program, Rows residual, std::optional<Rows> update, Floats weight, float eps,
+                  int num_streams, Rows out) {
+  const int width = weight.size();
+  require(num_streams > 0 && width % num_streams == 0, "the streams must be equally wide");
+  program.add(&KernelSet::add_rms_norm,
+              {rows_of(program, residual, width), update ? rows_of(program, *update, width) : nullptr,
+               weight.data(), rows_of(program, out, width), width, num_streams, eps});
+}
+
+bool widths_fit(Pointwise op, const int (&in)[3], int out) {
+  switch (op) {
+    case Pointwise::kRepeat:
+      return in[0] && out % in[0] == 0;
+    case Pointwise::kGate:
+      return in[0] && in[0] == in[1] && in[0] % out == 0;
+    case Pointwise::kInject:
+      return in[0] * in[1] == out;
+    case Pointwise::kMatchGate:
+      return in[0] == out && in[1] == out && in[2] && out % in[2] == 0;
+    default:
+      return in[0] == out;
+  }
+}
+
+void pointwise(Program& program, Pointwise op, const nb::list& inputs, Rows out, float scale, float gain) {
+  PointwiseArgs args{op, {}, {}, rows_of(program, out, out.shape(1)), int(out.shape(1)), scale, gain};
+  require(inputs.size() <= std::size(args.inputs), "too many inputs");
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto input = nb::cast<Rows>(inputs[i], /*convert=*/false);
+    args.input_widths[i] = input.shape(1);
+    args.inputs[i] = rows_of(program, input, input.shape(1));
+  }
+  require(widths_fit(op, args.input_widths, args.width), "a buffer has the wrong width");
+  program.add(&KernelSet::pointwise, args);
+}
+
+void rope_store(Program& program, Rows qkv, nb::handle rope, KvTiles tiles, int head_dim, nb::handle batch,
+                Rows queries) {
+  const KvLayer kv = layer_of(tiles, head_dim);
+  const int heads = query_heads(queries, kv);
+  program.add(&KernelSet::rope_store,
+              {rows_of(program, qkv, (heads + 2 * kv.num_heads) * head_dim), rope_of(rope, head_dim),
+               rows_of(program, queries, heads * head_dim), kv, batch_of(program, batch), heads});
+  program.mark_store();
+}
+
+void select_keys(Program& program, Rows queries, Rows keys, nb::handle rope, Array<nb::ndim<2>> pool,
+                 States tails, nb::handle batch, int group_size, Groups out) {
+  const int dim = keys.shape(1), heads = queries.shape(1) / dim;
+  require(pool.shape(1) * group_size >= size_t(dim), "a group's slots are too small for its key");
+  const Batch own = batch_of(program, batch);
+  program.add(
+      &KernelSet::select_keys,
+      {rows_of(program, queries, heads * dim), rows_of(program, keys, dim), rope_of(rope, dim), pool.data(),
+       dtype_of(pool), region_of(tails, (group_size - 1) * dim), own,
+       selection_of(program, out, group_size, own), heads, dim, int(pool.shape(0)), int(pool.shape(1))});
+  program.mark_store();
+}
+
+void attention(Program& program, Rows queries, KvTiles tiles, int head_dim, nb::handle batch,
+               std::optional<Groups> groups, int group_size, Rows out) {
+  const KvLayer kv = layer_of(tiles, head_dim);
+  const int heads = query_heads(queries, kv);
+  const Batch own = batch_of(program, batch);
+  program.add(&KernelSet::attention,
+              {rows_of(program, queries, heads * head_dim), rows_of(program, out, heads * head_dim), kv, own,
+               heads, groups ? selection_of(program, *groups, group_size, own) : Selection{}});
+}
+
+void conv(Program& program, Rows x, Rows weight, int dilation, States states, nb::handle batch, Rows out) {
+  const int taps = weight.shape(0), width = weight.shape(1);
+  program.add(&KernelSet::conv, {rows_of(program, x, width), weight.data(), rows_of(program, out, width),
+                                 region_of(states, size_t(taps - 1) * dilation * width),
+                                 batch_of(program, batch), width, taps, dilation});
+  program.mark_store();
+}
+
+void delta_rule(Program& program, Rows qkv, Rows rates, Rows gates, nb::handle rule, States states,
+                nb::handle batch, Rows out) {
+  const int key_heads = field<int>(rule, "num_key_heads"), heads = field<int>(rule, "num_heads");
+  const int key_dim = field<int>(rule, "key_dim"), value_dim = field<int>(rule, "value_dim"),
+            width = heads * value_dim;
+  require(key_heads > 0 && heads % key_heads == 0, "value heads must be a multiple of key heads");
+  program.add(
+      &KernelSet::delta_rule,
+      {rows_of(program, qkv, 2 * key_heads * key_dim + width), rows_of(program, rates, 2 * heads),
+       rows_of(program, gates, width), vector_of(rule, "forget_scale", heads),
+       vector_of(rule, "forget_bias", heads), vector_of(rule, "norm", value_dim),
+       rows_of(program, out, width), region_of(states, size_t(width) * key_dim), batch_of(program, batch),
+       key_heads, heads, key_dim, value_dim, field<float>(rule, "eps"), field<bool>(rule, "sigmoid_gate")});
+  program.mark_store();
+}
+
+void request_ngrams(Program& program, Lane& lane, nb::handle batch) {
+  const int32_t* token_ids = one_per_row(program, field<Ints>(batch, "token_ids"));
+  const int32_t* context = field<Ints>(batch, "ngram_context").data();
+  program.add([&lane, token_ids, context, own = batch_of(program, batch)](size_t rows) {
+    const size_t sequences = own.sizes[0];
+    lane.submit({token_ids, rows}, {own.query_starts, sequences + 1},
+                {context, sequences * lane.context_length()});
+  });
+}
+
+void ngram_rows(Program& program, Lane& lane, int rank, int index, float scale, Rows out) {
+  const Table& table = lane.table(index);
+  program.add([&lane, rank](int) { lane.wait(rank); });
+  program.add(&KernelSet::dequantize, {lane.result(rank, index), table.format(), scale,
+                                       rows_of(program, out, table.num_heads() * table.row_values()),
+                                       table.num_heads(), table.row_values()});
+}
+
+}  // namespace
+
+void bind_program(nb::module_& module) {
+  nb::enum_<Pointwise>(module, "Pointwise")
+      .value("ADD", Pointwise::kAdd)
+      .value("SILU", Pointwise::kSilu)
+      .value("REPEAT", Pointwise::kRepeat)
+      .value("GATE", Pointwise::kGate)
+      .value("INJECT", Pointwise::kInject)
+      .value("MATCH_GATE", Pointwise::kMatchGate);
+
+  const auto x = in_place("x"), out = in_place("out"), states = in_place("states"), tiles = in_place("tiles");
+  const auto queries = in_place("queries"), qkv = in_place("qkv"), weight = in_place("weight");
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<Runtime&, int>(), "runtime"_a, "max_rows"_a, nb::keep_alive<1, 2>())
+      .def("embed", embed, "table"_a, in_place("token_ids"), out)
+      .def("linear", linear, x, "matrix"_a, out)
+      .def("experts", experts, x, in_place("logits"), "experts"_a, in_place("hidden"), in_place("parts"), out)
+      .def("add_rms_norm", add_rms_norm, x, in_place("update").none(), weight, "eps"_a, "num_streams"_a, out)
+      .def("pointwise", pointwise, "op"_a, "inputs"_a, out, "scale"_a = 1.f, "gain"_a = 1.f)
+      .def("rope_store", rope_store, qkv, "rope"_a, tiles, "head_dim"_a, "batch"_a, out)
+      .def("select_keys", select_keys, queries, in_place("keys"), "rope"_a, in_place("pool"), states,
+           "batch"_a, "group_size"_a, out)
+      .def("attention", attention, queries, tiles, "head_dim"_a, "batch"_a, in_place("groups").none(),
+           "group_size"_a, out)
+      .def("conv", conv, x, weight, "dilation"_a, states, "batch"_a, out)
+      .def("delta_rule", delta_rule, qkv, in_place("rates"), in_place("gates"), "rule"_a, states, "batch"_a,
+           out)
+      .def("request_ngrams", request_ngrams, "lane"_a, "batch"_a, nb::keep_alive<1, 2>())
+      .def("ngram_rows", ngram_rows, "lane"_a, "rank"_a, "table"_a, "scale"_a, out, nb::keep_alive<1, 2>())
+      .def("run", &Program::run, "rows"_a, "stores_only"_a, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,67 @@
+"""Where a back end keeps each token's keys and values."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay_kernels.memory import lazy_zeros
+
+
+@dataclass(frozen=True)
+class KVShape:
+    """What one slot of a KV pool holds."""
+
+    num_layers: int
+    num_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    index_width: int = 0  # in each layer: the slot's share of its group's key, for sparse attention
+
+    @property
+    def dims(self) -> tuple[int, int, int, int]:
+        return (self.num_layers, 2, self.num_heads, self.head_dim)
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.dims) + self.num_layers * self.index_width
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+
+class KVPool(ABC):
+    """A forward may run while other slots are read or written."""
+
+    def __init__(self, shape: KVShape, storage: Tensor, num_slots: int) -> None:
+        self.shape = shape
+        self.storage = storage  # [layers, ...] in the back end's own layout
+        self.index_keys = lazy_zeros((shape.num_layers, num_slots, shape.index_width), shape.dtype)
+
+    def read(self, slots: NDArray[np.int32]) -> Tensor:
+        """Copy slots out as [slots, shape.width], which is the same for every back end."""
+        rows = self._read_kv(slots).flatten(1)
+        if not self.shape.index_width:
+            return rows
+        return torch.cat([rows, self.index_keys[:, torch.tensor(slots)].transpose(0, 1).flatten(1)], dim=1)
+
+    def write(self, slots: NDArray[np.int32], rows: Tensor) -> None:
+        """The inverse of `read`."""
+        shape = self.shape
+        kv, index = rows.tensor_split([math.prod(shape.dims)], dim=1)
+        self._write_kv(slots, kv.contiguous().view(-1, *shape.dims))
+        if shape.index_width:
+            by_layer = index.reshape(-1, shape.num_layers, shape.index_width).transpose(0, 1)
+            self.index_keys[:, torch.tensor(slots)] = by_layer
+
+    @abstractmethod
+    def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
+        """[slots, *shape.dims]"""
+
+    @abstractmethod
+    def _write_kv(self, slots: NDArray[np.int32], rows: Tensor) -> None: ...

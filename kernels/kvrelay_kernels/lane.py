@@ -1,0 +1,57 @@
+"""The native n-gram lane (csrc/lane/), which every back end uses, and the tables that it serves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvrelay_kernels.native import _core
+from kvrelay_kernels.native._core import LANE_COUNTERS, LaneError, NgramDrafter, RowFormat, row_bytes
+
+__all__ = ["LANE_COUNTERS", "Lane", "LaneError", "NgramDrafter", "RowFormat", "Shard", "Table", "row_bytes"]
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    offset: int  # of its first row in the file
+    rows: int
+
+
+@dataclass(frozen=True)
+class Table:
+    format: RowFormat
+    row_values: int
+    shards: list[Shard]  # equally long, but the last may be shorter
+    multipliers: list[int]  # one for each token of the longest n-gram
+    head_sizes: list[int]  # the heads of 2-grams, then as many of 3-grams, and so on
+    head_offsets: list[int]
+    scale: float = 1.0  # of FP8 values
+
+
+class Lane(_core.Lane):
+    """Raises ValueError if a table's files don't hold every row that a token can name."""
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        *,
+        eos: int,
+        vocab_size: int,
+        max_tokens: int,
+        max_sequences: int,
+        cache_bytes: int,
+        max_decode_tokens: int = 1,
+        num_ranks: int = 1,
+        spin_s: float = 0.0,
+        timeout_s: float = 30.0,
+    ) -> None:
+        limits = (max_tokens, max_sequences, max_decode_tokens)
+        super().__init__(tables, eos, vocab_size, *limits, num_ranks, cache_bytes, spin_s, timeout_s)
+        self.tables = tables
+        self.eos = eos
+        self.context_length = len(tables[0].multipliers) - 1
+
+    def context(self, token_ids: list[int], position: int) -> list[int]:
+        """The tokens before a position that its n-grams reach."""
+        start = position - self.context_length
+        return [self.eos] * -start + token_ids[max(start, 0) : position]

@@ -1,0 +1,69 @@
+"""The reference back end's weights, KV pool and sampling."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay_kernels.interface import Compiled, Ops
+from kvrelay_kernels.kv_pool import KVPool, KVShape
+from kvrelay_kernels.memory import lazy_zeros
+from kvrelay_kernels.reference.ops import ReferenceOps
+from kvrelay_kernels.weights import Matrix
+
+
+class ReferencePool(KVPool):
+    """Storage is [layers, slots, 2, heads, head_dim]."""
+
+    def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
+        return self.storage[:, torch.tensor(slots)].transpose(0, 1).contiguous()
+
+    def _write_kv(self, slots: NDArray[np.int32], rows: Tensor) -> None:
+        self.storage[:, torch.tensor(slots)] = rows.transpose(0, 1)
+
+
+class ReferenceBackend:
+    description = "reference kernels"
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        rows, inputs = weight.shape[-2:]
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
+        return Matrix(weight.to(torch.float32, copy=True), bias, inputs, rows // 2 if gated else rows, gated)
+
+    def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
+        storage = lazy_zeros((shape.num_layers, num_slots, *shape.dims[1:]), shape.dtype)
+        return ReferencePool(shape, storage, num_slots)
+
+    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled:
+        return lambda num_rows, *, stores_only=False: forward(ReferenceOps(num_rows))
+
+    def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> list[int]:
+        return [_sample_row(row, *values) for row, values in zip(logits, settings.tolist(), strict=True)]
+
+    def score(
+        self, logits: Tensor, token_ids: list[int], num_top: int
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        top = logits.argsort(dim=1, descending=True, stable=True)[:, :num_top]
+        ids = torch.cat([torch.tensor(token_ids)[:, None], top], dim=1)
+        return ids.tolist(), logits.log_softmax(1).gather(1, ids).tolist()
+
+
+def _sample_row(
+    logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float
+) -> int:
+    if not logits.max().isfinite():
+        return -1
+    if temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits.double() - logits.max()) / temperature).exp()
+    ranked, order = logits.sort(descending=True)
+    if 0 < top_k < len(logits):
+        weights[logits < ranked[int(top_k) - 1]] = 0
+    if top_p < 1:
+        mass = weights[order].cumsum(0)
+        weights[logits < ranked[torch.searchsorted(mass, top_p * mass[-1])]] = 0
+    weights[weights < min_p] = 0
+    mass = weights.cumsum(0)
+    return int(torch.searchsorted(mass, uniform * mass[-1], right=True))

@@ -1,0 +1,220 @@
+"""Each op, written to be read."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay_kernels.interface import Batch, Selection
+from kvrelay_kernels.kv_pool import KVPool
+from kvrelay_kernels.lane import Lane, RowFormat
+from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
+
+_ROW_DTYPES = {
+    RowFormat.FLOAT32: torch.float32,
+    RowFormat.FLOAT16: torch.float16,
+    RowFormat.BFLOAT16: torch.bfloat16,
+    RowFormat.FP8: torch.float8_e4m3fn,
+}
+
+
+class ReferenceOps:
+    def __init__(self, num_rows: int) -> None:
+        self._num_rows = num_rows
+        self._rows = slice(num_rows)
+
+    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+        return table.data[token_ids[self._rows]]
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out = functional.linear(x[self._rows], matrix.data, matrix.bias)
+        return _silu_times_up(out) if matrix.gated else out
+
+    def experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+        chances, order = logits[self._rows].softmax(1).sort(descending=True, stable=True)
+        weights, chosen = chances[:, : experts.top_k], order[:, : experts.top_k]
+        if experts.normalize:
+            weights = weights / weights.sum(1, keepdim=True)
+        out = torch.zeros_like(x[self._rows])
+        for expert in set(chosen.flatten().tolist()):
+            rows, ranks = torch.where(chosen == expert)
+            hidden = _silu_times_up(x[rows] @ experts.gate_up.data[expert].T)
+            out[rows] += weights[rows, ranks, None] * (hidden @ experts.down.data[expert].T)
+        return out
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, num_streams: int = 1
+    ) -> Tensor:
+        if update is not None:
+            self.add(residual, update)
+        streams = self._split(residual, len(weight) // num_streams)
+        return functional.rms_norm(streams, streams.shape[2:], eps=eps).flatten(1) * weight
+
+    def add(self, total: Tensor, x: Tensor) -> None:
+        total[self._rows] += x[self._rows]
+
+    def silu(self, x: Tensor, scale: float) -> Tensor:
+        return functional.silu(scale * x[self._rows])
+
+    def repeat(self, x: Tensor, num_streams: int) -> Tensor:
+        return x[self._rows].repeat(1, num_streams)
+
+    def gate(self, x: Tensor, logits: Tensor, num_streams: int = 1) -> Tensor:
+        return self._split(x * logits.sigmoid(), x.shape[1] // num_streams).mean(1)
+
+    def inject(self, streams: Tensor, update: Tensor, logits: Tensor, scale: float, gain: float) -> None:
+        self.add(streams, (gain * (scale * logits).sigmoid()[:, :, None] * update[:, None]).flatten(1))
+
+    def match_gate(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
+        match = self._split(keys * queries, value.shape[1]).sum(2, keepdim=True) / value.shape[1] ** 0.5
+        root = match.sign() * match.abs().clamp(min=1e-6).sqrt()
+        return (root.sigmoid() * value[self._rows, None]).flatten(1)
+
+    def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
+        heads, num_kv_heads = self._split(qkv, pool.shape.head_dim), pool.shape.num_heads
+        queries, keys, values = heads.tensor_split([-2 * num_kv_heads, -num_kv_heads], dim=1)
+        positions, slots = batch.positions[self._rows], batch.slots[self._rows]
+        entries = torch.stack([_rotate(keys, rope.key_norm, rope, positions), values], dim=1)
+        pool.storage[layer, slots[slots >= 0]] = entries[slots >= 0].to(pool.shape.dtype)
+        return _rotate(queries, rope.query_norm, rope, positions).flatten(1)
+
+    def select_keys(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        indexer: Indexer,
+        index_keys: Tensor,
+        states: Tensor,
+        batch: Batch,
+    ) -> Selection:
+        """The groups are a [rows, groups] mask."""
+        rope, size, dim = indexer.rope, indexer.group_size, keys.shape[1]
+        positions, slots = batch.positions[self._rows], batch.slots[self._rows]
+        group_keys = index_keys.view(len(index_keys) // size, -1)[:, :dim]
+        stores = ((positions + 1) % size == 0) & (slots >= 0)
+        means = _windows(keys, size - 1, states, batch)[stores].mean(1, keepdim=True)
+        rotated = _rotate(means, rope.key_norm, rope, positions[stores] + 1 - size)
+        group_keys[slots[stores] // size] = rotated[:, 0].to(group_keys.dtype)
+
+        heads = _rotate(self._split(queries, dim), rope.query_norm, rope, positions)
+        chosen = torch.zeros(self._num_rows, int(positions.max()) // size + 1, dtype=torch.bool)
+        for sequence, rows in _sequences(batch):
+            for row in rows:
+                num_whole = (int(positions[row]) + 1) // size
+                seen = group_keys[_slots(batch, sequence, torch.arange(num_whole) * size) // size].float()
+                scores = (heads[row] @ seen.T).relu().sum(0)
+                chosen[row, scores.argsort(descending=True, stable=True)[: indexer.num_groups]] = True
+                chosen[row, num_whole:] = True
+        return Selection(chosen, size)
+
+    def attention(
+        self, queries: Tensor, pool: KVPool, layer: int, batch: Batch, selection: Selection | None = None
+    ) -> Tensor:
+        outputs = []
+        for sequence, rows in _sequences(batch):
+            own = slice(rows.start, rows.stop)
+            positions = batch.positions[own]
+            seen = torch.arange(int(positions[-1]) + 1)
+            keys, values = pool.storage[layer, _slots(batch, sequence, seen)].float().permute(1, 2, 0, 3)
+            heads = self._split(queries, pool.shape.head_dim)[own].transpose(0, 1)
+            visible = seen <= positions[:, None]
+            if selection:
+                visible &= selection.groups[own, seen // selection.group_size]
+            out = functional.scaled_dot_product_attention(heads, keys, values, visible, enable_gqa=True)
+            outputs.append(out.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
+        windows = _windows(x, (len(weight) - 1) * dilation, states, batch)
+        return functional.silu((windows[:, ::dilation] * weight).sum(1))
+
+    def delta_rule(
+        self, qkv: Tensor, rates: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch
+    ) -> Tensor:
+        def unit(x: Tensor) -> Tensor:
+            heads = self._split(x, rule.key_dim).repeat_interleave(rule.num_heads // rule.num_key_heads, 1)
+            return heads * (heads.square().sum(2, keepdim=True) + 1e-6).rsqrt()
+
+        keys_width = rule.num_key_heads * rule.key_dim
+        queries, keys = (
+            unit(qkv[:, :keys_width]) / rule.key_dim**0.5,
+            unit(qkv[:, keys_width : 2 * keys_width]),
+        )
+        values = self._split(qkv[:, 2 * keys_width :], rule.value_dim)
+        write, forget = rates[self._rows].chunk(2, dim=1)
+        decay = (-rule.forget_scale * functional.softplus(forget + rule.forget_bias)).exp()
+        out = torch.empty_like(values)
+        for sequence, rows in _sequences(batch):
+            state = _first_state(states, batch, sequence).reshape(rule.num_heads, rule.key_dim, -1)
+            for row in rows:
+                state = state * decay[row, :, None, None]
+                error = values[row] - torch.einsum("hk,hkv->hv", keys[row], state)
+                state = state + torch.einsum("h,hk,hv->hkv", write[row].sigmoid(), keys[row], error)
+                out[row] = torch.einsum("hk,hkv->hv", queries[row], state)
+                _save_state(states, batch, row, state)
+        gate = gates[self._rows].sigmoid() if rule.sigmoid_gate else functional.silu(gates[self._rows])
+        return functional.rms_norm(out, rule.norm.shape, rule.norm, rule.eps).flatten(1) * gate
+
+    def request_ngrams(self, lane: Lane, batch: Batch) -> None:
+        count = int(batch.sizes[0])
+        starts, context = batch.query_starts[: count + 1], batch.ngram_context[: count * lane.context_length]
+        lane.submit(batch.token_ids[self._rows].numpy(), starts.numpy(), context.numpy())
+
+    def ngram_rows(self, lane: Lane, table: int) -> Tensor:
+        lane.wait(0)
+        own, raw = lane.tables[table], lane.result(0, table)[self._rows].copy()
+        if own.format is RowFormat.IQ4_NL:
+            import gguf  # slow to import
+
+            return torch.from_numpy(gguf.dequantize(raw, gguf.GGMLQuantizationType.IQ4_NL)).flatten(1)
+        return own.scale * torch.from_numpy(raw).view(_ROW_DTYPES[own.format]).float().flatten(1)
+
+    def _split(self, x: Tensor, width: int) -> Tensor:
+        """[rows, heads or streams, width]"""
+        return x[self._rows].reshape(self._num_rows, -1, width)
+
+
+def _silu_times_up(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def _rotate(heads: Tensor, norm: Tensor | None, rope: Rope, positions: Tensor) -> Tensor:
+    if norm is not None:
+        heads = functional.rms_norm(heads, norm.shape, norm, rope.eps)
+    cos, sin = rope.rotation[positions, :, None].unbind(1)
+    a, b, rest = heads.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def _sequences(batch: Batch) -> Iterator[tuple[int, range]]:
+    for sequence in range(int(batch.sizes[0])):
+        yield sequence, range(*batch.query_starts[sequence : sequence + 2].tolist())
+
+
+def _slots(batch: Batch, sequence: int, positions: Tensor) -> Tensor:
+    pages = batch.block_table[sequence * int(batch.sizes[1]) + positions // batch.page_size]
+    return pages * batch.page_size + positions % batch.page_size
+
+
+def _first_state(states: Tensor, batch: Batch, sequence: int) -> Tensor:
+    state = states[int(batch.state_sources[sequence])]
+    return state if batch.positions[batch.query_starts[sequence]] else torch.zeros_like(state)
+
+
+def _save_state(states: Tensor, batch: Batch, row: int, state: Tensor) -> None:
+    if (target := int(batch.state_targets[row])) >= 0:
+        states[target] = state.flatten()
+
+
+def _windows(x: Tensor, reach: int, states: Tensor, batch: Batch) -> Tensor:
+    """[rows, reach + 1, width]: each row after the `reach` before it, which a state keeps."""
+    windows = []
+    for sequence, rows in _sequences(batch):
+        history = _first_state(states, batch, sequence).reshape(reach, x.shape[1])
+        for row in rows:
+            windows.append(torch.cat([history, x[row, None]]))
+            history = windows[-1][1:]
+            _save_state(states, batch, row, history)
+    return torch.stack(windows)

@@ -1,0 +1,67 @@
+"""The feed-forward half of a layer: one gated MLP, or a mixture of them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvrelay_kernels.interface import Ops
+from kvrelay_kernels.weights import Experts, Matrix
+from pod_engine.models.parts import Memory, Parts
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Matrix
+    down: Matrix
+
+    @classmethod
+    def load(cls, parts: Parts, prefix: str, width: int) -> "Mlp":
+        bias = parts.config.architecture == "llama" and parts.config.flag("mlp_bias")
+        return cls(
+            parts.linear(prefix, {"gate_proj": width, "up_proj": width}, parts.hidden, bias=bias, gated=True),
+            parts.linear(prefix, {"down_proj": parts.hidden}, width, bias=bias),
+        )
+
+    def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor:
+        return ops.linear(ops.linear(x, self.gate_up), self.down)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    router: Matrix
+    experts: Experts
+    shared: tuple[Mlp, Matrix] | None  # an expert that every row uses, and its gate
+
+    @classmethod
+    def load(cls, parts: Parts, prefix: str) -> "Mixture":
+        config, hidden, is_qwen4 = parts.config, parts.hidden, parts.config.architecture == "qwen4_exp"
+        count = config.size("num_local_experts" if "num_local_experts" in config.config else "num_experts")
+        top_k, width = config.size("num_experts_per_tok"), config.size("moe_intermediate_size")
+        parts.require(top_k <= count, "num_experts_per_tok above the number of experts")
+
+        def stack(fused: str, outputs: dict[str, int], inputs: int) -> Tensor:
+            if f"{prefix}.experts.{fused}" in parts.weights:
+                return parts.weights.take(f"{prefix}.experts.{fused}", count, sum(outputs.values()), inputs)
+            return torch.stack(
+                [parts.stacked(f"{prefix}.experts.{i}", outputs, inputs)[0] for i in range(count)]
+            )
+
+        gate_up = parts.matrix(
+            stack("gate_up_proj", {"gate_proj": width, "up_proj": width}, hidden), gated=True
+        )
+        down = parts.matrix(stack("down_proj", {"down_proj": hidden}, width))
+        parts.expert_values += 3 * hidden * width * top_k * (1 - top_k / count)
+        shared = None
+        if is_qwen4:
+            mlp = Mlp.load(parts, f"{prefix}.shared_expert", config.size("shared_expert_intermediate_size"))
+            shared = mlp, parts.linear(prefix, {"shared_expert_gate": 1}, hidden)
+        experts = Experts(gate_up, down, top_k, normalize=config.flag("norm_topk_prob", default=is_qwen4))
+        return cls(parts.linear(prefix, {"gate": count}, hidden), experts, shared)
+
+    def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor:
+        out = ops.experts(x, ops.linear(x, self.router), self.experts)
+        if self.shared:
+            mlp, gate = self.shared
+            ops.inject(out, mlp(ops, x, memory), ops.linear(x, gate), scale=1, gain=1)
+        return out

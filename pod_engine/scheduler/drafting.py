@@ -1,0 +1,62 @@
+"""Decides how many draft tokens each decode row takes along, to be verified in the same forward."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvrelay_kernels.lane import Lane, NgramDrafter
+from pod_engine.scheduler.plan import Span
+from pod_engine.scheduler.sequence import Drafter
+
+MAX_DRAFT_ROWS = 128  # in one forward
+
+
+@dataclass
+class DraftCounts:
+    draft_windows_checked: int = 0
+    draft_windows_matched: int = 0  # in at least their first token
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Drafting:
+    """A draft is worth its row if its chance of acceptance is above what a row costs.
+
+    `row_cost` is that cost as a share of a step with one row, which mostly waits for memory. In a batch the
+    same time would have given every row a token, so the bar rises with the rows, until no draft clears it.
+    """
+
+    def __init__(
+        self,
+        max_tokens: int,
+        row_cost: float,
+        lane: Lane | None = None,
+        make_drafter: Callable[[tuple[int, ...]], Drafter] = NgramDrafter,
+    ) -> None:
+        self.counts = DraftCounts()
+        self._max_tokens = max_tokens
+        self._row_cost = row_cost
+        self._lane = lane
+        self._make_drafter = make_drafter
+
+    def propose(self, spans: list[Span]) -> None:
+        min_chance = self._row_cost * sum(span.end - span.start for span in spans)
+        if min_chance >= 1 or not self._max_tokens:
+            return
+        rows_left = MAX_DRAFT_ROWS
+        for span in (span for span in spans if not span.num_prefill):
+            sequence = span.sequence
+            if sequence.drafter is None:
+                sequence.drafter = self._make_drafter(sequence.job.prompt)
+            sequence.drafter.extend(sequence.token_ids[len(sequence.drafter) :])
+            room = sequence.job.rules.max_tokens - sequence.num_generated - 1
+            span.drafts = sequence.drafter.propose(min(self._max_tokens, room, rows_left), min_chance)
+            rows_left -= len(span.drafts)
+            if self._lane and span.drafts:
+                context = self._lane.context(sequence.token_ids, span.start)
+                self._lane.prefetch([*context, sequence.token_ids[-1], *span.drafts])
+
+    def record(self, num_drafted: int, num_accepted: int) -> None:
+        self.counts.draft_windows_checked += num_drafted > 0
+        self.counts.draft_windows_matched += num_accepted > 0
+        self.counts.drafted_tokens += num_drafted
+        self.counts.accepted_tokens += num_accepted

@@ -1,0 +1,105 @@
+"""What a hybrid model adds to scheduling: its pages are of use only where its recurrent state was kept."""
+
+from kvrelay_core.page_hash import PageHashes
+from pod_engine.cache.pages import Holding, Pages
+from pod_engine.cache.states import NO_STATE, States
+from pod_engine.scheduler.plan import Span
+from pod_engine.scheduler.sequence import Sequence
+
+
+class Recurrence:
+    """A sequence holds the state after its last computed token, and needs one more to write the next into.
+
+    It may hold cached pages past that state. It then computes those tokens again, and stores nothing for
+    them. The pool has two states for each running sequence; snapshots and drafts get what is left.
+    """
+
+    def __init__(self, pages: Pages, states: States) -> None:
+        self._states = states
+        self._page_size = pages.page_size
+
+    def catch_up(self, holding: Holding, num_computed: int) -> int:
+        """Switch to the furthest snapshot on the holding's cached pages. Return the tokens that it covers."""
+        node = holding.tip
+        while node.parent and node.depth * self._page_size > num_computed:
+            if state := self._states.find(node.hash):
+                self.switch(holding, state)
+                return node.depth * self._page_size
+            node = node.parent
+        return num_computed
+
+    def switch(self, holding: Holding, state: int) -> None:
+        old, holding.state = holding.state, self._states.hold(state)
+        self._states.drop(old)
+
+    def expect(self, holding: Holding) -> int:
+        """Reserve a state for a transfer to write."""
+        holding.incoming = self._guaranteed()
+        return holding.incoming
+
+    def stop_expecting(self, holding: Holding) -> None:
+        self._states.drop(holding.incoming)
+        holding.incoming = NO_STATE
+
+    def release(self, holding: Holding) -> None:
+        self.stop_expecting(holding)
+        self.switch(holding, NO_STATE)
+
+    def assign(self, spans: list[Span], running: list[Sequence]) -> None:
+        """Choose the rows after which the forward saves a state. A draft that can't have one is dropped."""
+        for span in spans:
+            span.states[span.drafts_start] = self._guaranteed()
+        for span in spans:
+            for length in self._worth_a_snapshot(span, running) - span.states.keys():
+                if state := self._states.alloc():
+                    span.states[length] = state
+        for span in spans:
+            for index in range(len(span.drafts)):
+                if (state := self._states.alloc()) is None:
+                    span.drafts = span.drafts[:index]
+                    break
+                span.states[span.drafts_start + index + 1] = state
+
+    def keep(self, sequence: Sequence, states: dict[int, int]) -> None:
+        """Of states by their length, keep the sequence's latest, and those that end a cached page."""
+        holding = sequence.holding
+        self.switch(holding, states[sequence.num_computed])
+        for length, state in sorted(states.items()):
+            if length % self._page_size or length > sequence.num_computed:
+                continue
+            page_hash = sequence.hashes[length // self._page_size - 1]
+            # An answer keeps only its latest snapshot, for the chat's next turn. Or it would evict all others.
+            if self._states.snapshot(page_hash, state) and length > sequence.prefill_end:
+                self._states.forget(sequence.answer_snapshot)
+                sequence.answer_snapshot = page_hash
+
+    def end_forward(self, spans: list[Span]) -> None:
+        for span in spans:
+            for state in span.states.values():
+                self._states.drop(state)
+
+    def _worth_a_snapshot(self, span: Span, running: list[Sequence]) -> set[int]:
+        """A chunk's last page boundary, and where it leaves the cache or a prompt that waits for its pages."""
+        if not span.num_prefill:
+            return set()
+        size, sequence = self._page_size, span.sequence
+        first, end = span.start // size, (span.start + span.num_prefill) // size
+        pages = {end, sequence.holding.tip.depth}
+        for other in running:
+            if other.num_prefill_left and other is not sequence:
+                pages.add(
+                    _first_difference(
+                        sequence.hashes, other.hashes, first, min(end, other.num_readable // size)
+                    )
+                )
+        return {page * size for page in pages if first < page <= end}
+
+    def _guaranteed(self) -> int:
+        state = self._states.alloc()
+        if state is None:
+            raise RuntimeError("the pool has fewer than two states for each running sequence")
+        return state
+
+
+def _first_difference(ours: PageHashes, theirs: PageHashes, first: int, end: int) -> int:
+    return next((page for page in range(first, end) if ours[page] != theirs[page]), max(first, end))
