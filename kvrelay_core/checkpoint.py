@@ -110,7 +110,7 @@ class Checkpoint:
     def whole_numbers(self, key: str) -> list[int]:
         """A list of them, one, or none."""
         value = self.config.get(key)
-        numbers = value if isinstance(value, list) else [value] * (value is not None)
+        numbers: list[Any] = value if isinstance(value, list) else [value] * (value is not None)
         if any(type(number) is not int for number in numbers):
             raise SetupError(f"{self.config_path}: {key} must be a list of whole numbers, not {value!r}")
         return numbers

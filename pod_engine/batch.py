@@ -86,7 +86,7 @@ class BatchBuilder:
             NO_STATE
         ] * num_padding
         targets[: query_starts[-1]] = -1
-        rows, states = [], []
+        rows, states = list[int](), list[int]()
         for span, first in zip(spans, query_starts, strict=False):
             rows += [first + length - 1 - span.start for length in span.states]
             states += span.states.values()

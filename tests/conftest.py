@@ -19,6 +19,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """The folder of a tiny float32 qwen4_exp, which has every kind of layer."""
+    return checkpoints.make_tiny(tmp_path_factory.mktemp("hybrid"), "qwen4_exp_text")
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     return open_checkpoint(checkpoints.SMOLLM2, weights=True).folder
 

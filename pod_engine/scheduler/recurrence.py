@@ -68,7 +68,7 @@ class Recurrence:
             if length % self._page_size or length > sequence.num_computed:
                 continue
             page_hash = sequence.hashes[length // self._page_size - 1]
-            # An answer keeps only its latest snapshot, for the chat's next turn. Or it would evict all others.
+            # An answer keeps only its latest snapshot, for the next turn. All of them would flush the rest.
             if self._states.snapshot(page_hash, state) and length > sequence.prefill_end:
                 self._states.forget(sequence.answer_snapshot)
                 sequence.answer_snapshot = page_hash
@@ -79,7 +79,7 @@ class Recurrence:
                 self._states.drop(state)
 
     def _worth_a_snapshot(self, span: Span, running: list[Sequence]) -> set[int]:
-        """A chunk's last page boundary, and where it leaves the cache or a prompt that waits for its pages."""
+        """A chunk's last page boundary, and where it parts from the cache or from a waiting prompt."""
         if not span.num_prefill:
             return set()
         size, sequence = self._page_size, span.sequence

@@ -1,12 +1,12 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
 
-from kvrelay_kernels.interface import Batch, KVShape, Rope
+from kvrelay_kernels.kv_pool import KVShape
 from kvrelay_kernels.native.backend import NativeBackend
-from kvrelay_kernels.reference import ReferenceBackend
+from kvrelay_kernels.reference.backend import ReferenceBackend
+from kvrelay_kernels.weights import Indexer, Rope
+from support.batches import make_batch
 
 LENGTHS = [1, 17, 300, 530]
 
@@ -14,7 +14,7 @@ LENGTHS = [1, 17, 300, 530]
 class Layer:
     """Rope, the KV write and attention, on scattered pages of a pool that starts out as NaN."""
 
-    def __init__(self, backend, dtype, page_size, heads=(6, 2, 24), head_norms=False):
+    def __init__(self, backend, dtype, page_size, heads=(6, 2, 24), head_norms=False, sparse=None):
         torch.manual_seed(1)
         num_heads, num_kv_heads, dim = heads
         self.qkv = [torch.randn(length, (num_heads + 2 * num_kv_heads) * dim) for length in LENGTHS]
@@ -25,30 +25,36 @@ class Layer:
         width = -(-max(LENGTHS) // page_size)
         self.pages = torch.randperm(len(LENGTHS) * width).view(-1, width)
         self.all_slots = np.arange(self.pages.numel() * page_size, dtype=np.int32)
-        shape = KVShape(2, num_kv_heads, dim, dtype)
+        self.indexer, index_width = None, 0
+        if sparse:
+            rope = Rope(
+                self.rope.rotation[:, :, :4].contiguous(), torch.rand(22) + 0.5, torch.rand(22) + 0.5, 1e-3
+            )
+            self.indexer, index_width = Indexer(rope, *sparse), -(-22 // sparse[1])
+            self.index_inputs = [(torch.randn(length, 3 * 22), torch.randn(length, 22)) for length in LENGTHS]
+            self.tails = torch.full((2 * len(LENGTHS), (sparse[1] - 1) * 22), torch.nan)
+        self.num_forwards = 0
+        shape = KVShape(2, num_kv_heads, dim, dtype, index_width)
         self.pool = backend.kv_pool(shape, len(self.all_slots))
         self.pool.write(
-            self.all_slots, torch.full((len(self.all_slots), *shape.dims), torch.nan, dtype=dtype)
+            self.all_slots, torch.full((len(self.all_slots), shape.width), torch.nan, dtype=dtype)
         )
 
     def forward(self, spans):
-        positions = [torch.arange(start, end) for _, start, end in spans]
-        pages, size = self.pages[[sequence for sequence, *_ in spans]], self.page_size
-        tensors = {
-            "sizes": torch.tensor(pages.shape),
-            "token_ids": torch.cat(positions),
-            "positions": torch.cat(positions),
-            "slots": torch.cat(
-                [row[p // size] * size + p % size for row, p in zip(pages, positions, strict=True)]
-            ),
-            "query_starts": torch.tensor([0, *itertools.accumulate(map(len, positions))]),
-            "block_table": pages.flatten(),
-        }
-        batch = Batch(**{name: tensor.int() for name, tensor in tensors.items()}, page_size=size)
+        batch = make_batch(spans, self.num_forwards, self.pages, self.page_size)
+        self.num_forwards += 1
         qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in spans])
 
         def ops_of(ops):
-            return ops.attention(ops.rope_store(qkv, self.rope, self.pool, 1, batch), self.pool, 1, batch)
+            selection = None
+            if self.indexer:
+                inputs = (
+                    torch.cat([self.index_inputs[s][i][start:end] for s, start, end in spans]) for i in (0, 1)
+                )
+                selection = ops.select_keys(*inputs, self.indexer, self.pool.index_keys[1], self.tails, batch)
+            return ops.attention(
+                ops.rope_store(qkv, self.rope, self.pool, 1, batch), self.pool, 1, batch, selection
+            )
 
         return self.backend.compile(ops_of, len(qkv))(len(qkv)).clone()
 
@@ -73,6 +79,31 @@ def test_rope_and_attention_match_the_reference(isa, dtype, heads, page_size, he
 def test_bits_depend_on_neither_chunks_nor_pages_nor_threads(isa, dtype, page_size, chunk, threads):
     expected = Layer(NativeBackend(1, isa), dtype, 16).whole()[-LENGTHS[-1] :]
     layer, length = Layer(NativeBackend(threads, isa), dtype, page_size), LENGTHS[-1]
+    pieces = [layer.forward([(3, start, min(start + chunk, length))]) for start in range(0, length, chunk)]
+    assert torch.equal(torch.cat(pieces), expected)
+
+
+@pytest.mark.parametrize(("page_size", "sparse"), [(16, (5, 4)), (4, (70, 4)), (6, (9, 3)), (1, (7, 1))])
+def test_sparse_attention_matches_the_reference_ties_included(isa, page_size, sparse):
+    native, reference, dense = (
+        Layer(backend, torch.float32, page_size, sparse=own)
+        for backend, own in [
+            (NativeBackend(2, isa), sparse),
+            (ReferenceBackend(), sparse),
+            (NativeBackend(2, isa), None),
+        ]
+    )
+    out = native.whole()
+    torch.testing.assert_close(out, reference.whole(), atol=2e-5, rtol=2e-5)
+    same_as_dense = (out == dense.whole()).all(1)[-LENGTHS[-1] :]
+    num_groups, size = sparse
+    assert same_as_dense.tolist() == [seen < (num_groups + 1) * size for seen in range(1, LENGTHS[-1] + 1)]
+
+
+@pytest.mark.parametrize(("page_size", "chunk", "threads"), [(4, 1, 1), (12, 7, 2), (64, 257, 3)])
+def test_sparse_bits_depend_on_neither_chunks_nor_pages_nor_threads(isa, dtype, page_size, chunk, threads):
+    expected = Layer(NativeBackend(1, isa), dtype, 16, sparse=(66, 4)).whole()[-LENGTHS[-1] :]
+    layer, length = Layer(NativeBackend(threads, isa), dtype, page_size, sparse=(66, 4)), LENGTHS[-1]
     pieces = [layer.forward([(3, start, min(start + chunk, length))]) for start in range(0, length, chunk)]
     assert torch.equal(torch.cat(pieces), expected)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvrelay_kernels.native.backend import NativeBackend
-from kvrelay_kernels.reference import ReferenceBackend
+from kvrelay_kernels.reference.backend import ReferenceBackend
 
 
 def linear(backend, x, weight, bias=None, gated=False):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvrelay_kernels.native.backend import NativeBackend
-from kvrelay_kernels.reference import ReferenceBackend
+from kvrelay_kernels.reference.backend import ReferenceBackend
 
 
 def embed(backend, weight, token_ids):
@@ -30,5 +30,29 @@ def test_add_rms_norm_matches_the_reference(isa, width, has_update):
     def run(backend):
         residual = start.clone()
         return residual, backend.compile(lambda ops: ops.add_rms_norm(residual, update, weight, 1e-2), 35)(35)
+
+    torch.testing.assert_close(run(NativeBackend(2, isa)), run(ReferenceBackend()))
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda ops, wide, other, narrow, logits: ops.add(wide, other) or wide,
+        lambda ops, wide, other, narrow, logits: ops.silu(wide, 0.25),
+        lambda ops, wide, other, narrow, logits: ops.repeat(narrow, 3),
+        lambda ops, wide, other, narrow, logits: ops.gate(wide, other),
+        lambda ops, wide, other, narrow, logits: ops.gate(wide, other, 3),
+        lambda ops, wide, other, narrow, logits: ops.inject(wide, narrow, logits, 0.3, 2) or wide,
+        lambda ops, wide, other, narrow, logits: ops.match_gate(wide, other, narrow),
+        lambda ops, wide, other, narrow, logits: ops.add_rms_norm(wide, None, other[1], 1e-3, 3),
+    ],
+)
+def test_ops_on_streams_match_the_reference(isa, op):
+    inputs = [3 * torch.randn(35, width) for width in (3 * 21, 3 * 21, 21, 3)]
+    inputs[1][0] = 0
+
+    def run(backend):
+        own = [tensor.clone() for tensor in inputs]
+        return backend.compile(lambda ops: op(ops, *own), 35)(35)
 
     torch.testing.assert_close(run(NativeBackend(2, isa)), run(ReferenceBackend()))

@@ -6,7 +6,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kvrelay_kernels.native.backend import NativeBackend
-from kvrelay_kernels.reference import ReferenceBackend
+from kvrelay_kernels.reference.backend import ReferenceBackend
 
 
 @pytest.mark.parametrize("vocab_size", [5, 1003])

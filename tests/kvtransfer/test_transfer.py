@@ -12,6 +12,7 @@ from kvrelay_core import rpc
 from kvrelay_core.request import ChunkPolicy
 from kvtransfer.messages import LeaseStart
 from kvtransfer.receiver import Transfer, TransferError
+from pod_engine.scheduler.plan import Reserved
 from support.checkpoints import make_tiny, random_prompt
 from support.cluster import until
 
@@ -20,9 +21,7 @@ SAMPLING = Sampling(max_tokens=24, temperature=1, seed=5, logprobs=3, ignore_eos
 
 
 async def assert_undisturbed(cluster, answer, prompt=PROMPT, sampling=SAMPLING):
-    expected = await cluster.undisturbed(prompt, sampling)
-    assert (answer.choices, answer.prompt_logprobs) == (expected.choices, expected.prompt_logprobs)
-    await cluster.idle()
+    await cluster.assert_undisturbed(answer, prompt, sampling)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +201,7 @@ async def test_a_transfer_that_ends_one_page_short_is_not_decoded_from(cluster):
     prefill, decode, router = await cluster.pair()
 
     async def drop_a_page(frame):
-        frame.kv = frame.kv[: -16 * decode.pod.pool.shape.slot_bytes]
+        frame.kv = frame.kv[: -16 * decode.pod.memory.pool.shape.slot_bytes]
         return [frame]
 
     prefill.tamper = drop_a_page
@@ -248,13 +247,14 @@ async def test_placement_is_remote_again_after_the_prefill_pod_restarts(cluster)
         ({"page_size": 8}, "page size 16 against 8"),
         ({"quantization": "int8"}, "quantization none against int8"),
         ({"slot_layout": "1x2"}, "slot layout 2x2x2x12 against 1x2"),
+        ({"ngram_table": "FP8"}, "ngram table none against FP8"),
         ({"weights": "other"}, r"weights \w+ against other"),
     ],
 )
 async def test_the_handshake_names_what_differs(cluster, change, message):
     prefill = await cluster.pod("prefill")
-    start = LeaseStart("id", replace(prefill.pod.info.identity, **change), PROMPT, num_held=0)
-    transfer = Transfer(prefill.pod.pool, range(299), start, ChunkPolicy(0, 0))
+    start = LeaseStart("id", replace(prefill.pod.info.identity, **change), PROMPT, num_held=0, num_cached=0)
+    transfer = Transfer(prefill.pod.memory, Reserved(0, range(299), 0, 0), start, ChunkPolicy(0, 0))
     async with rpc.open_channel(prefill.address) as channel:
         with pytest.raises(TransferError, match=f"FAILED_PRECONDITION.*{message}"):
             await transfer.run(channel, print)
@@ -264,7 +264,7 @@ async def test_the_handshake_names_what_differs(cluster, change, message):
 async def test_a_chunk_and_a_single_page_may_each_exceed_grpcs_4_mib(cluster, tmp_path):
     cluster.folder = make_tiny(tmp_path, head_dim=512, num_key_value_heads=6)
     _, decode, router = await cluster.pair(page_size=128, kv_cache_tokens=512)
-    assert 128 * decode.pod.pool.shape.slot_bytes > 4 << 20
+    assert 128 * decode.pod.memory.pool.shape.slot_bytes > 4 << 20
     answer = await router.client.generate(PROMPT, SAMPLING)
     assert (answer.trace.placement, answer.trace.chunks) == ("remote", (299,))
     await assert_undisturbed(cluster, answer)

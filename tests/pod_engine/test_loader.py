@@ -2,21 +2,13 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from kvrelay_core.errors import SetupError
 from kvrelay_core.request import Failure
-from support.checkpoints import copy_with, make_tiny
+from support.checkpoints import copy_with, make_tiny, with_tensors
 from support.engine import Driver, load
 
 NORM = "model.norm.weight"
-
-
-def with_tensors(folder, target, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, copy_with(folder, target) / "model.safetensors")
-    return target
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from support.checkpoints import random_prompt
-from support.engine import Driver
+from support.engine import Driver, scripted_drafting
 
 SYSTEM = random_prompt(290, seed=99)
 PROMPTS = [SYSTEM + random_prompt(5 + 9 * seed, seed) for seed in range(5)] + [random_prompt(1), SYSTEM[:193]]
@@ -12,6 +12,7 @@ RULES = {
     "temperature": 0.9,
     "top_p": 0.95,
     "repetition_penalty": 1.1,
+    "frequency_penalty": 0.2,
     "logprobs": 4,
     "n": 2,
 }
@@ -25,15 +26,24 @@ def submit(driver, index, **options):
     driver.submit(str(index), PROMPTS[index], seed=index, **RULES | options)
 
 
-@pytest.fixture(scope="module", params=["bfloat16", "float32"])
-def dtype(request):
-    return request.param
+@pytest.fixture(scope="module", params=["tiny-bfloat16", "tiny-float32", "hybrid-bfloat16", "hybrid-float32"])
+def start(request):
+    """Starts a pod of one model and dtype."""
+    name, dtype = request.param.split("-")
+    folder = request.getfixturevalue(name)
+
+    def start(page_size=16, **settings):
+        if name == "hybrid":  # sparse attention needs a multiple of 4
+            page_size = {1: 4, 3: 12}.get(page_size, page_size)
+        return Driver.real(folder, dtype=dtype, page_size=page_size, **settings)
+
+    return start
 
 
 @pytest.fixture(scope="module")
-def alone(tiny, dtype):
+def alone(start):
     """Each request by itself, on a cold pod, in one chunk."""
-    drivers = [Driver.real(tiny, dtype=dtype) for _ in PROMPTS]
+    drivers = [start(draft_tokens=0) for _ in PROMPTS]
     for index, driver in enumerate(drivers):
         submit(driver, index, prompt_logprobs=2)
         driver.finish()
@@ -50,32 +60,33 @@ def run_together(driver, alone, **options):
 
 @pytest.mark.parametrize("page_size", [1, 3, 16, 64])
 @pytest.mark.parametrize(("mode", "chunk", "threads"), [("token", 0, 2), ("page", 1, 1), ("device", 37, 3)])
-def test_batches_chunks_pages_threads_and_index_modes(tiny, dtype, alone, page_size, mode, chunk, threads):
-    driver = Driver.real(tiny, dtype=dtype, page_size=page_size, token_index_mode=mode, threads=threads)
+def test_batches_chunks_pages_threads_and_index_modes(start, alone, page_size, mode, chunk, threads):
+    driver = start(page_size=page_size, token_index_mode=mode, threads=threads)
     run_together(driver, alone, chunk=chunk)
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16, 64])
-def test_cache_hits(tiny, dtype, alone, page_size):
-    driver = Driver.real(tiny, dtype=dtype, page_size=page_size)
+def test_cache_hits(start, alone, page_size):
+    driver = start(page_size=page_size)
     run_together(driver, alone)
     driver.events.clear()
     run_together(driver, alone)
     for index, prompt in enumerate(PROMPTS):
-        assert driver.report(str(index)).cached_tokens == (len(prompt) - 1) // page_size * page_size
+        size = driver.scheduler.pages.page_size
+        assert driver.report(str(index)).cached_tokens == (len(prompt) - 1) // size * size
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16, 64])
 @pytest.mark.parametrize("mode", ["token", "page", "device"])
-def test_pauses_among_shared_prefixes(tiny, dtype, alone, page_size, mode):
-    driver = Driver.real(tiny, dtype=dtype, page_size=page_size, token_index_mode=mode, kv_cache_tokens=576)
+def test_pauses_among_shared_prefixes(start, alone, page_size, mode):
+    driver = start(page_size=page_size, token_index_mode=mode, kv_cache_tokens=576)
     run_together(driver, alone, chunk=50)
     assert driver.scheduler.load().pauses > 0
 
 
 @pytest.mark.parametrize("page_size", [3, 16])
-def test_prompt_logprobs_in_a_warm_crowded_pool(tiny, dtype, alone, page_size):
-    driver = Driver.real(tiny, dtype=dtype, page_size=page_size, kv_cache_tokens=800)
+def test_prompt_logprobs_in_a_warm_crowded_pool(start, alone, page_size):
+    driver = start(page_size=page_size, kv_cache_tokens=800)
     driver.run(SYSTEM)
     run_together(driver, alone, chunk=90, prompt_logprobs=2)
     for index, expected in enumerate(alone):
@@ -84,8 +95,22 @@ def test_prompt_logprobs_in_a_warm_crowded_pool(tiny, dtype, alone, page_size):
         assert driver.report(str(index)).cached_tokens == 0
 
 
-def test_a_chunk_that_skips_the_last_layer_stores_the_same_pages(tiny, dtype):
-    whole, skipping = (Driver.real(tiny, dtype=dtype) for _ in range(2))
+@pytest.mark.parametrize(("page_size", "pool", "period"), [(16, 4096, 99), (1, 4096, 2), (3, 576, 7)])
+def test_right_and_wrong_drafts_with_cache_hits_and_pauses(start, alone, page_size, pool, period):
+    driver = start(page_size=page_size, kv_cache_tokens=pool)
+
+    def answer_of(prompt):
+        return alone[PROMPTS.index(prompt)].token_ids(str(PROMPTS.index(prompt)))
+
+    driver.scheduler.drafting = drafting = scripted_drafting(answer_of, period, driver.runner.memory.lane)
+    for _ in range(2):
+        driver.events.clear()
+        run_together(driver, alone, chunk=100)
+    assert 0 < drafting.counts.accepted_tokens < drafting.counts.drafted_tokens
+
+
+def test_a_chunk_that_skips_the_last_layer_stores_the_same_pages(start):
+    whole, skipping = (start() for _ in range(2))
     expected = whole.tokens(whole.run(random_prompt(700), prompt_logprobs=0, **RULES))
     assert skipping.tokens(skipping.run(random_prompt(700), **RULES)) == expected
 

@@ -16,7 +16,7 @@ def registry():
 
 def add(registry, role, cached_tokens=0, max_tokens=4096, **load):
     pod, hashes = registry.add(role, f"pod:{len(registry.pods)}"), PageHashes(PROMPT, 16)
-    info = PodInfo(role, "boot", Identity("config", "float32", "none", 16, "", ""), max_tokens)
+    info = PodInfo(role, "boot", Identity("config", "float32", "none", 16, "", "", ""), max_tokens)
     registry.apply(
         pod, Report(0, Load(**load), tuple(hashes[p] for p in range(cached_tokens // 16)), info=info)
     )

@@ -1,11 +1,13 @@
 """Tiny checkpoints with random weights, written by transformers, and text to feed them."""
 
+import copy
 import json
 import random
 import shutil
 
 import tokenizers
 import torch
+from safetensors.torch import load_file, save_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 331  # more than the tokenizer has, as in many real checkpoints
@@ -31,8 +33,43 @@ ENGLISH = (
 )
 
 
-def make_tiny(folder, family="llama", *, dtype="float32", shard_size="1GB", seed=0, **overrides):
-    from transformers import AutoConfig, AutoModelForCausalLM
+_DELTA_NET = {
+    "num_hidden_layers": 4,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+_FAMILIES = {
+    "qwen3_moe": _EXPERTS,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen4_exp_text": _DELTA_NET
+    | _EXPERTS
+    | {
+        "hidden_size": 32,
+        "output_gate_type": "sigmoid",
+        "shared_expert_intermediate_size": 16,
+        "hc_lowrank": 8,
+        "indexer_n_heads": 16,  # with few heads, scores tie at 0, and transformers breaks ties at random
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 24,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "ple_embed_dim": 512,
+        "ngram_vocab_size_base": 101,
+        "split_ngram_parts": 12,  # so that shard_10 sorts before shard_2 as a string
+    },
+}
+
+
+def make_tiny(
+    folder, family="llama", *, dtype="float32", shard_size="1GB", seed=0, multimodal=False, **overrides
+):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     settings = {
         "vocab_size": VOCAB_SIZE,
@@ -46,11 +83,28 @@ def make_tiny(folder, family="llama", *, dtype="float32", shard_size="1GB", seed
         "eos_token_id": EOS,
         "bos_token_id": None,
     }
+    settings |= copy.deepcopy(_FAMILIES.get(family, {})) | overrides
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
+    if multimodal:
+        vision = {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 32,
+        }
+        config = AutoConfig.for_model(
+            family.removesuffix("_text"), text_config=settings, vision_config=vision
+        )
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    # As they start out, norms, biases and convolutions would hide a mix-up, and a delta net would forget at once.
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.uniform_(0.01, 0.3).log_()
+            elif parameter.ndim == 1 or "conv1d" in name:
                 parameter += 0.2 * torch.randn_like(parameter)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     _save_tokenizer(folder)
@@ -77,6 +131,14 @@ def copy_with(folder, target, file="config.json", **changes):
     """A copy of a checkpoint with some keys of one JSON file changed."""
     shutil.copytree(folder, target, dirs_exist_ok=True)
     (target / file).write_text(json.dumps(json.loads((target / file).read_text()) | changes))
+    return target
+
+
+def with_tensors(folder, target, change):
+    """A copy of a checkpoint, after `change` has had its dict of tensors."""
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, copy_with(folder, target) / "model.safetensors", {"format": "pt"})
     return target
 
 

@@ -17,7 +17,7 @@ from prefill_service.servicer import PrefillServicer
 from router_service.router import Router
 from router_service.served_model import ServedModel
 from router_service.server import listen
-from support.engine import load
+from support.engine import assert_only_snapshots_hold_states, load
 
 DEADLINE_S = 60
 
@@ -32,6 +32,7 @@ class RunningPod:
     def __init__(self, role, model):
         self.role = role
         self.pod = Pod(role, model)
+        self.pages = model.scheduler.pages
         self.forwards = []  # the prefill tokens of each that had any
         self.tamper = None  # an async function from a frame to the frames to send instead
         self.is_held = False
@@ -163,9 +164,17 @@ class Cluster(contextlib.AsyncExitStack):
         await until(lambda: not any(view.assignments for view in views))
         await until(lambda: all(is_idle(pod.load) and not pod._listeners for pod in pods))
         assert not any(router._prompts for router in self._routers)
+        for running in self._pods:
+            if not running.stopped:
+                assert_only_snapshots_hold_states(running.pages)
 
     async def undisturbed(self, prompt, sampling):
         """The answer of a cold decode pod that has nothing else to do."""
         async with Cluster(self.folder) as other:
-            router = await other.router(await other.pod("decode"))
+            router = await other.router(await other.pod("decode", draft_tokens=0))
             return await router.client.generate(prompt, sampling)
+
+    async def assert_undisturbed(self, answer, prompt, sampling):
+        expected = await self.undisturbed(prompt, sampling)
+        assert (answer.choices, answer.prompt_logprobs) == (expected.choices, expected.prompt_logprobs)
+        await self.idle()

@@ -1,5 +1,6 @@
 """Drives the real scheduler on the test's own thread, with a real model or with a stand-in."""
 
+import functools
 from collections import defaultdict
 
 import numpy as np
@@ -11,23 +12,67 @@ from kvrelay_core.settings import PodSettings
 from pod_engine.cache.allocator import Allocator
 from pod_engine.cache.pages import Pages
 from pod_engine.cache.request_table import RequestTable
+from pod_engine.cache.states import NO_STATE, States
 from pod_engine.loader import load_model
+from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import SpanResult
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.scheduler.sequence import Job
 
 
 def load(folder, **settings):
-    """Every page is filled with NaN when it is freed, so that a stale read shows in the tokens."""
+    """Every page and state is filled with NaN when it is freed, so that a stale read shows in the tokens."""
     settings = PodSettings(**{"threads": 1, "kv_cache_tokens": 4096} | settings)
-    model = load_model(open_checkpoint(str(folder), weights=True), settings)
-    pool = model.runner.pool
+    model = load_model(
+        open_checkpoint(str(folder), weights=True, own_table=not settings.ngram_table), settings
+    )
+    pool, states, pages = model.runner.memory.pool, model.runner.memory.states, model.scheduler.pages
 
     def poison(slots):
-        pool.write(slots, torch.full((len(slots), *pool.shape.dims), torch.nan, dtype=pool.shape.dtype))
+        pool.write(slots, torch.full((len(slots), pool.shape.width), torch.nan, dtype=pool.shape.dtype))
 
-    _on_free(model.scheduler.pages.allocator, poison)
+    _on_free(pages.allocator, poison)
+    states[NO_STATE] = torch.nan
+    _on_state_free(pages.states, lambda state: states[state].fill_(torch.nan))
     return model
+
+
+def _on_state_free(states, callback):
+    class Free(list):
+        def append(self, state):
+            super().append(state)
+            callback(state)
+
+    if states:
+        states._free = Free(states._free)
+
+
+def assert_only_snapshots_hold_states(pages):
+    if states := pages.states:
+        assert sorted(states._free + list(states._snapshots.values())) == list(range(1, len(states._holders)))
+        assert all(pages.cache.find(page_hash) for page_hash in states._snapshots)
+
+
+class ScriptedDrafter:
+    """Drafts from `answer_of(prompt)`, but gets the token at every `period`th position wrong."""
+
+    def __init__(self, answer_of, period, prompt):
+        self._length = len(prompt)
+        script = [*prompt, *answer_of(prompt)]
+        self._script = [token ^ (at % period == 0) for at, token in enumerate(script)]
+
+    def __len__(self):
+        return self._length
+
+    def extend(self, generated):
+        self._length += len(generated)
+
+    def propose(self, max_tokens, min_chance):
+        return self._script[self._length :][:max_tokens]
+
+
+def scripted_drafting(answer_of, period=7, lane=None):
+    return Drafting(4, 0, lane, functools.partial(ScriptedDrafter, answer_of, period))
 
 
 def _on_free(allocator, callback):
@@ -53,14 +98,14 @@ class Driver:
         return cls(model.scheduler, model.runner)
 
     @classmethod
-    def fake(cls, pool_tokens=16384, page_size=16, mode="page", rows=64):
-        table = RequestTable(rows, pool_tokens, page_size)
-        pages = Pages(Allocator(pool_tokens // page_size, page_size), table, mode)
-        return cls(Scheduler(pages), CheckingRunner(pages))
+    def fake(cls, pool_tokens=16384, page_size=16, mode="page", rows=64, num_states=0, drafting=None):
+        table, states = RequestTable(rows, pool_tokens, page_size), States(num_states) if num_states else None
+        pages = Pages(Allocator(pool_tokens // page_size, page_size), table, mode, states)
+        return cls(Scheduler(pages, drafting or Drafting(0, 0)), CheckingRunner(pages, num_states))
 
     def submit(self, job_id, prompt, *, chunk=0, kind="generate", held=0, **rules):
         rules = Rules(**{"max_tokens": 8, "temperature": 0} | rules)
-        self.scheduler.submit(Job(job_id, tuple(prompt), rules, kind, held), ChunkPolicy(chunk, chunk))
+        self.scheduler.submit(Job(job_id, tuple(prompt), rules, kind, held, held), ChunkPolicy(chunk, chunk))
 
     def step(self):
         """Return whether there was a forward."""
@@ -77,6 +122,7 @@ class Driver:
             pass
         load = self.scheduler.load()
         assert (load.running, load.waiting, load.pages.held, load.request_ids) == (0, 0, 0, ())
+        assert_only_snapshots_hold_states(self.scheduler.pages)
 
     def run(self, prompt, **options):
         job_id = f"run-{len(self.events)}"
@@ -117,24 +163,41 @@ def fake_answer(prompt, length, choice=0):
 
 
 class CheckingRunner:
-    """Stands in for a model. It fails if a row reads a slot that doesn't hold its own prefix."""
+    """Stands in for a model. It fails if a row reads a slot or a state that doesn't hold its own prefix."""
 
-    def __init__(self, pages):
+    def __init__(self, pages, num_states):
         self.pool = np.full((pages.allocator.num_pages + 1) * pages.page_size, -1, np.int64)
-        self._table = pages.table
+        self.states = np.full(num_states + 1, -1, np.int64)
+        self._pages = pages
         _on_free(pages.allocator, lambda slots: self.pool.put(slots, -1))
+        _on_state_free(pages.states, lambda state: self.states.put(state, -1))
 
     def run(self, plan):
         for source, target in plan.copies:
             self.pool[target] = self.pool[source]
-        table, results = self._table.flush(), []
-        for span in plan.spans:
-            sequence = span.sequence
-            slots = table[sequence.holding.index.row, : span.end]
-            expected = fingerprints(sequence.token_ids[: span.end])
-            assert (self.pool[slots[: span.start]] == expected[: span.start]).all()
-            assert (self.pool[slots[span.start :]] == -1).all(), "a row would overwrite a live slot"
-            self.pool[slots[span.start :]] = expected[span.start :]
-            token_id = int(expected[-1] + sequence.choice) % 3 if span.decodes else None
-            results.append(SpanResult(token_id, scores=tuple(span.scored_positions)))
-        return results
+        return [self._run(span, self._pages.table.flush()) for span in plan.spans]
+
+    def _run(self, span, table):
+        sequence, holding = span.sequence, span.sequence.holding
+        slots = table[holding.index.row, : span.end]
+        expected = fingerprints(sequence.token_ids[: span.end] + span.drafts)
+        stored = min(max(span.start, self._pages.num_shared_tokens(holding)), span.end)
+        assert holding.index.num_slots >= span.end
+        assert (self.pool[slots[:stored]] == expected[:stored]).all()
+        self.pool[slots[stored:]] = expected[stored:]
+        if self._pages.states:
+            assert span.start == 0 or self.states[holding.state] == expected[span.start - 1]
+            for length, state in span.states.items():
+                assert span.start < length <= span.end
+                assert self.states[state] == -1, "a forward would overwrite a live state"
+                self.states[state] = expected[length - 1]
+        else:
+            assert stored == span.start
+
+        result = SpanResult(scores=tuple(span.scored_positions))
+        for value, draft in zip(expected[span.drafts_start - 1 :], [*span.drafts, None], strict=True):
+            if span.decodes:
+                result.tokens.append((int(value + sequence.choice) % 3, None))
+                if result.tokens[-1][0] != draft:
+                    break
+        return result

@@ -67,7 +67,9 @@ class ReferenceOps:
         self.add(streams, (gain * (scale * logits).sigmoid()[:, :, None] * update[:, None]).flatten(1))
 
     def match_gate(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
-        match = self._split(keys * queries, value.shape[1]).sum(2, keepdim=True) / value.shape[1] ** 0.5
+        match: Tensor = (
+            self._split(keys * queries, value.shape[1]).sum(2, keepdim=True) / value.shape[1] ** 0.5
+        )
         root = match.sign() * match.abs().clamp(min=1e-6).sqrt()
         return (root.sigmoid() * value[self._rows, None]).flatten(1)
 

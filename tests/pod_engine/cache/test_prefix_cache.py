@@ -18,7 +18,7 @@ def test_the_least_recently_used_leaf_goes_first():
     cache = PrefixCache()
     for path in ("ab", "ac", "d", "ab"):
         cache.unlock(hold(cache, path))
-    assert cache.evict(4) == [b"ac", b"d", b"ab", b"a"]
+    assert [node.hash for node in cache.evict(4)] == [b"ac", b"d", b"ab", b"a"]
 
 
 @given(st.lists(st.one_of(st.text("ab", min_size=1, max_size=4), st.integers(-3, 3)), max_size=50))
@@ -31,9 +31,9 @@ def test_eviction_spares_locked_pages_leaves_no_orphan_and_is_announced(moves):
         elif move < 0 and held:
             cache.unlock(held.pop(move % len(held)))
         elif move > 0:
-            stored -= set(cache.evict(min(move, cache.num_evictable_pages)))
+            stored -= {node.hash for node in cache.evict(min(move, cache.num_evictable_pages))}
         else:
-            added, evicted = cache.take_changes()
+            added, evicted = cache.changes.take()
             announced = announced - set(evicted) | set(added)
             assert announced == stored
         locked = {node.hash[:depth] for node in held for depth in range(1, node.depth + 1)}

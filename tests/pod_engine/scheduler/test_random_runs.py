@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from kvrelay_core.request import ChunkPolicy, PromptReport
 from pod_engine.scheduler.plan import Computed, Reserved
-from support.engine import Driver, fake_answer, fingerprints
+from support.engine import Driver, fake_answer, fingerprints, scripted_drafting
 
 POOL_TOKENS = 48
 # Few stems and few token values, so that prompts share prefixes and answers collide.
@@ -19,9 +19,15 @@ PROMPTS = st.builds(
 
 
 class RandomRun(RuleBasedStateMachine):
-    @initialize(size=st.sampled_from([1, 3, 4, 16]), mode=st.sampled_from(["token", "page", "device"]))
-    def start(self, size, mode):
-        self.driver = Driver.fake(POOL_TOKENS, size, mode, rows=5)
+    @initialize(
+        size=st.sampled_from([1, 3, 4, 16]),
+        mode=st.sampled_from(["token", "page", "device"]),
+        num_states=st.sampled_from([0, 0, 10, 14, 99]),
+        drafts=st.booleans(),
+    )
+    def start(self, size, mode, num_states, drafts):
+        drafting = scripted_drafting(lambda prompt: fake_answer(prompt, 20)) if drafts else None
+        self.driver = Driver.fake(POOL_TOKENS, size, mode, 5, num_states, drafting)
         self.scheduler, self.size = self.driver.scheduler, size
         self.jobs, self.cancelled, self.received = {}, set(), set()
 
@@ -68,7 +74,10 @@ class RandomRun(RuleBasedStateMachine):
                 self.driver.runner.pool[slots] = fingerprints(self.jobs[job_id][0])[reserved.start : end]
                 if self.jobs[job_id][1]["prompt_logprobs"] is not None:
                     self.jobs[job_id][1]["scored_elsewhere"] = end
-                self.scheduler.end_transfer(job_id, end)
+                if reserved.state and not missing:
+                    assert self.driver.runner.states[reserved.state] == -1
+                    self.driver.runner.states[reserved.state] = fingerprints(self.jobs[job_id][0])[-2]
+                self.scheduler.end_transfer(job_id, end, whole=not missing)
                 self.received.add(job_id)
 
     @invariant()
@@ -97,6 +106,9 @@ class RandomRun(RuleBasedStateMachine):
                     self.driver.runner.pool[event.slots] == fingerprints(prompt)[event.start : position]
                 ).all()
 
+                assert not event.state or self.driver.runner.states[event.state] == fingerprints(prompt)[-2]
+                assert bool(event.state) == (event.last and bool(self.scheduler.pages.states))
+
     def teardown(self):
         if not hasattr(self, "driver"):
             return
@@ -105,9 +117,8 @@ class RandomRun(RuleBasedStateMachine):
                 pass
             self.end_transfers(0)
             self.exported_slots_stay_as_announced()
-            for job_id, (prompt, job) in self.jobs.items():
-                sent = sum(len(event.slots) for event in self.driver.of_type(job_id, Computed))
-                if job["kind"] == "export" and job["held"] + sent == len(prompt) - 1:
+            for job_id in self.jobs:
+                if any(event.last for event in self.driver.of_type(job_id, Computed)):
                     self.cancel(job_id)
         self.driver.finish()
         for job_id in self.jobs.keys() - self.cancelled:
@@ -122,4 +133,4 @@ class RandomRun(RuleBasedStateMachine):
 
 
 TestRandomRuns = RandomRun.TestCase
-TestRandomRuns.settings = settings(max_examples=300, stateful_step_count=40)
+TestRandomRuns.settings = settings(max_examples=500, stateful_step_count=40)

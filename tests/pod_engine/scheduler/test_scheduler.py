@@ -146,7 +146,7 @@ def test_a_live_stream_recalls_a_younger_transfer_instead_of_pausing():
     while driver.step():
         pass
     assert (len(driver.tokens("live")), driver.of_type("long", Recalled)) == (16, [Recalled()])
-    driver.scheduler.end_transfer("long", 0)
+    driver.scheduler.end_transfer("long", 0, whole=False)
     for count in range(17, 101):
         driver.step()
         assert len(driver.tokens("live")) == count
@@ -163,7 +163,7 @@ def test_two_transfers_that_fill_the_pool_and_each_need_one_more_page_both_finis
     for job, prompt in prompts.items():
         (reserved,) = driver.of_type(job, Reserved)
         driver.runner.pool[reserved.slots] = fingerprints(prompt)[:31]
-        driver.scheduler.end_transfer(job, 31)
+        driver.scheduler.end_transfer(job, 31, whole=True)
     driver.finish()
     assert all(driver.token_ids(job) == fake_answer(prompt, 8) for job, prompt in prompts.items())
 

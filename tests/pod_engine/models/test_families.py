@@ -8,8 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvrelay_kernels.native import _core
 from pod_engine import sampler
-from support.checkpoints import ENGLISH, copy_with, make_tiny, random_prompt
+from support.checkpoints import ENGLISH, EOS, copy_with, make_tiny, random_prompt, with_tensors
 from support.engine import Driver
+from support.oracle import assert_matches_transformers
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -35,34 +36,53 @@ VARIANTS = {
     "qwen2": ("qwen2", {}),
     "qwen2-yarn": ("qwen2", scaled(YARN | {"mscale": 1.0, "mscale_all_dim": 0.5})),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3_moe-some-dense": (
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "qwen3_5": ("qwen3_5_text", {"attention_bias": True, "tie_word_embeddings": True}),
+    "qwen3_5-multimodal": ("qwen3_5_text", {"multimodal": True, "linear_value_head_dim": 80}),
+    "qwen4_exp": ("qwen4_exp_text", {}),
+    "qwen4_exp-multimodal-sharded": ("qwen4_exp_text", {"multimodal": True, "shard_size": "100KB"}),
+    "qwen4_exp-bfloat16": ("qwen4_exp_text", {"dtype": "bfloat16", "output_gate_type": None, "hc_count": 3}),
+    "qwen4_exp-two-tables": (
+        "qwen4_exp_text",
+        {
+            "dtype": "float16",
+            "ple_layer_ids": [1, 3],
+            "ngram_size": 4,
+            "heads_per_ngram": 2,
+            "ple_embed_dim": 60,
+        },
+    ),
+    "qwen4_exp-no-table": ("qwen4_exp_text", {"ple_layer_ids": [], "norm_topk_prob": False}),
 }
-
-
-def assert_matches_transformers(folder, prompt, num_tokens, **settings):
-    driver = Driver.real(folder, dtype="float32", **settings)
-    job = driver.run(prompt, max_tokens=num_tokens, chunk=50, logprobs=3, prompt_logprobs=3)
-
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    oracle.generation_config.eos_token_id = None
-    expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=num_tokens, do_sample=False)
-    assert driver.token_ids(job) == expected[0, len(prompt) :].tolist()
-
-    with torch.no_grad():
-        logprobs = oracle(expected).logits[0, :-1].log_softmax(-1)
-    entries = driver.scores(job) + [token.logprobs for token in driver.tokens(job)]
-    assert [entry.token_id for entry in entries] == expected[0, 1:].tolist()
-    ours = torch.tensor([(entry.logprob, *entry.top_logprobs) for entry in entries])
-    theirs = torch.cat([logprobs.gather(1, expected[0, 1:, None]), logprobs.topk(3).values], dim=1)
-    torch.testing.assert_close(ours, theirs, atol=5e-4, rtol=0)
+# EOS cuts n-grams short.
+PROMPT = (*random_prompt(49), EOS, 7, EOS, EOS, *random_prompt(97, seed=1))
 
 
 @pytest.mark.parametrize("kernels", ["native", "reference"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float32_greedy_equals_transformers_on_each_family(tmp_path, variant, kernels):
     family, options = VARIANTS[variant]
-    assert_matches_transformers(
-        make_tiny(tmp_path, family, **options), random_prompt(150), 40, kernels=kernels
-    )
+    assert_matches_transformers(make_tiny(tmp_path, family, **options), PROMPT, 40, kernels=kernels)
+
+
+@pytest.mark.parametrize("layer_name", ["full_attention", "qwen_sparse_attention"])
+def test_fused_experts_other_layer_names_and_an_mtp_head_load_alike(hybrid, tmp_path, layer_name):
+    def fuse(tensors):
+        for prefix in (f"model.layers.{layer}.mlp.experts" for layer in range(4)):
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{prefix}.{expert}.{name}_proj.weight") for expert in range(8)])
+                for name in ("gate", "up", "down")
+            )
+            tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], dim=1), f"{prefix}.down_proj": down}
+        tensors["mtp.fc.weight"] = torch.ones(1)
+
+    fused = with_tensors(hybrid, tmp_path / "fused", fuse)
+    renamed = copy_with(fused, tmp_path / "renamed", layer_types=["linear_attention"] * 3 + [layer_name])
+    assert_matches_transformers(renamed, PROMPT, 10, oracle_folder=hybrid)
 
 
 def test_rope_settings_are_read_from_the_keys_of_transformers_4(tmp_path):

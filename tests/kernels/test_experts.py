@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from kvrelay_kernels.native.backend import NativeBackend
+from kvrelay_kernels.reference.backend import ReferenceBackend
+from kvrelay_kernels.weights import Experts
+
+
+def run(backend, dtype, top_k, normalize, rows=slice(None), count=19):
+    torch.manual_seed(0)
+    x, logits = (
+        torch.randn(500, 70)[rows].clone(),
+        (2 * torch.randn(500, count)).round()[rows].clone(),
+    )  # with ties
+    logits[:, 3] += 4  # one expert gets several blocks of rows
+    gate_up, down = (torch.randn(count, 2 * 37, 70) / 8).to(dtype), (torch.randn(count, 70, 37) / 6).to(dtype)
+    experts = Experts(backend.matrix(gate_up, gated=True), backend.matrix(down), top_k, normalize)
+    return backend.compile(lambda ops: ops.experts(x, logits, experts), len(x))(len(x)).clone()
+
+
+@pytest.mark.parametrize(("top_k", "normalize"), [(1, False), (4, True), (19, False)])
+def test_experts_match_the_reference(isa, dtype, top_k, normalize):
+    native, reference = (run(b, dtype, top_k, normalize) for b in (NativeBackend(2, isa), ReferenceBackend()))
+    tolerance = 2e-5 if dtype is torch.float32 else 3e-2
+    torch.testing.assert_close(native, reference, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(("threads", "rows"), [(1, 1), (2, 5), (3, 77)])
+def test_a_rows_bits_depend_on_neither_batch_nor_threads(isa, dtype, threads, rows):
+    whole = run(NativeBackend(1, isa), dtype, 4, True)
+    assert torch.equal(run(NativeBackend(threads, isa), dtype, 4, True, slice(-rows, None)), whole[-rows:])
