@@ -1,61 +1,28 @@
-"""Runs the engine beside llama.cpp, in bfloat16 and in alternating rounds, and prints the ratios."""
+"""Runs the benchmarks that are named, or all of them."""
 
 import argparse
-import statistics
 from pathlib import Path
 
-from benchmarks import engine, metadata
-from benchmarks.llama_cpp import LlamaCpp
-from kvrelay_core.checkpoint import open_checkpoint
-from kvrelay_core.settings import PodSettings
-from pod_engine.loader import load_model
+from benchmarks import drafts, lane, peer
 
-PROMPT, ANSWER = 2048, 128
+BENCHMARKS = {"peer": peer.run, "drafts": drafts.run, "lane": lane.run}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="|".join(BENCHMARKS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--llama-cpp", type=Path, default=Path("build/llama.cpp"), help="built here if absent"
     )
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--scratch", type=Path, default=Path("build"), help="on a disk with 4 GiB to spare")
     args = parser.parse_args()
-
-    checkpoint = open_checkpoint(args.model, weights=True)
-    peer = LlamaCpp(args.llama_cpp, args.model, checkpoint.folder)
-    model = load_model(checkpoint, PodSettings(dtype="bfloat16", threads=args.threads))
-    print(f"{args.model}: {model.description}; medians of {args.rounds} rounds")
-    engine.seconds(model, prompt=PROMPT, answer=2)  # llama-bench warms up too
-
-    decode, prefill = [], []
-    for _ in range(args.rounds):
-        ours = ANSWER / engine.seconds(model, prompt=1, answer=ANSWER)
-        decode.append((ours, peer.tokens_per_second(args.threads, answer=ANSWER)))
-        ours = PROMPT / engine.seconds(model, prompt=PROMPT, answer=1)
-        prefill.append((ours, peer.tokens_per_second(args.threads, prompt=PROMPT)))
-    _report(f"Decode, {ANSWER} tokens", decode, target=1)
-    _report(f"Prefill, {PROMPT} tokens", prefill, target=2)
-    weight_bytes = sum(file.stat().st_size for file in checkpoint.weight_files())
-    bandwidth = statistics.median(ours for ours, _ in decode) * weight_bytes
-    print(f"Decode reads {bandwidth / 1e9:.1f} GB/s of weights")
-
-    timings = metadata.measure(model)
-    print(
-        f"Metadata, {metadata.ROWS} decode rows: {timings.ours * 1e6:.0f} us, "
-        f"{timings.ours / timings.step:.2%} of a {timings.step * 1e3:.1f} ms step (target under 1%), "
-        f"{timings.per_row / timings.ours:.1f}x as fast as a tensor per row (target 5x)"
-    )
-
-
-def _report(name: str, rounds: list[tuple[float, float]], target: float) -> None:
-    ours, theirs = (statistics.median(column) for column in zip(*rounds, strict=True))
-    ratios = [a / b for a, b in rounds]
-    print(
-        f"{name}: kvrelay {ours:.1f} tokens/s, llama.cpp {theirs:.1f}, "
-        f"{statistics.median(ratios):.2f}x (from {min(ratios):.2f} to {max(ratios):.2f}; target {target}x)"
-    )
+    if unknown := set(args.names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {min(unknown)!r}")
+    for name in args.names or BENCHMARKS:
+        BENCHMARKS[name](args)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import time
 
 from kvrelay_core.request import ChunkPolicy, Rules
 from pod_engine.loader import LoadedModel
+from pod_engine.scheduler.plan import Event
 from pod_engine.scheduler.sequence import Job
 from router_service.chunk_policy import IDLE_CHUNK
 
@@ -19,17 +20,18 @@ def submit(model: LoadedModel, job_id: str, prompt: int, answer: int) -> None:
     model.scheduler.submit(job, ChunkPolicy(IDLE_CHUNK, IDLE_CHUNK))
 
 
-def step(model: LoadedModel) -> bool:
+def step(model: LoadedModel) -> list[Event] | None:
+    """None if there was nothing to do."""
     plan = model.scheduler.plan()
-    if plan.spans:
-        model.scheduler.advance(plan, model.runner.run(plan))
-    model.scheduler.take_events()
-    return bool(plan.spans)
+    if not plan.spans:
+        return None
+    model.scheduler.advance(plan, model.runner.run(plan))
+    return [event for _, event in model.scheduler.take_events()]
 
 
 def seconds(model: LoadedModel, *, prompt: int, answer: int) -> float:
     started = time.perf_counter()
     submit(model, "timed", prompt, answer)
-    while step(model):
+    while step(model) is not None:
         pass
     return time.perf_counter() - started

@@ -22,8 +22,8 @@ TableSpec spec_of(nb::handle table) {
                  ints("head_sizes"),
                  ints("head_offsets")};
   for (nb::handle shard : table.attr("shards")) {
-    spec.shards.push_back({nb::str(shard.attr("path")).c_str(), field<uint64_t>(shard, "offset"),
-                           field<int64_t>(shard, "rows")});
+    const auto path = nb::cast<nb::bytes>(nb::module_::import_("os").attr("fsencode")(shard.attr("path")));
+    spec.shards.push_back({path.c_str(), field<uint64_t>(shard, "offset"), field<int64_t>(shard, "rows")});
   }
   return spec;
 }

@@ -27,6 +27,7 @@ class Layer:
         self.all_slots = np.arange(self.pages.numel() * page_size, dtype=np.int32)
         self.indexer, index_width = None, 0
         if sparse:
+            torch.manual_seed(2)
             rope = Rope(
                 self.rope.rotation[:, :, :4].contiguous(), torch.rand(22) + 0.5, torch.rand(22) + 0.5, 1e-3
             )

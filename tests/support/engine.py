@@ -59,7 +59,7 @@ class ScriptedDrafter:
     def __init__(self, answer_of, period, prompt):
         self._length = len(prompt)
         script = [*prompt, *answer_of(prompt)]
-        self._script = [token ^ (at % period == 0) for at, token in enumerate(script)]
+        self._script = [abs(token - (at % period == 0)) for at, token in enumerate(script)]
 
     def __len__(self):
         return self._length
