@@ -90,7 +90,7 @@ class Lane {
 
   struct Source {
     Source(TableSpec spec, size_t cache_bytes)
-        : table(std::move(spec)), cache(cache_bytes, table.row_bytes()) {}
+        : table(std::move(spec)), cache(cache_bytes, table.row_bytes(), table.num_rows()) {}
     Table table;
     RowCache cache;
     size_t result_offset = 0;

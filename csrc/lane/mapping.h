@@ -35,6 +35,18 @@ Mapped<T> lazy_zeros(size_t count) {
   return {static_cast<T*>(data), Unmap{bytes}};
 }
 
+// For a buffer that is used at random, where each first touch would be a page fault in the middle of a
+// request.
+template <class T>
+Mapped<T> resident_zeros(size_t count) {
+  Mapped<T> zeros = lazy_zeros<T>(count);
+#ifdef MADV_HUGEPAGE
+  madvise(zeros.get(), count * sizeof(T), MADV_HUGEPAGE);
+#endif
+  std::fill_n(zeros.get(), count, T{});
+  return zeros;
+}
+
 inline const size_t kPageBytes = sysconf(_SC_PAGESIZE);
 
 // A file that is read a few bytes at a time, at random.

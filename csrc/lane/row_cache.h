@@ -14,11 +14,12 @@ class RowCache {
  public:
   static constexpr uint64_t kPrompt = 1;  // an empty way has 0
 
-  RowCache(size_t budget_bytes, size_t row_bytes)
+  RowCache(size_t budget_bytes, size_t row_bytes, size_t table_rows)
       : row_bytes_(row_bytes),
-        num_sets_(std::min<size_t>(budget_bytes / (sizeof(Set) + kWays * row_bytes), UINT32_MAX)),
-        sets_(lazy_zeros<Set>(num_sets_)),
-        rows_(lazy_zeros<std::byte>(num_sets_ * kWays * row_bytes)) {}
+        num_sets_(std::min<size_t>(
+            {budget_bytes / (sizeof(Set) + kWays * row_bytes), table_rows / 2 + 1, UINT32_MAX})),
+        sets_(resident_zeros<Set>(num_sets_)),
+        rows_(resident_zeros<std::byte>(num_sets_ * kWays * row_bytes)) {}
 
   void prefetch(int64_t row) const { __builtin_prefetch(&sets_[set_of(row)]); }
 

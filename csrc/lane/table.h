@@ -34,11 +34,11 @@ class Table {
     require(ngram_size() >= 2 && num_heads() > 0 && num_heads() % (ngram_size() - 1) == 0 &&
                 spec_.head_offsets.size() == spec_.head_sizes.size(),
             "each n-gram length needs equally many heads, each with a size and an offset");
-    const int64_t num_rows = map_shards();
+    map_shards();
     for (int head = 0; head < num_heads(); ++head) {
       const int64_t size = spec_.head_sizes[head], offset = spec_.head_offsets[head];
-      require(size > 0 && offset >= 0 && size <= num_rows - offset,
-              "the shards have " + std::to_string(num_rows) + " rows, which don't cover head " +
+      require(size > 0 && offset >= 0 && size <= num_rows_ - offset,
+              "the shards have " + std::to_string(num_rows_) + " rows, which don't cover head " +
                   std::to_string(head) + ": " + std::to_string(size) + " rows from " +
                   std::to_string(offset));
     }
@@ -47,6 +47,7 @@ class Table {
   RowFormat format() const { return spec_.format; }
   int row_values() const { return spec_.row_values; }
   size_t row_bytes() const { return row_bytes_; }
+  int64_t num_rows() const { return num_rows_; }
   int num_heads() const { return spec_.head_sizes.size(); }
   int ngram_size() const { return spec_.multipliers.size(); }
 
@@ -90,8 +91,7 @@ class Table {
     if (!condition) throw std::invalid_argument(message);
   }
 
-  int64_t map_shards() {
-    int64_t num_rows = 0;
+  void map_shards() {
     for (const Shard& shard : spec_.shards) {
       const int64_t full = spec_.shards[0].rows;
       require(shard.rows > 0 && (shard.rows == full || (&shard == &spec_.shards.back() && shard.rows < full)),
@@ -102,9 +102,8 @@ class Table {
           shard.offset <= file.size() && uint64_t(shard.rows) <= (file.size() - shard.offset) / row_bytes_,
           shard.path + " is truncated");
       shard_files_.push_back(&file);
-      num_rows += shard.rows;
+      num_rows_ += shard.rows;
     }
-    return num_rows;
   }
 
   std::pair<MappedFile*, size_t> locate(int64_t row) const {
@@ -116,6 +115,7 @@ class Table {
   const size_t row_bytes_;
   std::map<std::string, MappedFile> files_;
   std::vector<MappedFile*> shard_files_;
+  int64_t num_rows_ = 0;
   int num_mapped_reads_ = 0;
 };
 
