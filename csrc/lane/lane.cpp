@@ -11,11 +11,9 @@ constexpr auto kModelSpin = std::chrono::microseconds(20);
 
 // The pages that this thread has had read from a disk.
 uint64_t pages_from_disk() {
-#ifdef RUSAGE_THREAD
-  rusage usage;
-  if (getrusage(RUSAGE_THREAD, &usage) == 0) return usage.ru_inblock * 512 / kPageBytes;
-#endif
-  return 0;
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_inblock * 512 / kPageBytes;
 }
 
 }  // namespace

@@ -40,9 +40,7 @@ Mapped<T> lazy_zeros(size_t count) {
 template <class T>
 Mapped<T> resident_zeros(size_t count) {
   Mapped<T> zeros = lazy_zeros<T>(count);
-#ifdef MADV_HUGEPAGE
   madvise(zeros.get(), count * sizeof(T), MADV_HUGEPAGE);
-#endif
   std::fill_n(zeros.get(), count, T{});
   return zeros;
 }
@@ -62,9 +60,7 @@ class MappedFile {
       if (descriptor_ >= 0) close(descriptor_);
       throw std::invalid_argument("cannot map " + path + ": " + reason);
     }
-#ifdef MADV_POPULATE_READ
-    can_populate_ = advise(0, 1, MADV_POPULATE_READ);  // since Linux 5.14
-#endif
+    can_populate_ = populate(0, 1);
   }
   MappedFile(const MappedFile&) = delete;
   ~MappedFile() { close(descriptor_); }
@@ -72,14 +68,14 @@ class MappedFile {
   size_t size() const { return size_; }
 
   // Returns at once. It doesn't ask mincore() first, which calls every page of someone else's file resident.
-  void start_reading(size_t offset, size_t bytes) const { advise(offset, bytes, MADV_WILLNEED); }
+  void start_reading(size_t offset, size_t bytes) const {
+    posix_fadvise(descriptor_, offset, bytes, POSIX_FADV_WILLNEED);
+  }
 
   // Null if the disk fails or the file has shrunk, where a plain read would kill the process with SIGBUS.
-  const std::byte* read(size_t offset, [[maybe_unused]] size_t bytes) {
+  const std::byte* read(size_t offset, size_t bytes) {
     touched_ = true;
-#ifdef MADV_POPULATE_READ
-    if (can_populate_ && !advise(offset, bytes, MADV_POPULATE_READ)) return nullptr;
-#endif
+    if (can_populate_ && !populate(offset, bytes)) return nullptr;
     return data_.get() + offset;
   }
 
@@ -97,9 +93,10 @@ class MappedFile {
     return static_cast<std::byte*>(data);
   }
 
-  bool advise(size_t offset, size_t bytes, int advice) const {
+  bool populate(size_t offset, size_t bytes) const {
+    constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, since Linux 5.14; older headers lack the name
     const size_t start = offset / kPageBytes * kPageBytes;
-    return madvise(data_.get() + start, offset + bytes - start, advice) == 0;
+    return madvise(data_.get() + start, offset + bytes - start, kPopulateRead) == 0;
   }
 
   const int descriptor_;

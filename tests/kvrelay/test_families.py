@@ -10,8 +10,8 @@ from support.checkpoints import SMOLLM2, make_tiny, random_prompt, with_tensors
 from support.oracle import load_oracle
 from support.tables import IQ4_NL, random_rows, write_gguf
 
-# With only two tokens to choose from, an answer repeats itself, so that drafts are made and often wrong.
-BIAS = {5: 50.0, 6: 50.0}
+# With only three tokens to choose from, an answer repeats itself, so that drafts are made and often wrong.
+BIAS = {5: 50.0, 6: 50.0, 9: 50.0}
 
 
 @pytest.mark.parametrize("family", ["qwen4_exp_text", "qwen3_5_text", "qwen3_moe"])
@@ -58,7 +58,7 @@ def test_greedy_tokens_equal_transformers_with_chunks_hits_and_drafts(processes,
 
 
 def test_smollm2_gives_the_same_answer_with_drafts_on_and_off(processes):
-    text = "The ferry left the harbour a little after six, while the fog still lay on the water. " * 2
+    text = "The ferry left the harbour a little after six, while the fog still lay on the water. " * 4 + "The ferry"
     answers = []
     for draft_tokens in (0, 4):
         server = processes.start("serve", SMOLLM2, "--prefill-pods=0", f"--draft-tokens={draft_tokens}")
