@@ -56,9 +56,8 @@ def run(args: argparse.Namespace) -> None:
             job = Job(name, prompt, served.rules(prompt, sampling, on.max_tokens))
             rounds = [_race(job, off, on) for _ in range(args.rounds)]
             tokens = rounds[0][2]
-            rates = [
-                (len(tokens) - 1) / statistics.median(times[side] for times in rounds) for side in (0, 1)
-            ]
+            seconds = ([slow for slow, _, _ in rounds], [fast for _, fast, _ in rounds])
+            rates = [(len(tokens) - 1) / statistics.median(own) for own in seconds]
             print(
                 f"  {name}: {rates[0]:.0f} tokens/s without, {rates[1]:.0f} with, "
                 f"{statistics.median(slow / fast for slow, fast, _ in rounds):.2f}x (target {target}x); "
@@ -68,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _race(job: Job, *models: LoadedModel) -> tuple[float, float, list[Token]]:
-    """Seconds from the first token to the last. The two take turns, so the machine's noise hits both alike."""
+    """Seconds from the first token to the last. The two take turns, so that noise hits both alike."""
     seconds, tokens = [0.0, 0.0], (list[Token](), list[Token]())
     for model in models:
         model.scheduler.submit(job, ChunkPolicy(0, 0))

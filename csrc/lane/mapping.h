@@ -75,6 +75,8 @@ class MappedFile {
   // Null if the disk fails or the file has shrunk, where a plain read would kill the process with SIGBUS.
   const std::byte* read(size_t offset, size_t bytes) {
     touched_ = true;
+    if (lseek(descriptor_, 0, SEEK_END) < off_t(offset + bytes))
+      return nullptr;  // its last page would read as zeros
     if (can_populate_ && !populate(offset, bytes)) return nullptr;
     return data_.get() + offset;
   }

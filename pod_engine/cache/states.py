@@ -19,6 +19,7 @@ class States:
         self._free = list(range(num_states, NO_STATE, -1))
         self._holders = [0] * (num_states + 1)
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # by the hash of the prefix's last page
+        self._never_hit: set[bytes] = set()
 
     def alloc(self) -> int | None:
         if not self._free:
@@ -41,6 +42,7 @@ class States:
     def find(self, page_hash: bytes) -> int | None:
         if page_hash in self._snapshots:
             self._snapshots.move_to_end(page_hash)
+            self._never_hit.discard(page_hash)
         return self._snapshots.get(page_hash)
 
     def snapshot(self, page_hash: bytes, state: int) -> bool:
@@ -48,10 +50,17 @@ class States:
         if self.find(page_hash):
             return False
         self._snapshots[page_hash] = self.hold(state)
+        self._never_hit.add(page_hash)
         self.changes.note(page_hash, stored=True)
         return True
+
+    def demote(self, page_hash: bytes) -> None:
+        """Make a snapshot the first to go, unless it has been of use."""
+        if page_hash in self._never_hit:
+            self._snapshots.move_to_end(page_hash, last=False)
 
     def forget(self, page_hash: bytes) -> None:
         if state := self._snapshots.pop(page_hash, None):
             self.drop(state)
+            self._never_hit.discard(page_hash)
             self.changes.note(page_hash, stored=False)

@@ -1,11 +1,11 @@
 """Finds a model's n-gram tables on disk, in its own safetensors files or in a GGUF file, and reads none."""
 
+import logging
 import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
 import xxhash
 
 from kvrelay_core.checkpoint import Checkpoint
@@ -21,6 +21,8 @@ _FORMATS = {
 }
 _GGUF_TENSOR = "per_layer_token_embd.weight"
 _SAMPLED_ROWS = 256
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def find_tables(ngrams: NgramConfig, weights: Weights, gguf_path: Path | None) -
             ("ngram_heads_vocab_sizes", "ngram_heads_offsets"), ngrams.num_heads
         )
         multipliers, sizes, offsets = (
-            weights.take(f"{prefix}.{name}", count, dtypes=(torch.int64,)).tolist()
+            weights.take(f"{prefix}.{name}", count, dtypes=("I64",)).tolist()
             for name, count in counts.items()
         )
         table = Table(RowFormat.IQ4_NL, ngrams.width // ngrams.num_heads, [], multipliers, sizes, offsets)
@@ -116,8 +118,8 @@ def _in_gguf(table: Table, path: Path, ngrams: NgramConfig) -> Table:
         reader = gguf.GGUFReader(path)
     except OSError as error:
         raise SetupError(f"cannot read {path} (--ngram-table): {error.strerror}") from None
-    except (ValueError, LookupError, MemoryError) as error:
-        raise SetupError(f"{path} (--ngram-table) is truncated, or is no GGUF file: {error}") from None
+    except (ValueError, LookupError, MemoryError):
+        raise SetupError(f"{path} (--ngram-table) is truncated, or is no GGUF file") from None
     tensor = next((tensor for tensor in reader.tensors if tensor.name == _GGUF_TENSOR), None)
     if tensor is None:
         raise SetupError(f"{path} (--ngram-table) has no tensor {_GGUF_TENSOR}")
@@ -134,6 +136,8 @@ def _in_gguf(table: Table, path: Path, ngrams: NgramConfig) -> Table:
         "heads_per_ngram": ngrams.num_heads // (ngrams.size - 1),
         "layers": ngrams.layers,
     }
+    if reader.get_field("qwen4exp.ple.layer_multipliers") is None:
+        log.warning("%s has no hash constants, so nothing shows that it is this model's table", path)
     for key, ours in expected.items():
         if (field := reader.get_field(f"qwen4exp.ple.{key}")) and field.contents() != ours:
             raise SetupError(f"{path} is another model's table: its {key} is {field.contents()}, not {ours}")

@@ -4,7 +4,6 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
@@ -14,7 +13,7 @@ from torch import Tensor
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "I64": torch.int64}
 
 
 @dataclass(frozen=True)
@@ -32,16 +31,15 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.folder = checkpoint.folder
-        self._untaken: dict[str, tuple[Any, str, Stored]] = {}  # its open file, and its name there
+        self._untaken: dict[str, Stored] = {}
         self._hash = xxhash.xxh3_64()
         for path in checkpoint.weight_files():
-            file = _open(path)
             for stored_name, stored in _locations(path).items():
                 name = stored_name.replace("model.language_model.", "model.", 1)
                 if name in self._untaken:
                     raise SetupError(f"{path} repeats the tensor {name} of another weight file")
                 if not checkpoint.skips(name):
-                    self._untaken[name] = file, stored_name, stored
+                    self._untaken[name] = stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._untaken
@@ -49,23 +47,33 @@ class Weights:
     def names(self, pattern: str) -> list[str]:
         return [name for name in self._untaken if re.fullmatch(pattern, name)]
 
-    def take(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = _FLOATS) -> Tensor:
-        file, stored_name, stored = self._pop(name)
+    def take(self, name: str, *shape: int, dtypes: tuple[str, ...] = ("F32", "BF16", "F16")) -> Tensor:
+        stored = self.locate(name)
         if stored.shape != list(shape) and not (shape == () and stored.shape == [1]):
             raise SetupError(
                 f"the tensor {name} in {self.folder} has the shape {stored.shape}, "
                 f"but config.json calls for {list(shape)}"
             )
-        tensor: Tensor = file.get_tensor(stored_name)
-        if tensor.dtype not in dtypes:
-            expected = " or ".join(map(str, dtypes))
-            raise SetupError(f"the tensor {name} in {self.folder} is {tensor.dtype}, not {expected}")
-        self._hash.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        if stored.dtype not in dtypes:
+            raise SetupError(
+                f"the tensor {name} in {self.folder} is {stored.dtype}, not {' or '.join(dtypes)}"
+            )
+        # Not through the library: it has torch map the whole file as writable, which Linux refuses if an
+        # n-gram table makes the file larger than memory.
+        tensor = torch.empty(shape, dtype=_DTYPES[stored.dtype])
+        data = tensor.view(-1).view(torch.uint8).numpy().data
+        with stored.path.open("rb") as file:
+            file.seek(stored.offset)
+            if file.readinto(data) != len(data):
+                raise SetupError(f"the weight file {stored.path} shrank while it was being read")
+        self._hash.update(data)
         return tensor
 
     def locate(self, name: str) -> Stored:
         """Take a tensor without reading it."""
-        return self._pop(name)[2]
+        if name not in self._untaken:
+            raise SetupError(f"the weights in {self.folder} lack the tensor {name}")
+        return self._untaken.pop(name)
 
     def finish(self) -> str:
         """Return a hash of what was read, which doesn't depend on how the files were sharded."""
@@ -77,23 +85,15 @@ class Weights:
             )
         return self._hash.hexdigest()
 
-    def _pop(self, name: str) -> tuple[Any, str, Stored]:
-        if name not in self._untaken:
-            raise SetupError(f"the weights in {self.folder} lack the tensor {name}")
-        return self._untaken.pop(name)
 
-
-def _open(path: Path) -> Any:
+def _locations(path: Path) -> dict[str, Stored]:
+    """The library checks a file's header against its size, but doesn't give out the offsets."""
     if not path.is_file():
         raise SetupError(f"the weight file {path} is missing (kvrelay reads safetensors only)")
     try:
-        return safe_open(path, framework="pt")
+        safe_open(path, framework="np")
     except (SafetensorError, OSError) as error:
         raise SetupError(f"the weight file {path} is truncated or damaged: {error}") from None
-
-
-def _locations(path: Path) -> dict[str, Stored]:
-    """The library has checked this header, but doesn't give out its offsets."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         return {

@@ -6,6 +6,9 @@ from pod_engine.cache.states import NO_STATE, States
 from pod_engine.scheduler.plan import Span
 from pod_engine.scheduler.sequence import Sequence
 
+# A chat template may end a prompt with a few tokens, such as <think>, that the next turn's history lacks.
+_TEMPLATE_TAIL = 8
+
 
 class Recurrence:
     """A sequence holds the state after its last computed token, and needs one more to write the next into.
@@ -68,10 +71,15 @@ class Recurrence:
             if length % self._page_size or length > sequence.num_computed:
                 continue
             page_hash = sequence.hashes[length // self._page_size - 1]
-            # An answer keeps only its latest snapshot, for the next turn. All of them would flush the rest.
-            if self._states.snapshot(page_hash, state) and length > sequence.prefill_end:
+            if not self._states.snapshot(page_hash, state):
+                continue
+            # A long answer or prompt would flush everyone else's snapshots. Only its latest counts.
+            if length > sequence.prefill_end:
                 self._states.forget(sequence.answer_snapshot)
                 sequence.answer_snapshot = page_hash
+            elif sequence.num_computed - self._page_size < length < sequence.prefill_end - _TEMPLATE_TAIL:
+                self._states.demote(sequence.chunk_snapshot)
+                sequence.chunk_snapshot = page_hash
 
     def end_forward(self, spans: list[Span]) -> None:
         for span in spans:
@@ -79,12 +87,12 @@ class Recurrence:
                 self._states.drop(state)
 
     def _worth_a_snapshot(self, span: Span, running: list[Sequence]) -> set[int]:
-        """A chunk's last page boundary, and where it parts from the cache or from a waiting prompt."""
+        """A chunk's last boundary, and where it parts from the cache, a next turn or a neighbour."""
         if not span.num_prefill:
             return set()
         size, sequence = self._page_size, span.sequence
         first, end = span.start // size, (span.start + span.num_prefill) // size
-        pages = {end, sequence.holding.tip.depth}
+        pages = {end, sequence.holding.tip.depth, (sequence.prefill_end - _TEMPLATE_TAIL) // size}
         for other in running:
             if other.num_prefill_left and other is not sequence:
                 pages.add(

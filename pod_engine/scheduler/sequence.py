@@ -65,7 +65,7 @@ class Sequence:
         self.state = State.WAITING
         self.num_computed = 0
         self.drafter: Drafter | None = None
-        self.answer_snapshot = b""  # the page at which it last left a snapshot of its answer
+        self.chunk_snapshot = self.answer_snapshot = b""  # the pages at which it last left one of each
         self._holding: Holding | None = None
 
         # The prompt is choice 0's work. The other choices start once it is done.

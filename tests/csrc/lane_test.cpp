@@ -19,6 +19,18 @@ using Ints = std::vector<int32_t>;
     std::abort();                                                       \
   }
 
+// The linker sends the lane's calls through these: 'S' starts a read, and 'W' waits for one.
+static std::string disk_calls;
+extern "C" int __real_posix_fadvise(int, off_t, off_t, int), __real_madvise(void*, size_t, int);
+extern "C" int __wrap_posix_fadvise(int file, off_t offset, off_t bytes, int advice) {
+  if (advice == POSIX_FADV_WILLNEED) disk_calls += 'S';
+  return __real_posix_fadvise(file, offset, bytes, advice);
+}
+extern "C" int __wrap_madvise(void* at, size_t bytes, int advice) {
+  if (advice == 22) disk_calls += 'W';  // MADV_POPULATE_READ
+  return __real_madvise(at, bytes, advice);
+}
+
 namespace {
 
 constexpr int kRows = 3000, kShardRows = 1100, kValues = 24, kHeads = 4, kEos = 1, kVocab = 50;
@@ -113,6 +125,16 @@ void serve_one(Lane& lane, int num_ranks) {
   }
 }
 
+void every_read_starts_before_any_is_awaited_also_for_a_user_who_cannot_write_the_file() {
+  Lane lane({write_table()}, settings(1, 0, 0us));
+  const bool is_root = geteuid() == 0;
+  if (is_root) CHECK(seteuid(65534) == 0);
+  disk_calls.clear();
+  serve_one(lane, 1);
+  CHECK(disk_calls == std::string(3 * kHeads, 'S') + std::string(3 * kHeads, 'W'));
+  if (is_root) CHECK(seteuid(0) == 0);
+}
+
 void malformed_requests_fail_and_the_lane_serves_on() {
   Lane lane({write_table()}, settings(1, 1 << 16, 0us));
   for (const Ints& starts :
@@ -171,6 +193,7 @@ int main(int, char** arguments) {
   path = std::filesystem::path(arguments[1]) / "table";
   ranks_read_each_result_while_the_next_request_is_out(0, 0us);
   ranks_read_each_result_while_the_next_request_is_out(40000, 50us);
+  every_read_starts_before_any_is_awaited_also_for_a_user_who_cannot_write_the_file();
   malformed_requests_fail_and_the_lane_serves_on();
   a_rank_that_never_releases_is_named_and_keeps_its_result();
   a_lane_stops_whatever_it_is_waiting_for();

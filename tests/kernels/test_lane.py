@@ -168,10 +168,11 @@ def test_a_bad_row_faults_only_its_own_tokens_and_is_never_published(tmp_path, r
     assert (lane.faults(0), lane.counters()["errors"]) == ({}, 0 if sound else 2)
 
 
-def test_a_file_that_shrinks_under_the_lane_gives_faults_and_no_crash(tmp_path):
-    _, table = simple(tmp_path)
+@pytest.mark.parametrize("size", [0, 8], ids=["empty", "within its last page"])
+def test_a_file_that_shrinks_under_the_lane_gives_faults_and_no_crash(tmp_path, size):
+    _, table = simple(tmp_path, sizes=(13, 17))
     lane = start(table)
-    os.truncate(table.shards[0].path, 0)
+    os.truncate(table.shards[0].path, size)
     ask(lane, whole([5, 6]))
     assert "cannot be read from its file" in lane.faults(0)[1]
 

@@ -20,7 +20,10 @@ NORM = "model.norm.weight"
             lambda tensors: tensors.update({NORM: torch.ones(3)}),
             r"shape \[3\], but config.json calls for \[72\]",
         ),
-        (lambda tensors: tensors.update({NORM: torch.ones(72, dtype=torch.int8)}), "is torch.int8"),
+        (
+            lambda tensors: tensors.update({NORM: torch.ones(72, dtype=torch.int8)}),
+            "is I8, not F32 or BF16 or F16",
+        ),
     ],
 )
 def test_a_missing_unexpected_or_misshapen_tensor_is_named(tiny, tmp_path, change, message):

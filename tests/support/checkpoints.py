@@ -99,7 +99,7 @@ def make_tiny(
         model = AutoModelForImageTextToText.from_config(config)
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
-    # As they start out, norms, biases and convolutions would hide a mix-up, and a delta net would forget at once.
+    # Fresh norms, biases and convolutions would hide a mix-up, and a fresh delta net forgets at once.
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):

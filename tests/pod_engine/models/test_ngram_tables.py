@@ -1,6 +1,7 @@
 """A qwen4_exp's table in each format, as the loader finds it and the lane serves it."""
 
 import json
+import os
 
 import gguf
 import numpy as np
@@ -79,6 +80,29 @@ def test_with_a_gguf_table_the_checkpoints_own_table_files_may_be_absent(hybrid,
         load(tmp_path)
 
 
+def test_a_checkpoint_file_may_be_far_larger_than_memory(hybrid, tmp_path):
+    folder = with_tensors(hybrid, tmp_path, lambda tensors: [tensors.pop(name) for name in SHARDS])
+    with (path := folder / "model.safetensors").open("rb") as file:
+        header, data = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.read()
+    size = 2**40
+    header[SHARDS[0]] = {
+        "dtype": "F32",
+        "shape": [size // 128, 32],
+        "data_offsets": [len(data), len(data) + size],
+    }
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    os.truncate(path, path.stat().st_size + size)
+    zeros = with_tensors(hybrid, tmp_path / "zeros", holding(torch.zeros(2304, 32)))
+    assert_matches_transformers(folder, PROMPT, 5, oracle_folder=zeros, ngram_cache_mib=1)
+    path.unlink()
+
+
+def test_a_gguf_table_with_no_constants_gets_a_warning(hybrid, tmp_path, caplog):
+    load(hybrid, ngram_table=write_gguf(tmp_path / "t.gguf", IQ4_ROWS))
+    assert "has no hash constants" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -90,7 +114,7 @@ def test_with_a_gguf_table_the_checkpoints_own_table_files_may_be_absent(hybrid,
         (lambda tensors: tensors.update({SHARDS[4]: torch.ones(9, 32)}), "shard 4 has 9 rows"),
         (lambda tensors: tensors.update({SHARDS[4]: torch.ones(192, 31)}), "calls for rows of 32"),
         (lambda tensors: tensors.update({SHARDS[4]: tensors[SHARDS[4]].half()}), "shard_4 is F16"),
-        (lambda tensors: tensors.update({f"{PLE}.layer_multipliers": torch.ones(3)}), "not torch.int64"),
+        (lambda tensors: tensors.update({f"{PLE}.layer_multipliers": torch.ones(3)}), "is F32, not I64"),
     ],
 )
 def test_a_table_that_is_not_whole_is_refused(hybrid, tmp_path, change, message):

@@ -30,14 +30,28 @@ def test_a_shared_system_prompt_hits_once_a_second_prompt_has_left_it(driver):
 
 def test_snapshots_do_not_change_the_chunk_cuts(driver):
     assert driver.report(driver.run(SYSTEM, chunk=70)).chunks == (70, 70, 59)
-    assert [hit(driver, SYSTEM[:length] + (1, 1)) for length in (70, 140)] == [64, 128]
+    assert [hit(driver, (*SYSTEM[:length], 1, 1)) for length in (70, 140)] == [64, 128]
 
 
 def test_the_next_turn_of_a_chat_hits_and_an_answer_keeps_one_snapshot(driver):
     answer = driver.token_ids(driver.run(SYSTEM, max_tokens=100))
-    assert len(driver.scheduler.pages.states._snapshots) == 2
+    assert len(driver.scheduler.pages.states._snapshots) == 2 + 1  # the prompt's, and the answer's
     assert hit(driver, [*SYSTEM, *answer, 9, 9]) == 288
     assert hit(driver, [*SYSTEM, 9, 9]) == 192  # a template may drop or rewrite the last answer
+
+
+@pytest.mark.parametrize("length", range(176, 192))
+def test_a_next_turn_hits_when_the_template_rewrites_the_end_of_the_prompt(driver, length):
+    driver.run(SYSTEM[:length])
+    assert hit(driver, SYSTEM[: length - 4] + (1,) * 30) == (length - 4) // 16 * 16
+
+
+def test_a_long_prompt_does_not_flush_the_snapshots_of_other_chats():
+    driver, chats = Driver.fake(rows=4, num_states=12), [random_prompt(30, seed) for seed in range(5)]
+    for chat in chats:
+        driver.run(chat, max_tokens=1)
+    driver.run(random_prompt(5000, seed=9), chunk=128)
+    assert [hit(driver, chat, max_tokens=1) for chat in chats] == [16] * 5
 
 
 def test_eight_requests_that_arrive_together_compute_their_system_prompt_once(driver):
