@@ -45,10 +45,15 @@ class Checkpoint:
         return str(self.config.get("model_type")).removesuffix("_text")
 
     @property
+    def is_hybrid(self) -> bool:
+        """Whether its family mixes attention with delta nets."""
+        return self.architecture in ("qwen3_5", "qwen4_exp")
+
+    @property
     def layer_types(self) -> list[str]:
         """Each layer's kind: "attention" or "delta_net"."""
         count = self.size("num_hidden_layers")
-        if self.architecture not in ("qwen3_5", "qwen4_exp"):
+        if not self.is_hybrid:
             return ["attention"] * count
         period = self.size("full_attention_interval", 4)
         usual = ["linear_attention" if (index + 1) % period else "full_attention" for index in range(count)]

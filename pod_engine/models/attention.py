@@ -25,9 +25,8 @@ def group_size(config: Checkpoint) -> int:
 
 
 def kv_shape(config: Checkpoint, dtype: torch.dtype) -> KVShape:
-    num_layers = max(
-        1, config.layer_types.count("attention")
-    )  # pages name prefixes even where no layer attends
+    # Pages name prefixes even in a model where no layer attends.
+    num_layers = max(1, config.layer_types.count("attention"))
     num_heads = config.size("num_key_value_heads", config.size("num_attention_heads"))
     index_dim = config.size("indexer_head_dim") if config.architecture == "qwen4_exp" else 0
     return KVShape(num_layers, num_heads, head_dim(config), dtype, -(-index_dim // group_size(config)))
@@ -74,7 +73,7 @@ class Attention:
     def load(cls, parts: Parts, prefix: str) -> "Attention":
         config, family = parts.config, parts.config.architecture
         shape, num_heads = kv_shape(config, parts.dtype), config.size("num_attention_heads")
-        dim, gated = shape.head_dim, family in ("qwen3_5", "qwen4_exp")
+        dim, gated = shape.head_dim, config.is_hybrid
         parts.require(not config.flag("use_sliding_window"), "sliding-window attention (use_sliding_window)")
         parts.require(dim % 2 == 0 and dim <= 512, f"head_dim {dim} (odd, or over 512)")
         parts.require(num_heads % shape.num_heads == 0, "num_key_value_heads that doesn't divide the heads")

@@ -75,7 +75,7 @@ class Parts:
 
     def norm(self, name: str, size: int) -> Tensor:
         """The hybrid families store a norm's weight as its difference from 1."""
-        return self.floats(f"{name}.weight", size) + (self.config.architecture in ("qwen3_5", "qwen4_exp"))
+        return self.floats(f"{name}.weight", size) + self.config.is_hybrid
 
     def conv(self, name: str, width: int, taps: int) -> Tensor:
         return self.floats(f"{name}.weight", width, 1, taps)[:, 0].T.contiguous()

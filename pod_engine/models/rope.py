@@ -16,9 +16,7 @@ def rotation_table(checkpoint: Checkpoint, head_dim: int, num_positions: int) ->
     rope = checkpoint.rope
     share = checkpoint.number(rope, "partial_rotary_factor")
     dim = int(head_dim * share)
-    if share != 1 and (
-        checkpoint.architecture not in ("qwen3_5", "qwen4_exp") or dim % 2 or not 0 < dim < head_dim
-    ):
+    if share != 1 and (not checkpoint.is_hybrid or dim % 2 or not 0 < dim < head_dim):
         raise SetupError(f"{checkpoint.config_path}: kvrelay does not support partial_rotary_factor {share}")
     # Frequencies and angles are rounded to float32, as they were when the model was trained.
     frequencies = 1 / checkpoint.number(rope, "rope_theta") ** (torch.arange(0, dim, 2) / dim)
