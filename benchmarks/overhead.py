@@ -27,13 +27,12 @@ def run(args: argparse.Namespace) -> None:
     async def measure(address: str, rows: int) -> list[object]:
         async with AsyncClient(address) as client:
             prompts = [engine.random_prompt(_CONTEXT, model.vocab_size) for _ in range(rows)]
-            turns = [
-                (
-                    _kernel_seconds(model, rows),
-                    *[await _served_seconds(client, prompts, each) for each in (_GREEDY, _TOP_P)],
-                )
-                for _ in range(4 * args.rounds)
-            ]
+            turns = []
+            for turn in range(4 * args.rounds):
+                order = (_TOP_P, _GREEDY) if turn % 2 else (_GREEDY, _TOP_P)
+                bare = _kernel_seconds(model, rows)
+                served = {each.top_p: await _served_seconds(client, prompts, each) for each in order}
+                turns.append((bare, served[_GREEDY.top_p], served[_TOP_P.top_p]))
         outside = statistics.median(1 - bare / greedy for bare, greedy, _ in turns)
         top_p = statistics.median(sampled / greedy - 1 for _, greedy, sampled in turns)
         bare, greedy, _ = (1000 * statistics.median(column) for column in zip(*turns, strict=True))

@@ -2,8 +2,6 @@
 
 #include <stdexcept>
 
-#include "waiting.h"
-
 namespace kvrelay {
 namespace {
 
@@ -64,14 +62,16 @@ void ThreadPool::dispatch(int num_tasks, size_t scratch_bytes, const void* body,
     wake_.notify_all();
   }
   claim_tasks(workers_[0]);
-  while (!spin_until([this] { return unfinished_ == 0; }, kSpinTime)) std::this_thread::yield();
+  // A late worker may have lost its core to another process. Sleeping frees this one for it.
+  while (!finished_.wait_until([this] { return unfinished_ == 0; }, kSpinTime, std::chrono::seconds(1))) {
+  }
 }
 
 void ThreadPool::claim_tasks(Worker& worker) {
   for (int left = unclaimed_; left > 0;) {
     if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
     call_(body_, num_tasks_ - left, worker);
-    --unfinished_;
+    if (--unfinished_ == 0) finished_.ring();
     left = unclaimed_;
   }
 }

@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "waiting.h"
+
 namespace kvrelay {
 
 // What one thread keeps between tasks.
@@ -62,6 +64,7 @@ class ThreadPool {
   std::mutex mutex_;
   std::condition_variable wake_;
   bool stopping_ = false;
+  Bell finished_;
 };
 
 }  // namespace kvrelay

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 from collections.abc import Coroutine
 from typing import Any
@@ -20,6 +21,8 @@ def run_until_signal(server: Coroutine[Any, Any, None]) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
+    # A full collection of all that the imports made would hold up every stream for a tenth of a second.
+    gc.freeze()
     try:
         uvloop.run(run())
     except ExceptionGroup as group:

@@ -12,6 +12,8 @@ from google.protobuf.message import Message
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
+_SCALARS = frozenset({int, float, bool, str, bytes})
+
 
 def to_proto(message_type: type[M], value: object) -> M:
     """A field that is None stays unset."""
@@ -20,31 +22,39 @@ def to_proto(message_type: type[M], value: object) -> M:
 
 def from_proto(value_type: type[T], message: Message) -> T:
     """An unset field becomes None if the dataclass allows it."""
-    return value_type(
-        **{
-            name: None if optional and not message.HasField(name) else read(getattr(message, name))
-            for name, optional, read in _fields(value_type)  # type: ignore[arg-type]
-        }
-    )
+    readers, unset = _fields(value_type, type(message))  # type: ignore[arg-type]
+    values = unset.copy()
+    for field, value in message.ListFields():
+        if read := readers.get(name := field.name):
+            values[name] = read(value)
+    return value_type(**values)
 
 
 def _plain(value: Any) -> Any:
-    if is_dataclass(value):
-        return {name: _plain(item) for name, item in vars(value).items() if item is not None}
-    if isinstance(value, tuple | list) and value and not isinstance(value[0], int | float | bytes):
+    if hasattr(value, "__dataclass_fields__"):
+        return {
+            name: item if type(item) in _SCALARS else _plain(item)
+            for name, item in vars(value).items()
+            if item is not None and (type(item) is not tuple or item)
+        }
+    if isinstance(value, tuple | list) and value and type(value[0]) not in _SCALARS:
         return [_plain(item) for item in value]
     return value
 
 
 @functools.cache
-def _fields(value_type: type) -> list[tuple[str, bool, Callable[[Any], Any]]]:
-    fields = []
+def _fields(
+    value_type: type, message_type: type[Message]
+) -> tuple[dict[str, Callable[[Any], Any]], dict[str, Any]]:
+    """How to read each field, and its value when it is unset. Every token passes here several times."""
+    readers, unset = {}, {}
     for name, hint in typing.get_type_hints(value_type).items():
         optional = isinstance(hint, UnionType)
         if optional:
             (hint,) = (member for member in typing.get_args(hint) if member is not NoneType)
-        fields.append((name, optional, _reader(hint)))
-    return fields
+        readers[name] = _reader(hint)
+        unset[name] = None if optional else readers[name](getattr(message_type(), name))
+    return readers, unset
 
 
 def _reader(hint: Any) -> Callable[[Any], Any]:

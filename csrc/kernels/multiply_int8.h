@@ -36,7 +36,10 @@ void multiply_tile(const Product<q8>& p, int first_strip) {
   for (int s = 0; s < Strips; ++s) strips[s] = p.strips[first_strip + s];
   const size_t row_stride = p.row_stride;
 
-  Vec totals[Rows][kVecs] = {};
+  // The totals stay in memory. In registers they would crowd out the sums.
+  float* const out = p.out + first_strip * kStrip;
+  const size_t out_stride = p.out_stride;
+  for (int r = 0; r < Rows; ++r) std::fill_n(out + r * out_stride, Strips * kStrip, 0.f);
   size_t offset = 0;
   for (const int16_t *rows = p.rows, *end = rows + p.depth; rows < end; offset += kStrip * sizeof(float)) {
     Ints sums[Rows][kVecs] = {};
@@ -63,13 +66,14 @@ void multiply_tile(const Product<q8>& p, int first_strip) {
     for (int i = 0; i < Rows * kVecs; ++i) {
       const int r = i / kVecs, v = i % kVecs;
       const Vec scales = load(strips[v / kStripVecs] + offset + v % kStripVecs * sizeof(Vec));
-      totals[r][v] = madd(__builtin_convertvector(sums[r][v], Vec), scales, totals[r][v]);
+      float* total = out + r * out_stride + v * kLanes;
+      store(total, madd(__builtin_convertvector(sums[r][v], Vec), scales, load(total)));
     }
   }
   for (int r = 0; r < Rows; ++r) {
     const float scale = load<float>(p.rows + r * row_stride + p.depth);
-    float* out = p.out + r * p.out_stride + first_strip * kStrip;
-    for (int v = 0; v < kVecs; ++v) store(out + v * kLanes, totals[r][v] * scale);
+    float* totals = out + r * out_stride;
+    for (int i = 0; i < Strips * kStrip; i += kLanes) store(totals + i, load(totals + i) * scale);
   }
 }
 

@@ -45,20 +45,55 @@ inline int first_at_peak(const float* logits, int count, float peak) {
   return std::find(logits + start, logits + count, peak) - logits;
 }
 
-// The least non-negative float for which `enough` holds; it must hold from there on up. Non-negative floats
-// are ordered as their bits are, so this takes 31 trials whatever the distribution.
-template <class Enough>
-float least_float(const Enough& enough) {
+// Tokens' gaps below the highest logit, and an amount for each. Both are padded to whole steps.
+struct Amounts {
+  const float *gaps, *amounts;
+  int padded;
+
+  float within(float gap) const {
+    return sum_over(padded, [&](int i) { return load(gaps + i) <= gap ? load(amounts + i) : Vec{}; });
+  }
+
+  // Copies those from `low` to `high` into `scratch`, which holds twice `padded`.
+  Amounts between(float low, float high, float* scratch) const {
+    float* kept_amounts = scratch + padded;
+    int size = 0;
+    for (int start = 0; start < padded; start += kLanes) {
+      const Vec some = load(gaps + start);
+      if (!any_lane((some >= low) & (some <= high))) continue;
+      for (int i = start; i < start + kLanes; ++i) {
+        scratch[size] = gaps[i];
+        kept_amounts[size] = amounts[i];
+        size += (gaps[i] >= low) & (gaps[i] <= high);
+      }
+    }
+    std::fill(scratch + size, scratch + round_up(size, kSumStep), kInfinity);
+    return {scratch, kept_amounts, round_up(size, kSumStep)};
+  }
+};
+
+// The least gap within which the amounts add up to `wanted`. Non-negative floats are ordered as their bits
+// are, so bisecting takes 31 trials whatever the distribution. The later ones see only the undecided tokens.
+inline float least_gap(Amounts list, float wanted, float* scratch) {
+  constexpr int kFullTrials = 13;
+  const auto gap_of = [](uint32_t bits) { return std::bit_cast<float>(bits); };
   uint32_t low = 0, high = std::bit_cast<uint32_t>(std::numeric_limits<float>::max());
-  while (low < high) {
+  float below_low = 0, set_aside = 0;
+  for (int trial = 0; low < high; ++trial) {
+    if (trial == kFullTrials) {
+      list = list.between(gap_of(low), gap_of(high), scratch);
+      set_aside = below_low;
+    }
     const uint32_t middle = low + (high - low) / 2;
-    if (enough(std::bit_cast<float>(middle))) {
+    const float sum = set_aside + list.within(gap_of(middle));
+    if (sum >= wanted) {
       high = middle;
     } else {
       low = middle + 1;
+      below_low = sum;
     }
   }
-  return std::bit_cast<float>(low);
+  return gap_of(low);
 }
 
 // The token whose stretch of the running sum of weights holds `uniform` of the total.
@@ -118,7 +153,7 @@ inline int sample_row(const float* logits, int count, const double* settings, fl
   if (temperature == 0) return first_at_peak(logits, count, peak);
 
   int padded = round_up(count, kSumStep);
-  float* weights = gaps + padded;
+  float *weights = gaps + padded, *scratch = gaps + 3 * padded;
   int32_t* tokens = nullptr;  // until there is a list
   const float sharpness = std::min(1 / temperature, 1e30);
   const auto weight_of = [&](Vec gap) { return exp_negative(-gap * sharpness); };
@@ -136,19 +171,15 @@ inline int sample_row(const float* logits, int count, const double* settings, fl
   } else {
     for (int i = 0; i < padded; i += kLanes) store(gaps + i, gap_at(i));
   }
-  for (int i = 0; i < padded; i += kLanes) store(weights + i, weight_of(load(gaps + i)));
 
-  const auto tokens_within = [&](float gap) {
-    return sum_over(padded, [&](int i) { return load(gaps + i) <= gap ? splat(1) : Vec{}; });
-  };
-  const auto mass_within = [&](float gap) {
-    return sum_over(padded, [&](int i) { return load(gaps + i) <= gap ? load(weights + i) : Vec{}; });
-  };
+  const Amounts list{gaps, weights, padded};
   if (top_k) {
-    widest = least_float([&](float gap) { return tokens_within(gap) >= top_k; });
-    total = mass_within(widest);
+    std::fill_n(weights, padded, 1.f);
+    widest = least_gap(list, top_k, scratch);
   }
-  if (top_p < 1) widest = least_float([&](float gap) { return mass_within(gap) >= top_p * total; });
+  for (int i = 0; i < padded; i += kLanes) store(weights + i, weight_of(load(gaps + i)));
+  if (top_k) total = list.within(widest);
+  if (top_p < 1) widest = std::min(widest, least_gap(list, top_p * total, scratch));
   for (int i = 0; i < padded; i += kLanes) {
     const Vec weight = load(weights + i);
     store(weights + i, ((load(gaps + i) <= widest) & (weight >= float(min_p))) ? weight : Vec{});
@@ -159,7 +190,7 @@ inline int sample_row(const float* logits, int count, const double* settings, fl
 
 inline void sample(const SampleArgs& args, int rows, ThreadPool& pool) {
   const int count = args.vocab_size;
-  pool.run(rows, 3 * round_up(count, kSumStep) * sizeof(float), [&](int row, Worker& worker) {
+  pool.run(rows, 5 * round_up(count, kSumStep) * sizeof(float), [&](int row, Worker& worker) {
     args.token_ids[row] = sample_row(args.logits + size_t(row) * count, count, args.settings + row * 5,
                                      reinterpret_cast<float*>(worker.scratch));
   });

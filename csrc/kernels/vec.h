@@ -44,6 +44,18 @@ V load(const void* from) {
 
 inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
+inline bool any_lane(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  int32_t any = 0;
+  for (int lane = 0; lane < kLanes; ++lane) any |= mask[lane];
+  return any;
+#endif
+}
+
 // a * b + c
 inline Vec madd(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
