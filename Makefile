@@ -7,7 +7,7 @@ BIN := .venv/bin
 CXX_SOURCES := $(wildcard csrc/*.* csrc/*/*.* tests/csrc/*.cpp benchmarks/*.cpp)
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint format stubs bench
+.PHONY: install demo test lint format stubs bench gpu-check
 
 install: $(INSTALLED)
 
@@ -22,7 +22,7 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	scripts/test_tools.sh
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -42,3 +42,7 @@ stubs: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, so that it runs offline. Without a .venv it uses PYTHON's own packages.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)

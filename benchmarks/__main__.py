@@ -42,6 +42,7 @@ def main() -> None:
         parser.error(f"--threads must be from 1 to {machine.num_usable_cores()}")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these time the CPU; benchmarks/gpu is for a GPU
     os.sched_setaffinity(0, machine.allowed_cores()[: args.threads])
     args.scratch.mkdir(parents=True, exist_ok=True)
     for name in args.names or BENCHMARKS:

@@ -47,7 +47,8 @@ def int8_and_q8_0(peer: LlamaCpp, checkpoint: Checkpoint, args: argparse.Namespa
 
 def _logprobs(model: LoadedModel, window: list[int]) -> Tensor:
     model.scheduler.submit(Job("window", tuple(window), Rules(max_tokens=1), "export"), ChunkPolicy(0, 0))
-    runner = model.runner
-    hidden = runner.forward(runner.builder.build(model.scheduler.plan().spans))[_WINDOW // 2 :]
+    forward = model.runner.forward
+    forward.prepare(model.scheduler.plan().spans)
+    hidden = forward.launch()[_WINDOW // 2 :]
     model.scheduler.cancel("window")
-    return runner.logits(hidden).double().log_softmax(1)
+    return forward.logits(hidden).double().log_softmax(1)

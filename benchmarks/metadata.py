@@ -31,7 +31,7 @@ class Timings:
 def measure(model: LoadedModel) -> Timings:
     """Each builder runs right after a forward, which has emptied the CPU's caches, as it does in a pod."""
     table, scheduler = model.scheduler.pages.table, model.scheduler
-    builder = BatchBuilder(table)
+    builder = BatchBuilder(table, table.width)
     for row in range(ROWS):
         engine.submit(model, str(row), CONTEXT - row, 4 * _STEPS)
     while scheduler.load().backlog_tokens:

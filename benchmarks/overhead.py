@@ -56,12 +56,13 @@ def _kernel_seconds(model: LoadedModel, rows: int) -> float:
         engine.submit(model, str(row), _CONTEXT + _STEPS // 2, 2 * _STEPS)
     while model.scheduler.load().backlog_tokens:
         engine.step(model)
-    assert model.runner.builder.build(model.scheduler.plan().spans) == rows
+    forward, spans = model.runner.forward, model.scheduler.plan().spans
+    assert len(spans) == rows
+    forward.prepare(spans)
     times = []
     for _ in range(_STEPS + 1):
         times.append(time.perf_counter())
-        model.runner.forward(rows)
-        model.runner.head(rows)
+        forward.logits(forward.launch())
     for row in range(rows):
         model.scheduler.cancel(str(row))
     return _mean_gap(times)

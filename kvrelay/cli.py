@@ -51,6 +51,7 @@ def serve(
     ngram_table: flags.NgramTable = None,
     ngram_cache_mib: flags.NgramCacheMib = None,
     state_cache_mib: flags.StateCacheMib = None,
+    gpu_memory_share: flags.GpuMemoryShare = None,
     prefill_chunk_size: flags.PrefillChunkSize = None,
     batch_size: flags.BatchSize = None,
     itl_target_ms: flags.ItlTargetMs = None,
@@ -95,9 +96,12 @@ def _add_pod_command(role: Role, default_port: int) -> None:
         ngram_table: flags.NgramTable = None,
         ngram_cache_mib: flags.NgramCacheMib = None,
         state_cache_mib: flags.StateCacheMib = None,
+        gpu_memory_share: flags.GpuMemoryShare = None,
         log_format: flags.LogFormat = LogSettings.log_format,
         log_level: flags.LogLevel = LogSettings.log_level,
         supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
+        pod_index: Annotated[int, typer.Option("--pod-index", hidden=True)] = PodSettings.pod_index,
+        pod_count: Annotated[int, typer.Option("--pod-count", hidden=True)] = PodSettings.pod_count,
     ) -> None:
         from kvrelay.run_pod import run_pod, run_supervised_pod
 
@@ -198,7 +202,9 @@ app.command()(bench)
 
 
 def _pod_settings(arguments: dict[str, Any]) -> PodSettings:
-    return PodSettings(**{field.name: arguments[field.name] for field in fields(PodSettings)})
+    return PodSettings(
+        **{field.name: arguments.get(field.name, field.default) for field in fields(PodSettings)}
+    )
 
 
 @contextlib.contextmanager

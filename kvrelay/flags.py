@@ -48,14 +48,20 @@ Temperature = Annotated[float | None, option("--temperature", "0 is greedy. Defa
 PrefillPods = Annotated[int, count("--prefill-pods", "0 has decode pods compute every prompt.", 0, 256)]
 DecodePods = Annotated[int, count("--decode-pods", "How many decode pods to start.", 1, 256)]
 
-Device = Annotated[settings.Device, option("--device", "Where the model runs.", rich_help_panel=_POD)]
+Device = Annotated[
+    settings.Device, option("--device", "auto is cuda if there is a GPU, else cpu.", rich_help_panel=_POD)
+]
 Dtype = Annotated[
     settings.Dtype,
     option("--dtype", "auto is bfloat16 for a bfloat16 checkpoint, else float32.", rich_help_panel=_POD),
 ]
 Kernels = Annotated[
     settings.Kernels,
-    option("--kernels", "auto is native. reference is plain torch, and slow.", rich_help_panel=_POD),
+    option(
+        "--kernels",
+        "auto is triton on a GPU, else native. reference is plain torch, and slow.",
+        rich_help_panel=_POD,
+    ),
 ]
 Isa = Annotated[
     settings.Isa,
@@ -73,7 +79,7 @@ KvCacheTokens = Annotated[
     int | None,
     count(
         "--kv-cache-tokens",
-        "Tokens in each pod's KV pool. Default: 65536, or what memory allows.",
+        "Tokens in each pod's KV pool. Default: what a GPU has room for; on a CPU, up to 65536.",
         1,
         2**30,
         rich_help_panel=_POD,
@@ -114,8 +120,17 @@ StateCacheMib = Annotated[
     int | None,
     count(
         "--state-cache-mib",
-        "A hybrid model's states and snapshots. Default: 4096, or what memory allows.",
+        "A hybrid model's states and snapshots. Default: half of a GPU's room; on a CPU, up to 4096.",
         1,
+        rich_help_panel=_POD,
+    ),
+]
+GpuMemoryShare = Annotated[
+    float | None,
+    option(
+        "--gpu-memory-share",
+        "How much of a GPU's memory to use. The pods of one serve divide it. Default: 0.9.",
+        metavar="0..1",
         rich_help_panel=_POD,
     ),
 ]

@@ -96,8 +96,9 @@ def launch(
     shares = share_cores(len(roles), machine.allowed_cores(), machine.num_usable_cores(), settings.threads)
     pods: list[PodProcess] = []
     try:
-        for role, share in zip(roles, shares, strict=True):
-            pods.append(PodProcess(role, folder, settings, logs, share))
+        for index, (role, share) in enumerate(zip(roles, shares, strict=True)):
+            own = replace(settings, pod_index=index, pod_count=len(roles))
+            pods.append(PodProcess(role, folder, own, logs, share))
         yield pods
     finally:
         for pod in pods:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 Role = Literal["prefill", "decode"]
-Device = Literal["auto", "cpu"]
+Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float32"]
-Kernels = Literal["auto", "native", "reference"]
+Kernels = Literal["auto", "native", "triton", "reference"]
 Isa = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "portable"]
 Quantize = Literal["none", "int8"]
 TokenIndexMode = Literal["token", "page", "device"]
@@ -30,6 +30,10 @@ class PodSettings:
     ngram_table: Path | None = None
     ngram_cache_mib: int | None = None
     state_cache_mib: int | None = None
+    gpu_memory_share: float | None = None
+    # `serve` starts so many pods, which take the machine's GPUs in turn.
+    pod_index: int = 0
+    pod_count: int = 1
 
 
 @dataclass(frozen=True)

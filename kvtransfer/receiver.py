@@ -53,7 +53,8 @@ class Transfer:
         self._num_hits = 0
         self._pool = memory.pool
         self._slots = reserved.slots
-        self._unwritten_state = memory.states[reserved.state].numpy().view("uint8").data
+        self._device = memory.device
+        self._unwritten_state = memory.states[reserved.state].view(torch.uint8)
         self._start = start
         self._outbox = rpc.Outbox[pod_pb2.LeaseMessage]()
         self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy, start)))
@@ -65,12 +66,12 @@ class Transfer:
 
     @property
     def is_whole(self) -> bool:
-        return self.num_received == len(self._slots) and not self._unwritten_state
+        return self.num_received == len(self._slots) and not len(self._unwritten_state)
 
     @property
     def num_cached(self) -> int:
         """The hits in the prefill pod's cache that the decode pod now need not compute."""
-        return 0 if self._unwritten_state else min(self._num_hits, self.end - self._start.num_cached)
+        return 0 if len(self._unwritten_state) else min(self._num_hits, self.end - self._start.num_cached)
 
     def revise(self, policy: ChunkPolicy) -> None:
         self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy)))
@@ -93,7 +94,7 @@ class Transfer:
         finally:
             call.cancel()
             self._outbox.close()
-        lacking = ", and without the whole state" * bool(self._unwritten_state)
+        lacking = ", and without the whole state" * bool(len(self._unwritten_state))
         raise TransferError(f"it ended after {self.num_received} of {len(self._slots)} tokens{lacking}")
 
     def _store_state(self, frame: Frame) -> None:
@@ -105,7 +106,7 @@ class Transfer:
             or frame.logprobs
         ):
             raise TransferError(f"a frame of {size} bytes of state does not fit at position {self.end}")
-        self._unwritten_state[:size] = frame.state
+        self._device.upload(frame.state, self._unwritten_state[:size].copy_)
         self._unwritten_state = self._unwritten_state[size:]
 
     def _store_pages(self, frame: Frame) -> None:
@@ -119,6 +120,7 @@ class Transfer:
             )
         if len(frame.logprobs) != num_scores:
             raise TransferError(f"a frame has {len(frame.logprobs)} scores, not {num_scores}")
-        rows = torch.frombuffer(bytearray(frame.kv), dtype=shape.dtype)
-        self._pool.write(slots, rows.view(num_tokens, -1))
+        self._device.upload(
+            frame.kv, lambda data: self._pool.write(slots, data.view(shape.dtype).view(num_tokens, -1))
+        )
         self.num_received += num_tokens

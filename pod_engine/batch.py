@@ -1,5 +1,7 @@
 """Turns a plan's spans into the staging buffers that the kernels read."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -11,28 +13,29 @@ from pod_engine.scheduler.drafting import MAX_DRAFT_ROWS
 from pod_engine.scheduler.plan import Span
 
 
-def max_rows(table: RequestTable) -> int:
-    """The largest chunk, a decode row for each sequence, and their drafts."""
-    return table.width + table.num_rows + MAX_DRAFT_ROWS
+def max_decode_rows(table: RequestTable) -> int:
+    """One for each sequence, and their drafts. With padding, a forward may have as many sequences."""
+    return table.num_rows + MAX_DRAFT_ROWS
 
 
 class BatchBuilder:
     """Works on all spans at once, in buffers that it allocates one time."""
 
-    def __init__(self, table: RequestTable, lane: Lane | None = None) -> None:
-        self.max_decode_rows = table.num_rows + MAX_DRAFT_ROWS
-        self.max_rows = max_rows(table)
+    def __init__(self, table: RequestTable, max_chunk: int, lane: Lane | None = None) -> None:
+        self.max_chunk = max_chunk
+        self.max_decode_rows = max_sequences = max_decode_rows(table)
+        self.max_rows = max_chunk + self.max_decode_rows
         max_pages = table.width // table.page_size
         lengths = {
             "sizes": 2,
             "token_ids": self.max_rows,
             "positions": self.max_rows,
             "slots": self.max_rows,
-            "query_starts": table.num_rows + 1,
-            "block_table": table.num_rows * max_pages,
-            "state_sources": table.num_rows,
+            "query_starts": max_sequences + 1,
+            "block_table": max_sequences * max_pages,
+            "state_sources": max_sequences,
             "state_targets": self.max_rows,
-            "ngram_context": table.num_rows * (lane.context_length if lane else 0),
+            "ngram_context": max_sequences * (lane.context_length if lane else 0),
         }
         self._buffers = {name: np.zeros(length, np.int32) for name, length in lengths.items()}
         tensors = {name: torch.from_numpy(buffer) for name, buffer in self._buffers.items()}
@@ -41,18 +44,20 @@ class BatchBuilder:
         self._lane = lane
         self._counting = np.arange(self.max_rows, dtype=np.int32)
 
-    def build(self, spans: list[Span], num_padding: int = 0) -> int:
-        """Return the number of rows. Padding rows read the hold page and store nothing."""
+    def build(self, spans: list[Span], padding: Sequence[int] = ()) -> int:
+        """Return the number of rows. `padding` is the lengths of sequences that use only the hold page."""
         table, size, buffers = self._table.flush(), self._table.page_size, self._buffers
         bounds: list[int] = []
         token_ids: list[int] = []
         for span in spans:
             start, end = span.start, span.end
             bounds += (span.sequence.holding.index.row, start, end)
-            token_ids += span.sequence.token_ids[start:end]
+            token_ids += span.sequence.token_ids[start:end] or [0]  # a step ahead, it is still to be drawn
             token_ids += span.drafts
-        bounds += (self._table.hold_row, 0, 1) * num_padding
-        token_ids += (0,) * num_padding
+        for length in padding:
+            bounds += (self._table.hold_row, 0, length)
+        num_padding, num_real_rows = len(padding), len(token_ids)
+        token_ids += (0,) * sum(padding)
         table_rows, starts, ends = np.array(bounds, np.int32).reshape(-1, 3).T
         counts, num_sequences, num_rows = ends - starts, len(table_rows), len(token_ids)
 
@@ -62,7 +67,7 @@ class BatchBuilder:
         np.add(self._counting[:num_rows], (starts - query_starts[:-1]).repeat(counts), out=positions)
         buffers["token_ids"][:num_rows] = token_ids
         buffers["slots"][:num_rows] = table[table_rows.repeat(counts), positions]
-        buffers["slots"][num_rows - num_padding : num_rows] = -1
+        buffers["slots"][num_real_rows:num_rows] = -1
 
         longest = int(ends.max())
         width = -(-longest // size)
@@ -82,9 +87,7 @@ class BatchBuilder:
         sources, targets, slots = (
             self._buffers[name] for name in ("state_sources", "state_targets", "slots")
         )
-        sources[: len(spans) + num_padding] = [span.sequence.holding.state for span in spans] + [
-            NO_STATE
-        ] * num_padding
+        sources[: len(spans) + num_padding] = [span.first_state for span in spans] + [NO_STATE] * num_padding
         targets[: query_starts[-1]] = -1
         rows, states = list[int](), list[int]()
         for span, first in zip(spans, query_starts, strict=False):

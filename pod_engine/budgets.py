@@ -10,21 +10,37 @@ MIB = 1 << 20
 _DEFAULT_POOL_TOKENS = 65536
 _DEFAULT_STATE_BYTES = 4096 * MIB
 _MAX_STATES = 8192
+_GPU_MARGIN_BYTES = 1536 * MIB  # for graphs, transfers and the allocator's waste
+_MAX_GPU_TOKENS = 1 << 22  # each cached page also costs the pod and its routers some host memory
 
 log = logging.getLogger(__name__)
 
 
-def num_pages(settings: PodSettings, slot_bytes: int) -> int:
+def num_host_pages(settings: PodSettings, slot_bytes: int) -> int:
+    """Before the weights load."""
     fitting = machine.available_memory_bytes() // slot_bytes
-    num_tokens = settings.kv_cache_tokens
-    if num_tokens is None:
-        num_tokens = min(_DEFAULT_POOL_TOKENS, fitting // 3)  # leave room for weights and a second pod
-        if num_tokens < _DEFAULT_POOL_TOKENS:
-            log.warning("Memory limits the KV pool to %d tokens; --kv-cache-tokens sets it", num_tokens)
-    elif num_tokens > fitting:
+    usual = min(_DEFAULT_POOL_TOKENS, fitting // 3)  # leave room for weights and a second pod
+    if settings.kv_cache_tokens is None and usual < _DEFAULT_POOL_TOKENS:
+        log.warning("Memory limits the KV pool to %d tokens; --kv-cache-tokens sets it", usual)
+    return _num_pages(settings, slot_bytes, usual, fitting, "the available memory")
+
+
+def num_gpu_pages(settings: PodSettings, slot_bytes: int, spare_bytes: int) -> int:
+    """After the largest forward has run, and so has taken its memory."""
+    fitting = (spare_bytes - _GPU_MARGIN_BYTES) // slot_bytes - settings.page_size  # less the hold page
+    if fitting < settings.page_size:
+        raise SetupError(
+            "the model leaves no room for a KV pool in this pod's share of the GPU (--gpu-memory-share)"
+        )
+    return _num_pages(settings, slot_bytes, min(fitting, _MAX_GPU_TOKENS), fitting, "the GPU's spare memory")
+
+
+def _num_pages(settings: PodSettings, slot_bytes: int, usual: int, fitting: int, memory: str) -> int:
+    num_tokens = settings.kv_cache_tokens or usual
+    if num_tokens > fitting:
         raise SetupError(
             f"--kv-cache-tokens {num_tokens} needs {num_tokens * slot_bytes / 2**30:.1f} GiB; "
-            f"the available memory holds {fitting} tokens"
+            f"{memory} holds {fitting} tokens"
         )
     if num_tokens < max(settings.page_size, 2):
         raise SetupError(
@@ -34,25 +50,26 @@ def num_pages(settings: PodSettings, slot_bytes: int) -> int:
     return num_tokens // settings.page_size
 
 
-def num_states(settings: PodSettings, state_bytes: int) -> int:
+def num_states(settings: PodSettings, state_bytes: int, spare_gpu_bytes: int | None) -> int:
     if not state_bytes:
         if settings.state_cache_mib is not None:
             raise SetupError("--state-cache-mib is for hybrid models, and this one has no recurrent state")
         return 0
-    usual = max(2 * state_bytes, min(_DEFAULT_STATE_BYTES, machine.available_memory_bytes() // 6))
-    budget = _given("--state-cache-mib", settings.state_cache_mib, usual)
+    available = machine.available_memory_bytes() if spare_gpu_bytes is None else spare_gpu_bytes
+    usual = min(_DEFAULT_STATE_BYTES, available // 6) if spare_gpu_bytes is None else available // 2
+    budget = _given("--state-cache-mib", settings.state_cache_mib, max(2 * state_bytes, usual), available)
     if budget < 2 * state_bytes:
         raise SetupError(f"--state-cache-mib must hold two states of {state_bytes / MIB:.1f} MiB each")
     return min(budget // state_bytes, _MAX_STATES)
 
 
 def row_cache_bytes(settings: PodSettings) -> int:
-    return _given("--ngram-cache-mib", settings.ngram_cache_mib, 256 * MIB)
+    return _given("--ngram-cache-mib", settings.ngram_cache_mib, 256 * MIB, machine.available_memory_bytes())
 
 
-def _given(flag: str, mib: int | None, default_bytes: int) -> int:
+def _given(flag: str, mib: int | None, default_bytes: int, available_bytes: int) -> int:
     if mib is None:
         return default_bytes
-    if mib > (available := machine.available_memory_bytes() // MIB):
-        raise SetupError(f"{flag} {mib} is more than the {available} MiB of available memory")
+    if mib * MIB > available_bytes:
+        raise SetupError(f"{flag} {mib} is more than the {available_bytes // MIB} MiB of available memory")
     return mib * MIB

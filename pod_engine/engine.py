@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from kvrelay_core.report import Load
 from pod_engine.meters import Meters
 from pod_engine.runner import Runner
-from pod_engine.scheduler.plan import Event
+from pod_engine.scheduler.plan import Event, Plan
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.step_cost import StepCost
-
-_WARM_UP_ROWS = 32
+from pod_engine.steps import run_steps
 
 
 @dataclass(frozen=True)
@@ -48,24 +47,29 @@ class Engine:
     def stop(self) -> None:
         self._commands.put(None)
 
-    def run(self) -> None:
-        self._warm_up()
+    def run(self, warm_up_rows: int) -> None:
+        self._warm_up(warm_up_rows)
         idle = False
         while self._apply_commands(wait=idle):
             plan = self._scheduler.plan()
             self._publish_changes()  # before the forward, so that pages travel while it runs
             idle = not plan.spans
             if not idle:
-                started = time.perf_counter()
-                results = self._runner.run(plan)
-                elapsed, num_prefill = time.perf_counter() - started, plan.num_prefill
-                self._cost.record(1000 * elapsed, num_prefill)
-                self._meters.record_step(elapsed, num_prefill)
-                self._scheduler.advance(plan, results)
+                self._run(plan)
 
-    def _warm_up(self) -> None:
+    def _run(self, plan: Plan) -> None:
+        started = time.perf_counter()
+        for done, more in run_steps(self._scheduler, self._runner, plan, self._commands.empty):
+            elapsed, num_prefill = time.perf_counter() - started, done.num_prefill
+            started += elapsed
+            self._cost.record(1000 * elapsed, num_prefill)
+            self._meters.record_step(elapsed, num_prefill)
+            if more:
+                self._publish_changes()
+
+    def _warm_up(self, num_rows: int) -> None:
         """Record the forward and touch its buffers, and measure step costs for the first request."""
-        num_rows = min(_WARM_UP_ROWS, self._scheduler.pages.table.num_rows)
+        self._runner.memory.device.attach()
         self._runner.run_padding(num_rows)
         for num_prefill in (0, num_rows):
             started = time.perf_counter()

@@ -32,6 +32,7 @@ class Pod:
         self.meters = Meters()
         self.load = Load()
         self._vocab_size = model.vocab_size
+        self._warm_up_rows = model.warm_up_rows
         loop = asyncio.get_running_loop()
         self._engine = Engine(
             model.scheduler,
@@ -49,7 +50,7 @@ class Pod:
 
     async def run(self) -> None:
         """Run the engine until cancelled. An error in it ends the pod, whose pages can't be trusted then."""
-        thread = asyncio.ensure_future(asyncio.to_thread(self._engine.run))
+        thread = asyncio.ensure_future(asyncio.to_thread(self._engine.run, self._warm_up_rows))
         try:
             await asyncio.shield(thread)
         finally:
@@ -68,6 +69,7 @@ class Pod:
         self._send(lambda scheduler: scheduler.set_chunk_policy(job_id, policy))
 
     def end_transfer(self, job_id: str, num_tokens: int, *, whole: bool) -> None:
+        self.memory.device.fence()
         self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens, whole=whole))
 
     def stop_choice(self, job_id: str, choice: int) -> None:
@@ -76,6 +78,7 @@ class Pod:
     def release(self, job_id: str) -> None:
         """Cancel what is left of a job. The caller has stopped reading and writing its slots."""
         del self._listeners[job_id]
+        self.memory.device.fence()  # a write that is still on its way must not land on the slots' next owner
         self._send(lambda scheduler: scheduler.cancel(job_id))
 
     def load_with_counters(self) -> Load:

@@ -1,55 +1,58 @@
 """Applies each sequence's rules to its row of logits, and draws its next token."""
 
 import struct
+from collections.abc import Callable
+from dataclasses import dataclass
 from hashlib import blake2b
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_kernels.interface import Backend
 from pod_engine.scheduler.sequence import Sequence
 
+Row = tuple[Sequence, list[int]]  # the logits after a sequence and some drafts
+Draw = tuple[int, TokenLogprobs | None]  # the token is -1 where the logits give no distribution
+PendingScores = Callable[[], list[TokenLogprobs]]
 
-def sample(
-    backend: Backend, logits: Tensor, rows: list[tuple[Sequence, list[int]]]
-) -> list[tuple[int | None, TokenLogprobs | None]]:
-    """Each row follows a sequence and some drafts. The token is None where logits give no distribution.
 
-    Overwrites `logits`.
-    """
-    sequences = [sequence for sequence, _ in rows]
-    scored = [row for row, sequence in enumerate(sequences) if sequence.job.rules.logprobs is not None]
-    raw_logits = logits[scored] if scored else None
+def sample(backend: Backend, logits: Tensor, rows: list[Row]) -> Callable[[], list[Draw]]:
+    """Overwrites `logits`. Call the result once the back end has waited."""
+    rules = [sequence.job.rules for sequence, _ in rows]
+    raw_logits = None
+    if any(own.logprobs is not None for own in rules):
+        raw_logits = backend.pick_rows(logits, list(range(len(rows))))
+    _adjust(backend, logits, rows)
     settings = []
-    for row, (sequence, drafts) in zip(logits.numpy(), rows, strict=True):
-        _adjust(row, sequence, drafts)
-        rules, position = sequence.job.rules, len(sequence.token_ids) + len(drafts)
-        draw = uniform(rules.seed, sequence.choice, position) if rules.temperature else 0
-        settings.append((rules.temperature, rules.top_k, rules.top_p, rules.min_p, draw))
+    for own, (sequence, drafts) in zip(rules, rows, strict=True):
+        position = len(sequence.token_ids) + len(drafts)
+        draw = uniform(own.seed, sequence.choice, position) if own.temperature else 0
+        settings.append((own.temperature, own.top_k, own.top_p, own.min_p, draw))
     token_ids = backend.sample(logits, np.array(settings, np.float64))
-
-    logprobs = {}
-    if raw_logits is not None:
-        chosen = [max(token_ids[row], 0) for row in scored]
-        num_top = [sequences[row].job.rules.logprobs or 0 for row in scored]
-        logprobs = dict(zip(scored, score(backend, raw_logits, chosen, num_top), strict=True))
-    return [
-        (token_id if token_id >= 0 else None, logprobs.get(row)) for row, token_id in enumerate(token_ids)
+    if raw_logits is None:
+        return lambda: [(token_id, None) for token_id in token_ids.tolist()]
+    scores = score(backend, raw_logits, token_ids, [own.logprobs or 0 for own in rules])
+    return lambda: [
+        (token_id, None if own.logprobs is None else entry)
+        for token_id, own, entry in zip(token_ids.tolist(), rules, scores(), strict=True)
     ]
 
 
-def score(backend: Backend, logits: Tensor, token_ids: list[int], num_top: list[int]) -> list[TokenLogprobs]:
+def score(
+    backend: Backend, logits: Tensor, token_ids: Tensor | list[int], num_top: list[int]
+) -> PendingScores:
     """Each row's log-probability of the given token, with so many alternatives."""
-    return [
+    all_ids, all_values = backend.score(logits, token_ids, max(num_top))
+    return lambda: [
         TokenLogprobs(
             token_id=ids[0],
             logprob=values[0],
             top_token_ids=tuple(ids[1 : 1 + count]),
             top_logprobs=tuple(values[1 : 1 + count]),
         )
-        for ids, values, count in zip(*backend.score(logits, token_ids, max(num_top)), num_top, strict=True)
+        for ids, values, count in zip(all_ids.tolist(), all_values.tolist(), num_top, strict=True)
     ]
 
 
@@ -59,19 +62,41 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _adjust(logits: NDArray[np.float32], sequence: Sequence, drafts: list[int]) -> None:
-    rules, num_generated = sequence.job.rules, sequence.num_generated + len(drafts)
-    if rules.logit_bias:
-        logits[list(rules.logit_bias)] += np.array(list(rules.logit_bias.values()), np.float32)
-    if rules.repetition_penalty != 1:
-        seen = np.array(sequence.token_ids + drafts)
-        values, penalty = logits[seen], rules.repetition_penalty
-        logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-    if (rules.presence_penalty or rules.frequency_penalty) and num_generated:
-        seen, counts = np.unique(sequence.token_ids[len(sequence.job.prompt) :] + drafts, return_counts=True)
-        logits[seen] -= rules.presence_penalty + rules.frequency_penalty * counts
-    may_stop = num_generated >= rules.min_tokens
-    if sequence.guide:
-        logits[~sequence.guide.allowed(drafts, rules.stop_token_ids, may_stop=may_stop)] = -np.inf
-    elif not may_stop:
-        logits[list(rules.stop_token_ids)] = -np.inf
+def _adjust(backend: Backend, logits: Tensor, rows: list[Row]) -> None:
+    """Each kind of edit is one call for all rows, and the kinds apply in this order."""
+    biases, repeats, counted, stops = kinds = [list[_Edit]() for _ in range(4)]
+    allowed = {}
+    for row, (sequence, drafts) in enumerate(rows):
+        rules, num_generated = sequence.job.rules, sequence.num_generated + len(drafts)
+        if rules.logit_bias:
+            biases.append(_Edit(row, list(rules.logit_bias), addends=list(rules.logit_bias.values())))
+        if rules.repetition_penalty != 1:
+            repeats.append(_Edit(row, sequence.token_ids + drafts, penalty=rules.repetition_penalty))
+        if (rules.presence_penalty or rules.frequency_penalty) and num_generated:
+            seen, counts = np.unique(
+                sequence.token_ids[len(sequence.job.prompt) :] + drafts, return_counts=True
+            )
+            counted.append(
+                _Edit(row, seen, addends=-rules.presence_penalty - rules.frequency_penalty * counts)
+            )
+        may_stop = num_generated >= rules.min_tokens
+        if sequence.guide:
+            allowed[row] = sequence.guide.allowed(drafts, rules.stop_token_ids, may_stop=may_stop)
+        elif not may_stop and rules.stop_token_ids:
+            stops.append(_Edit(row, rules.stop_token_ids, addends=-np.inf))
+    for edits in filter(None, kinds):
+        cells = [edit.row * logits.shape[1] + np.asarray(edit.token_ids, np.int64) for edit in edits]
+        changes = [np.empty((2, len(own)), np.float32) for own in cells]
+        for own, edit in zip(changes, edits, strict=True):
+            own[0], own[1] = edit.penalty, edit.addends
+        backend.edit(logits, np.concatenate(cells), np.concatenate(changes, axis=1))
+    if allowed:
+        backend.forbid(logits, allowed)
+
+
+@dataclass(frozen=True)
+class _Edit:
+    row: int
+    token_ids: ArrayLike
+    penalty: float = 1.0
+    addends: ArrayLike = 0.0

@@ -1,6 +1,11 @@
+import os
+
 import hypothesis
 import pytest
+import torch
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 pytest.register_assert_rewrite("support")
 
 from kvrelay_core.checkpoint import open_checkpoint  # noqa: E402

@@ -16,6 +16,8 @@ uint64_t pages_from_disk() {
   return usage.ru_inblock * 512 / kPageBytes;
 }
 
+size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
+
 }  // namespace
 
 std::string TokenFault::message() const {
@@ -36,14 +38,52 @@ Lane::Lane(std::vector<TableSpec> tables, const LaneSettings& settings) : settin
       throw std::invalid_argument("a lane's tables must have one n-gram size");
     }
     source.result_offset = result_bytes;
-    result_bytes += source.table.row_bytes() * source.table.num_heads() * settings.max_tokens;
+    result_bytes += whole_lines(source.table.row_bytes() * source.table.num_heads() * settings.max_tokens);
   }
-  for (int rank = 0; rank < settings.num_ranks; ++rank)
-    ranks_.emplace_back().rows = lazy_zeros<std::byte>(result_bytes);
-  token_ids_.resize(settings.max_tokens);
-  query_starts_.resize(settings.max_sequences + 1);
-  context_.resize(size_t(settings.max_sequences) * context_length());
+  share_buffers(result_bytes);
   thread_ = std::thread([this] { run(); });
+}
+
+void Lane::share_buffers(size_t result_bytes) {
+  const size_t num_sequences = settings_.max_sequences;
+  const std::pair<std::span<int32_t>*, size_t> lists[] = {{&token_ids_, settings_.max_tokens},
+                                                          {&query_starts_, num_sequences + 1},
+                                                          {&context_, num_sequences * context_length()}};
+  size_t bytes = sizeof(Mailbox) + settings_.num_ranks * (64 + result_bytes);
+  for (const auto& [list, length] : lists) bytes += whole_lines(length * sizeof(int32_t));
+  shared_ = lazy_zeros<std::byte>(bytes);
+
+  std::byte* next = shared_.get();
+  const auto take = [&](size_t size) { return std::exchange(next, next + whole_lines(size)); };
+  mail_ = new (take(sizeof(Mailbox))) Mailbox;
+  for (const auto& [list, length] : lists) {
+    *list = {reinterpret_cast<int32_t*>(take(length * sizeof(int32_t))), length};
+  }
+  for (int index = 0; index < settings_.num_ranks; ++index) {
+    Rank& rank = ranks_.emplace_back();
+    rank.ready = new (take(sizeof *rank.ready)) std::atomic<uint64_t>{0};
+    rank.rows = take(result_bytes);
+  }
+}
+
+std::map<std::string, std::pair<size_t, size_t>> Lane::layout(int rank) const {
+  std::map<std::string, std::pair<size_t, size_t>> parts;
+  const auto add = [&](const std::string& name, const void* start, size_t bytes) {
+    const size_t offset = static_cast<const std::byte*>(start) - shared_.get();
+    parts[name] = {offset, offset + bytes};
+  };
+  add("requested", &mail_->requested, sizeof(uint64_t));
+  add("accepted", &mail_->accepted, sizeof(uint64_t));
+  add("ready", ranks_.at(rank).ready, sizeof(uint64_t));
+  add("sizes", mail_->sizes, sizeof mail_->sizes);
+  add("token_ids", token_ids_.data(), token_ids_.size_bytes());
+  add("query_starts", query_starts_.data(), query_starts_.size_bytes());
+  add("context", context_.data(), context_.size_bytes());
+  for (size_t i = 0; i < sources_.size(); ++i) {
+    add("rows " + std::to_string(i), result(rank, i),
+        table(i).row_bytes() * table(i).num_heads() * max_tokens());
+  }
+  return parts;
 }
 
 Lane::~Lane() {
@@ -57,16 +97,24 @@ void Lane::submit(Tokens token_ids, Tokens query_starts, Tokens context) {
       query_starts.empty() || context.size() != (query_starts.size() - 1) * context_length()) {
     throw LaneError("a request does not fit the n-gram lane's buffer");
   }
-  if (!model_bell_.wait_until([this] { return accepted_ == requested_; }, kModelSpin, settings_.timeout)) {
+  if (!model_bell_.wait_until([this] { return mail_->accepted == mail_->requested; }, kModelSpin,
+                              settings_.timeout)) {
     throw LaneError("the n-gram lane is still busy with an earlier request; its disk may have stalled");
   }
-  num_tokens_ = token_ids.size();
-  num_sequences_ = query_starts.size() - 1;
+  mail_->sizes[0] = token_ids.size();
+  mail_->sizes[1] = query_starts.size() - 1;
   std::copy(token_ids.begin(), token_ids.end(), token_ids_.begin());
   std::copy(query_starts.begin(), query_starts.end(), query_starts_.begin());
   std::copy(context.begin(), context.end(), context_.begin());
   submitted_at_ = Clock::now();
-  ++requested_;
+  ++mail_->requested;
+  lane_bell_.ring();
+}
+
+void Lane::expect() {
+  for (Rank& rank : ranks_) rank.released = rank.awaited = mail_->requested;
+  submitted_at_ = Clock::now();
+  expected_ = mail_->requested + 1;
   lane_bell_.ring();
 }
 
@@ -82,12 +130,12 @@ void Lane::prefetch(Tokens window) {
 
 void Lane::wait(int rank) {
   Rank& own = ranks_.at(rank);
-  own.awaited = requested_;
+  own.awaited = mail_->requested;
   if (own.released + 1 < own.awaited) {
     own.released = own.awaited - 1;
     lane_bell_.ring();
   }
-  const auto& ready = own.ready;
+  const auto& ready = *own.ready;
   const uint64_t first = own.awaited * kNumOutcomes;
   // Twice the timeout, so that the lane's own wait for a rank ends first, and gives the better message.
   if (!model_bell_.wait_until([&] { return ready >= first; }, kModelSpin, 2 * settings_.timeout)) {
@@ -103,7 +151,7 @@ void Lane::wait(int rank) {
 }
 
 const std::byte* Lane::result(int rank, int table) const {
-  return ranks_.at(rank).rows.get() + sources_.at(table).result_offset;
+  return ranks_.at(rank).rows + sources_.at(table).result_offset;
 }
 
 void Lane::release(int rank) {
@@ -125,16 +173,19 @@ void Lane::count(Counter counter, uint64_t amount) {
 
 void Lane::run() {
   const auto has_work = [this] {
-    return stopping_ || requested_ != accepted_ || windows_pushed_ != windows_taken_;
+    return stopping_ || mail_->requested != mail_->accepted || windows_pushed_ != windows_taken_;
   };
   while (!stopping_) {
-    if (requested_ != accepted_) {
-      serve(requested_);
+    if (mail_->requested != mail_->accepted) {
+      serve(mail_->requested);
     } else if (windows_pushed_ != windows_taken_) {
       read_ahead(windows_[windows_taken_ % windows_.size()]);
       ++windows_taken_;
+    } else if (uint64_t expected = expected_; expected > mail_->accepted) {
+      if (!spin_until(has_work, settings_.timeout)) expected_.compare_exchange_strong(expected, 0);
     } else {
-      lane_bell_.wait_until(has_work, settings_.spin, std::chrono::hours(1));
+      lane_bell_.wait_until([&] { return has_work() || expected_ > mail_->accepted; }, settings_.spin,
+                            std::chrono::hours(1));
     }
   }
 }
@@ -149,7 +200,7 @@ void Lane::serve(uint64_t number) {
 
   windows_taken_ = windows_pushed_.load();  // this request reads their rows, or has made them stale
   Outcome outcome = hash_request(RowCache::kPrompt + number) ? kServed : kMalformed;
-  accepted_ = number;
+  mail_->accepted = number;
   model_bell_.ring();
   end_phase(kHashNs);
 
@@ -162,7 +213,7 @@ void Lane::serve(uint64_t number) {
   end_phase(kReleaseNs);
 
   if (outcome == kServed) {
-    for (Source& source : sources_) gather(source, ranks_[0].rows.get() + source.result_offset);
+    for (Source& source : sources_) gather(source, ranks_[0].rows + source.result_offset);
     end_phase(kGatherNs);
     for (Rank& rank : ranks_) rank.faults = faults_;
     for (size_t rank = 1; rank < ranks_.size(); ++rank) {
@@ -177,22 +228,24 @@ void Lane::serve(uint64_t number) {
   count(kErrors, outcome != kServed || !faults_.empty());
   const uint64_t latency = std::chrono::nanoseconds(now - submitted_at).count();
   if (latency > counters_[kWorstNs]) counters_[kWorstNs] = latency;
-  for (Rank& rank : ranks_) rank.ready = number * kNumOutcomes + outcome;
+  for (Rank& rank : ranks_) *rank.ready = number * kNumOutcomes + outcome;
   model_bell_.ring();
 }
 
 // Takes all that the lane needs out of the request buffer. Returns false if the request is malformed.
 bool Lane::hash_request(uint64_t stamp) {
+  const auto [num_tokens, num_sequences] = mail_->sizes;
   const int32_t* starts = query_starts_.data();
-  if (starts[0] != 0 || starts[num_sequences_] != num_tokens_ ||
-      !std::is_sorted(starts, starts + num_sequences_ + 1)) {
+  if (size_t(num_tokens) > token_ids_.size() || size_t(num_sequences) >= query_starts_.size() ||
+      starts[0] != 0 || starts[num_sequences] != num_tokens ||
+      !std::is_sorted(starts, starts + num_sequences + 1)) {
     return false;
   }
   faults_.clear();
-  stamps_.resize(num_tokens_);
-  for (Source& source : sources_) source.row_ids.assign(size_t(num_tokens_) * source.table.num_heads(), -1);
+  stamps_.resize(num_tokens);
+  for (Source& source : sources_) source.row_ids.assign(size_t(num_tokens) * source.table.num_heads(), -1);
   const int reach = context_length();
-  for (int sequence = 0; sequence < num_sequences_; ++sequence) {
+  for (int sequence = 0; sequence < num_sequences; ++sequence) {
     const int start = starts[sequence], end = starts[sequence + 1];
     history_.assign(context_.begin() + sequence * reach, context_.begin() + (sequence + 1) * reach);
     history_.insert(history_.end(), token_ids_.begin() + start, token_ids_.begin() + end);
@@ -281,7 +334,7 @@ void Lane::read_ahead(Window window) {
       source.row_ids.resize(source.table.num_heads());
       source.table.hash(&window.tokens[token], settings_.eos, source.row_ids.data());
       for (int64_t id : source.row_ids) {
-        if (requested_ != accepted_) return;
+        if (mail_->requested != mail_->accepted) return;
         if (!source.cache.find(id, 0)) count(kPrefetchedPages, source.table.start_reading(id));
       }
     }

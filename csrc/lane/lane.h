@@ -3,6 +3,8 @@
 // The two sides share buffers, and hand them over with numbers. The model's side writes a request and raises
 // `requested`. The lane copies it and raises `accepted`, waits until every rank has `released` the last
 // result, fills each rank's buffer and raises its `ready`. No wait is longer than the timeout.
+//
+// Those buffers and numbers lie in one block of memory, so that a GPU can map it and play the model's side.
 #pragma once
 
 #include <array>
@@ -46,6 +48,7 @@ class Lane {
       "requests", "rows",    "hits",       "misses",    "cold_pages", "prefetched_pages",
       "errors",   "hash_ns", "release_ns", "gather_ns", "publish_ns", "worst_ns"};
   static constexpr int kMaxWindow = 64;  // tokens in a draft window, with their context
+  enum Outcome : uint64_t { kServed, kMalformed, kNotReleased, kNumOutcomes };
 
   Lane(std::vector<TableSpec> tables, const LaneSettings& settings);
   ~Lane();
@@ -54,9 +57,15 @@ class Lane {
   int context_length() const { return table(0).ngram_size() - 1; }
   int max_tokens() const { return settings_.max_tokens; }
 
-  // These two are for one thread. `context` has the tokens just before each sequence's first, oldest first,
+  // The shared block, and where each part that one rank uses starts and ends in it.
+  std::span<std::byte> shared_memory() const { return {shared_.get(), shared_.get_deleter().bytes}; }
+  std::map<std::string, std::pair<size_t, size_t>> layout(int rank) const;
+
+  // These three are for one thread. `context` has the tokens just before each sequence's first, oldest first,
   // with EOS where there are none.
   void submit(Tokens token_ids, Tokens query_starts, Tokens context);
+  // In place of `submit`: a device is about to write a request. It can't wake the lane, so the lane polls.
+  void expect();
   // Starts reading the rows of `window`'s tokens, after its context. It never waits, and may do nothing.
   void prefetch(Tokens window);
 
@@ -71,7 +80,6 @@ class Lane {
   std::map<std::string, uint64_t> counters() const;
 
  private:
-  enum Outcome : uint64_t { kServed, kMalformed, kNotReleased, kNumOutcomes };
   enum Counter {
     kRequests,
     kRows,
@@ -98,11 +106,17 @@ class Lane {
   };
 
   struct Rank {
-    Mapped<std::byte> rows;
+    std::atomic<uint64_t>* ready;  // a request's number times kNumOutcomes, plus its outcome
+    std::byte* rows;
     std::vector<TokenFault> faults;
-    uint64_t awaited = 0;                        // the request that it last waited for
-    alignas(64) std::atomic<uint64_t> ready{0};  // a request's number times kNumOutcomes, plus its outcome
+    uint64_t awaited = 0;  // the request that it last waited for
     alignas(64) std::atomic<uint64_t> released{0};
+  };
+
+  struct Mailbox {
+    alignas(64) std::atomic<uint64_t> requested{0};
+    alignas(64) std::atomic<uint64_t> accepted{0};
+    alignas(64) int32_t sizes[2] = {};  // tokens and sequences
   };
 
   struct Window {
@@ -110,6 +124,7 @@ class Lane {
     int32_t tokens[kMaxWindow];
   };
 
+  void share_buffers(size_t result_bytes);
   void run();
   void serve(uint64_t number);
   bool hash_request(uint64_t stamp);
@@ -123,11 +138,11 @@ class Lane {
   std::deque<Rank> ranks_;
 
   // The request buffer.
-  int num_tokens_ = 0, num_sequences_ = 0;
-  std::vector<int32_t> token_ids_, query_starts_, context_;
-  Clock::time_point submitted_at_;
-  alignas(64) std::atomic<uint64_t> requested_{0};
-  alignas(64) std::atomic<uint64_t> accepted_{0};
+  Mapped<std::byte> shared_;
+  Mailbox* mail_;
+  std::span<int32_t> token_ids_, query_starts_, context_;
+  std::atomic<Clock::time_point> submitted_at_;
+  std::atomic<uint64_t> expected_{0};  // the number of a request to poll for
 
   // The draft ring.
   std::array<Window, 64> windows_;

@@ -2,6 +2,7 @@
 #include "lane/lane.h"
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 
 #include "lane/drafter.h"
 #include "python/buffers.h"
@@ -53,6 +54,10 @@ nb::ndarray<nb::numpy, const uint8_t> result(const Lane& lane, int rank, int ind
           nb::find(lane)};
 }
 
+nb::ndarray<nb::numpy, uint8_t> shared_memory(const Lane& lane) {
+  return {lane.shared_memory().data(), {lane.shared_memory().size()}, nb::find(lane)};
+}
+
 std::map<int, std::string> faults(const Lane& lane, int rank) {
   std::map<int, std::string> by_token;
   for (const TokenFault& fault : lane.faults(rank)) by_token.try_emplace(fault.token, fault.message());
@@ -71,6 +76,8 @@ void bind_lane(nb::module_& module) {
       .value("IQ4_NL", RowFormat::kIq4Nl);
   module.attr("LANE_COUNTERS") =
       std::vector<std::string>(Lane::kCounterNames.begin(), Lane::kCounterNames.end());
+  module.attr("LANE_OUTCOMES") = int(Lane::kNumOutcomes);
+  module.attr("IQ4_LEVELS") = std::vector<int>(std::begin(kIq4Levels), std::end(kIq4Levels));
   module.def("row_bytes", row_bytes, "format"_a, "values"_a);
 
   nb::class_<Lane>(module, "Lane")
@@ -79,6 +86,9 @@ void bind_lane(nb::module_& module) {
       .def("submit", submit, "token_ids"_a, "query_starts"_a, "context"_a)
       .def(
           "prefetch", [](Lane& lane, const Tokens& window) { lane.prefetch(window); }, "window"_a)
+      .def("shared_memory", shared_memory)
+      .def("layout", &Lane::layout, "rank"_a)
+      .def("expect", &Lane::expect)
       .def("wait", &Lane::wait, "rank"_a, nb::call_guard<nb::gil_scoped_release>())
       .def("result", result, "rank"_a, "table"_a)
       .def("faults", faults, "rank"_a)

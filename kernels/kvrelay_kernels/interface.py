@@ -1,6 +1,5 @@
 """The one op interface that every back end implements."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvrelay_kernels.device import Device
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane
 from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
@@ -38,11 +38,11 @@ class Selection:
 
 
 class Ops(Protocol):
-    """The ops of a forward, on float32 [rows, width] activations.
+    """The ops of a forward, on [rows, width] activations.
 
-    A back end may record the calls and run them later, so a model passes activations from op to op and
-    never looks inside one. A row may be several equally wide streams, side by side. `states` is a layer's
-    own columns of the float32 [states, width] pool of recurrent states.
+    A back end picks their dtype, and may record the calls and run them later. So a model passes activations
+    from op to op, and never looks inside one. A row may be several equally wide streams, side by side.
+    `states` is a layer's own columns of the float32 [states, width] pool of recurrent states.
     """
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor: ...
@@ -112,18 +112,11 @@ class Ops(Protocol):
         """Wait for the lane, and dequantize each token's rows of one table."""
 
 
-class Compiled(Protocol):
-    def __call__(self, num_rows: int, *, stores_only: bool = False) -> Tensor:
-        """Run a forward on the first so many rows of the buffers that it reads.
-
-        The result is valid until the next call. With `stores_only` it is not valid at all, and the back end
-        may stop after its last write to a pool.
-        """
-
-
 class Backend(Protocol):
-    @property
-    def description(self) -> str: ...
+    """Logits are contiguous float32 rows. The host may read a result only after `wait`."""
+
+    device: Device
+    description: str
 
     def matrix(
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, quantized: bool = False
@@ -135,16 +128,28 @@ class Backend(Protocol):
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool: ...
 
-    def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled: ...
+    def pick_rows(self, x: Tensor, rows: list[int]) -> Tensor: ...
 
-    def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> list[int]:
+    def edit(self, logits: Tensor, cells: NDArray[np.int64], changes: NDArray[np.float32]) -> None:
+        """`changes` is a penalty and an addend for each cell, as [2, cells]. A cell that repeats counts once.
+
+        A positive logit is divided by its penalty, and any other is multiplied by it.
+        """
+
+    def forbid(self, logits: Tensor, allowed: dict[int, NDArray[np.bool_]]) -> None:
+        """Set the other tokens of these rows to minus infinity."""
+
+    def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> Tensor:
         """Choose a token from each row, or -1 where the logits give no distribution.
 
         A row of `settings` is temperature, top-k, top-p, min-p and a uniform draw from [0, 1). The filters
         apply in that order and keep ties. The draw picks from the running sum over token ids.
         """
 
-    def score(
-        self, logits: Tensor, token_ids: list[int], num_top: int
-    ) -> tuple[list[list[int]], list[list[float]]]:
-        """Return [rows, 1 + num_top] ids and log-probabilities: the given token, then the likeliest."""
+    def score(self, logits: Tensor, token_ids: Tensor | list[int], num_top: int) -> tuple[Tensor, Tensor]:
+        """Return [rows, 1 + num_top] ids and log-probabilities: the given token, then the likeliest.
+
+        The tokens may be a result of `sample` that is still to come. One of -1 counts as 0.
+        """
+
+    def wait(self) -> None: ...

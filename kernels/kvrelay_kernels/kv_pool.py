@@ -35,23 +35,36 @@ class KVShape:
         return self.width * self.dtype.itemsize
 
 
+@dataclass(eq=False)
 class KVPool(ABC):
     """A forward may run while other slots are read or written."""
 
-    def __init__(self, shape: KVShape, storage: Tensor, num_slots: int) -> None:
-        self.shape = shape
-        self.storage = storage  # [layers, ...] in the back end's own layout
-        self.index_keys = lazy_zeros((shape.num_layers, num_slots, shape.index_width), shape.dtype)
+    shape: KVShape
+    storage: Tensor  # [layers, ...] in the back end's own layout
+    index_keys: Tensor  # [layers, slots, index_width]
 
+    @abstractmethod
     def read(self, slots: NDArray[np.int32]) -> Tensor:
         """Copy slots out as [slots, shape.width], which is the same for every back end."""
+
+    @abstractmethod
+    def write(self, slots: NDArray[np.int32], rows: Tensor) -> None:
+        """The inverse of `read`."""
+
+
+class HostPool(KVPool):
+    def __init__(self, shape: KVShape, storage: Tensor, num_slots: int) -> None:
+        super().__init__(
+            shape, storage, lazy_zeros((shape.num_layers, num_slots, shape.index_width), shape.dtype)
+        )
+
+    def read(self, slots: NDArray[np.int32]) -> Tensor:
         rows = self._read_kv(slots).flatten(1)
         if not self.shape.index_width:
             return rows
         return torch.cat([rows, self.index_keys[:, torch.tensor(slots)].transpose(0, 1).flatten(1)], dim=1)
 
     def write(self, slots: NDArray[np.int32], rows: Tensor) -> None:
-        """The inverse of `read`."""
         shape = self.shape
         kv, index = rows.tensor_split([math.prod(shape.dims)], dim=1)
         self._write_kv(slots, kv.contiguous().view(-1, *shape.dims))

@@ -5,9 +5,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay_kernels.native import _core
-from kvrelay_kernels.native._core import LANE_COUNTERS, LaneError, NgramDrafter, RowFormat, row_bytes
+from kvrelay_kernels.native._core import (
+    IQ4_LEVELS,
+    LANE_COUNTERS,
+    LANE_OUTCOMES,
+    LaneError,
+    NgramDrafter,
+    RowFormat,
+    row_bytes,
+)
 
-__all__ = ["LANE_COUNTERS", "Lane", "LaneError", "NgramDrafter", "RowFormat", "Shard", "Table", "row_bytes"]
+__all__ = [
+    "IQ4_LEVELS",
+    "LANE_COUNTERS",
+    "LANE_OUTCOMES",
+    "Lane",
+    "LaneError",
+    "NgramDrafter",
+    "RowFormat",
+    "Shard",
+    "Table",
+    "row_bytes",
+]
 
 
 @dataclass(frozen=True)

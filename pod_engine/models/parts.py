@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
+from kvrelay_kernels.device import Device
 from kvrelay_kernels.interface import Backend, Batch, Ops
 from kvrelay_kernels.kv_pool import KVPool
 from kvrelay_kernels.lane import Lane
@@ -23,6 +24,7 @@ class Memory:
     pool: KVPool
     states: Tensor  # [states, width] float32; no columns in a model without recurrent state
     lane: Lane | None
+    device: Device
 
 
 class Block(Protocol):
@@ -55,7 +57,7 @@ class Parts:
         self.config = checkpoint
         self.weights = weights
         self.dtype = dtype
-        self.rotation = rotation
+        self.rotation = rotation.to(backend.device.torch)
         self.hidden = checkpoint.size("hidden_size")
         self.eps = checkpoint.number(checkpoint.config, "rms_norm_eps", 1e-6)
         self.num_kv_layers = 0
@@ -79,7 +81,7 @@ class Parts:
         return slice(start, start + width)
 
     def floats(self, name: str, *shape: int) -> Tensor:
-        return self.weights.take(name, *shape).to(torch.float32, copy=True)
+        return self.weights.take(name, *shape).to(self._backend.device.torch, torch.float32, copy=True)
 
     def norm(self, name: str, size: int) -> Tensor:
         """The hybrid families store a norm's weight as its difference from 1."""

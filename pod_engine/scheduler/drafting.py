@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvrelay_kernels.lane import Lane, NgramDrafter
 from pod_engine.scheduler.plan import Span
-from pod_engine.scheduler.sequence import Drafter
+from pod_engine.scheduler.sequence import Drafter, Sequence
 
 MAX_DRAFT_ROWS = 128  # in one forward
 
@@ -39,18 +39,13 @@ class Drafting:
         self._make_drafter = make_drafter
 
     def propose(self, spans: list[Span]) -> None:
-        min_chance = self._row_cost * sum(span.end - span.start for span in spans)
-        if min_chance >= 1 or not self._max_tokens:
+        if (min_chance := self._min_chance(spans)) is None:
             return
         rows_left = MAX_DRAFT_ROWS
         for span in (span for span in spans if not span.num_prefill):
             sequence = span.sequence
-            if sequence.drafter is None:
-                sequence.drafter = self._make_drafter(sequence.job.prompt)
-            sequence.drafter.extend(sequence.token_ids[len(sequence.drafter) :])
-            room = sequence.job.rules.max_tokens - sequence.num_generated - 1
-            limit = min(self._max_tokens, room, rows_left)
-            span.drafts = sequence.drafter.propose(limit, min_chance)
+            limit = min(self._max_tokens, sequence.num_tokens_left - 1, rows_left)
+            span.drafts = self._drafter(sequence).propose(limit, min_chance)
             if sequence.guide:
                 span.drafts = sequence.guide.improve_drafts(span.drafts)[:limit]
             rows_left -= len(span.drafts)
@@ -58,8 +53,30 @@ class Drafting:
                 context = self._lane.context(sequence.token_ids, span.start)
                 self._lane.prefetch([*context, sequence.token_ids[-1], *span.drafts])
 
+    def may_propose(self, spans: list[Span], token_ids: list[int]) -> bool:
+        """Whether any span may have drafts in the step after the one that drew these tokens for them."""
+        if (min_chance := self._min_chance(spans)) is None:
+            return False
+        for span, token_id in zip(spans, token_ids, strict=True):
+            drafter = self._drafter(span.sequence)
+            drafter.extend([token_id])
+            if span.sequence.guide or drafter.propose(1, min_chance):
+                return True
+        return False
+
     def record(self, num_drafted: int, num_accepted: int) -> None:
         self.counts.draft_windows_checked += num_drafted > 0
         self.counts.draft_windows_matched += num_accepted > 0
         self.counts.drafted_tokens += num_drafted
         self.counts.accepted_tokens += num_accepted
+
+    def _min_chance(self, spans: list[Span]) -> float | None:
+        """None if no draft can be worth its row."""
+        min_chance = self._row_cost * sum(span.end - span.start for span in spans)
+        return min_chance if self._max_tokens and min_chance < 1 else None
+
+    def _drafter(self, sequence: Sequence) -> Drafter:
+        if sequence.drafter is None:
+            sequence.drafter = self._make_drafter(sequence.job.prompt)
+        sequence.drafter.extend(sequence.token_ids[len(sequence.drafter) :])
+        return sequence.drafter

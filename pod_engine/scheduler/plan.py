@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.request import Failure, PromptReport, Scores, Token
 from pod_engine.cache.allocator import Slots
+from pod_engine.cache.states import NO_STATE
 from pod_engine.scheduler.sequence import Sequence
 
 
@@ -18,6 +19,11 @@ class Span:
     decodes: bool
     drafts: list[int] = field(default_factory=list)  # rows after the decode row
     states: dict[int, int] = field(default_factory=dict)  # where to save the state after so many tokens
+    coming_state: int = NO_STATE  # of a span planned ahead: where the running forward saves its state
+
+    @property
+    def first_state(self) -> int:
+        return self.coming_state or self.sequence.holding.state
 
     @property
     def drafts_start(self) -> int:

@@ -63,6 +63,15 @@ class Recurrence:
                     break
                 span.states[span.drafts_start + index + 1] = state
 
+    def assign_ahead(self, spans: list[Span], current: list[Span]) -> bool:
+        """Each sequence needs a third state, which there may not be."""
+        for span, before in zip(spans, current, strict=True):
+            if (state := self._states.alloc()) is None:
+                self.end_forward(spans)
+                return False
+            span.coming_state, span.states[span.end] = before.states[before.end], state
+        return True
+
     def keep(self, sequence: Sequence, states: dict[int, int]) -> None:
         """Of states by their length, keep the sequence's latest, and those that end a cached page."""
         holding = sequence.holding

@@ -24,8 +24,9 @@ _seniority = attrgetter("seniority")
 class Scheduler:
     """Every job must fit in the pool on its own. Calls that name a job that has ended do nothing."""
 
-    def __init__(self, pages: Pages, drafting: Drafting) -> None:
+    def __init__(self, pages: Pages, drafting: Drafting, max_chunk: int) -> None:
         self.pages = pages
+        self._max_chunk = max_chunk
         self.drafting = drafting
         self._recurrence = Recurrence(pages, pages.states) if pages.states else None
         self._jobs: dict[str, list[Sequence]] = {}  # the unfinished choices of each
@@ -77,6 +78,38 @@ class Scheduler:
         if self._recurrence:
             self._recurrence.assign(spans, self._running)
         return Plan(spans, copies)
+
+    def plan_ahead(self, current: Plan) -> Plan | None:
+        """While `current` runs: the same decode rows one token on, if nothing else is known to be due.
+
+        Once `current` has its results, and before it advances, the new plan needs `confirm` or `abandon`.
+        """
+        sequences = [span.sequence for span in current.spans]
+        if (
+            any(
+                span.num_prefill or span.drafts or span.sequence.num_tokens_left < 2 for span in current.spans
+            )
+            or len(sequences) < sum(sequence.state is State.RUNNING for sequence in self._running)
+            or not all(self.pages.grow(span.sequence.holding, span.end + 1) for span in current.spans)
+        ):
+            return None
+        spans = [Span(span.sequence, span.end, 0, decodes=True) for span in current.spans]
+        if self._recurrence and not self._recurrence.assign_ahead(spans, current.spans):
+            return None
+        return Plan(spans)
+
+    def confirm(self, ahead: Plan, results: list[SpanResult]) -> list[int] | None:
+        """The tokens of its rows, or None if these results call for another plan."""
+        token_ids = []
+        for span, result in zip(ahead.spans, results, strict=True):
+            if result.failure or result.tokens[0][0] in span.sequence.job.rules.stop_token_ids:
+                return None
+            token_ids.append(result.tokens[0][0])
+        return None if self.drafting.may_propose(ahead.spans, token_ids) else token_ids
+
+    def abandon(self, ahead: Plan) -> None:
+        if self._recurrence:
+            self._recurrence.end_forward(ahead.spans)
 
     def advance(self, plan: Plan, results: list[SpanResult]) -> None:
         for span, result in zip(plan.spans, results, strict=True):
@@ -211,7 +244,7 @@ class Scheduler:
                 queue,
                 contended=bool(spans),
                 page_size=self.pages.page_size,
-                max_tokens=self.pages.table.width,
+                max_tokens=self._max_chunk,
             )
         return spans
 

@@ -113,6 +113,10 @@ class Sequence:
         return len(self.token_ids) - len(self.job.prompt)
 
     @property
+    def num_tokens_left(self) -> int:
+        return self.job.rules.max_tokens - self.num_generated
+
+    @property
     def is_scoring(self) -> bool:
         return self.job.rules.prompt_logprobs is not None and not self.prompt_done
 

@@ -15,8 +15,8 @@ def test_samples_match_the_reference(isa, vocab_size):
     settings = np.array(list(grid), np.float64)
     logits = 3 * torch.randn(len(settings), vocab_size)
     logits[:, 0] = -torch.inf
-    expected = ReferenceBackend().sample(logits.clone(), settings)
-    assert NativeBackend(2, isa).sample(logits, settings) == expected
+    expected = ReferenceBackend().sample(logits.clone(), settings).tolist()
+    assert NativeBackend(2, isa).sample(logits, settings).tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(isa, top_k, top_p
         scores = warper(None, scores)
     settings = np.array([(0.8, top_k, top_p, min_p, (i + 0.5) / num_draws) for i in range(num_draws)])
     drawn = NativeBackend(2, isa).sample(logits.repeat(num_draws, 1), settings)
-    shares = torch.tensor(drawn).bincount(minlength=100) / num_draws
+    shares = drawn.bincount(minlength=100) / num_draws
     torch.testing.assert_close(shares, scores.softmax(1)[0], atol=1.1 / num_draws, rtol=0)
 
 
@@ -37,7 +37,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(isa, top_k, top_p
 @pytest.mark.parametrize("row", [[1, torch.nan, 2], [1, torch.inf, 2], [-torch.inf] * 3])
 def test_logits_with_no_distribution_give_no_token(isa, temperature, row):
     settings = np.array([(temperature, 0, 1, 0, 0.5)] * 2, np.float64)
-    assert NativeBackend(1, isa).sample(torch.tensor([row, [0.0, 99, 0]]), settings) == [-1, 1]
+    assert NativeBackend(1, isa).sample(torch.tensor([row, [0.0, 99, 0]]), settings).tolist() == [-1, 1]
 
 
 @pytest.mark.parametrize("num_top", [0, 1, 20])
@@ -45,5 +45,5 @@ def test_scores_match_the_reference_ties_included(isa, num_top):
     logits, token_ids = (4 * torch.randn(9, 1003)).round(), list(range(994, 1003))
     ids, logprobs = NativeBackend(2, isa).score(logits, token_ids, num_top)
     expected_ids, expected_logprobs = ReferenceBackend().score(logits, token_ids, num_top)
-    assert ids == expected_ids
+    assert ids.tolist() == expected_ids.tolist()
     np.testing.assert_allclose(logprobs, expected_logprobs, atol=1e-5)

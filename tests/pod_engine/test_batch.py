@@ -9,7 +9,7 @@ from support.engine import Driver
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.sampled_from([1, 3, 16]), st.integers(0, 2))
 def test_reused_buffers_say_what_a_loop_over_tokens_would(lengths, size, num_padding):
     driver = Driver.fake(pool_tokens=480, page_size=size, rows=8)
-    builder = BatchBuilder(driver.scheduler.pages.table)
+    builder = BatchBuilder(driver.scheduler.pages.table, 480)
     batch = builder.batch
     for index, length in enumerate(lengths):
         driver.submit(str(index), random_prompt(length, index), chunk=25, max_tokens=1 + index)
@@ -28,7 +28,7 @@ def test_reused_buffers_say_what_a_loop_over_tokens_would(lengths, size, num_pad
         width = max(map(len, tables))
         padded = [page for table in tables for page in table + [0] * (width - len(table))]
 
-        assert builder.build(plan.spans, num_padding) == len(rows)
+        assert builder.build(plan.spans, [1] * num_padding) == len(rows)
         columns = (tensor[: len(rows)].tolist() for tensor in (batch.token_ids, batch.positions, batch.slots))
         assert list(zip(*columns, strict=True)) == rows
         assert batch.sizes.tolist() == [len(tables), width]

@@ -92,6 +92,6 @@ def test_an_instruction_set_is_pinned_or_refused(tiny, monkeypatch):
     assert "native portable kernels" in load(tiny, isa="portable").description
     with pytest.raises(SetupError, match="--isa is for the native kernels"):
         load(tiny, isa="portable", kernels="reference")
-    monkeypatch.setattr("pod_engine.loader.supported_isas", lambda: ["portable"])
+    monkeypatch.setattr("pod_engine.hardware.supported_isas", lambda: ["portable"])
     with pytest.raises(SetupError, match="can't run --isa avx2; it has portable"):
         load(tiny, isa="avx2")

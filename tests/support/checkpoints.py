@@ -111,6 +111,20 @@ def make_tiny(
     return folder
 
 
+def make_small(folder, family):
+    """Smaller still, for Triton's interpreter, whose time goes by the number of layers and heads."""
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32, "num_hidden_layers": 2}
+    if family == "qwen4_exp_text":
+        sizes |= {"layer_types": ["linear_attention", "full_attention"], "ple_layer_ids": [1]}
+        sizes |= {
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "num_experts": 3,
+            "indexer_budget": 8,
+        }
+    return make_tiny(folder, family, **sizes)
+
+
 def _save_tokenizer(folder):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

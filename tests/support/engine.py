@@ -18,11 +18,12 @@ from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import SpanResult
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.scheduler.sequence import Job
+from pod_engine.steps import run_steps
 
 
 def load(folder, **settings):
     """Every page and state is filled with NaN when it is freed, so that a stale read shows in the tokens."""
-    settings = PodSettings(**{"threads": 1, "kv_cache_tokens": 4096} | settings)
+    settings = PodSettings(**{"device": "cpu", "threads": 1, "kv_cache_tokens": 4096} | settings)
     model = load_model(
         open_checkpoint(str(folder), weights=True, own_table=not settings.ngram_table), settings
     )
@@ -91,6 +92,8 @@ class Driver:
         self.runner = runner
         self.events = defaultdict(list)
         self.forwards = []  # of each: its prefill tokens by job id
+        self.max_steps = 1000  # in one `step`, if the runner prepares each during the one before
+        self.num_overlapped = 0
 
     @classmethod
     def real(cls, folder, **settings):
@@ -101,7 +104,9 @@ class Driver:
     def fake(cls, pool_tokens=16384, page_size=16, mode="page", rows=64, num_states=0, drafting=None):
         table, states = RequestTable(rows, pool_tokens, page_size), States(num_states) if num_states else None
         pages = Pages(Allocator(pool_tokens // page_size, page_size), table, mode, states)
-        return cls(Scheduler(pages, drafting or Drafting(0, 0)), CheckingRunner(pages, num_states))
+        return cls(
+            Scheduler(pages, drafting or Drafting(0, 0), table.width), CheckingRunner(pages, num_states)
+        )
 
     def submit(self, job_id, prompt, *, chunk=0, kind="generate", held=0, guide=None, **rules):
         rules = Rules(**{"max_tokens": 8, "temperature": 0} | rules)
@@ -112,9 +117,11 @@ class Driver:
     def step(self):
         """Return whether there was a forward."""
         plan = self.scheduler.plan()
+        last = len(self.forwards) + self.max_steps - 1
         if plan.spans:
-            self.forwards.append({s.sequence.job.id: s.num_prefill for s in plan.spans if s.num_prefill})
-            self.scheduler.advance(plan, self.runner.run(plan))
+            for done, more in run_steps(self.scheduler, self.runner, plan, lambda: len(self.forwards) < last):
+                self.forwards.append({s.sequence.job.id: s.num_prefill for s in done.spans if s.num_prefill})
+                self.num_overlapped += more
         for job_id, event in self.scheduler.take_events():
             self.events[job_id].append(event)
         return bool(plan.spans)
@@ -170,25 +177,36 @@ class CheckingRunner:
     def __init__(self, pages, num_states):
         self.pool = np.full((pages.allocator.num_pages + 1) * pages.page_size, -1, np.int64)
         self.states = np.full(num_states + 1, -1, np.int64)
+        self.forward, self.runs_beside_host = self, False
         self._pages = pages
         _on_free(pages.allocator, lambda slots: self.pool.put(slots, -1))
         _on_state_free(pages.states, lambda state: self.states.put(state, -1))
 
     def run(self, plan):
+        return self.launch(plan)
+
+    def prepare(self, spans):
+        pass
+
+    def launch(self, plan, token_ids=()):
         for source, target in plan.copies:
             self.pool[target] = self.pool[source]
-        return [self._run(span, self._pages.table.flush()) for span in plan.spans]
+        table = self._pages.table.flush()
+        return [self._run(span, table, list(token_ids[at : at + 1])) for at, span in enumerate(plan.spans)]
 
-    def _run(self, span, table):
+    def choose_tokens(self, plan, results):
+        return lambda: results
+
+    def _run(self, span, table, late_token):
         sequence, holding = span.sequence, span.sequence.holding
         slots = table[holding.index.row, : span.end]
-        expected = fingerprints(sequence.token_ids[: span.end] + span.drafts)
+        expected = fingerprints(sequence.token_ids[: span.end] + late_token + span.drafts)
         stored = min(max(span.start, self._pages.num_shared_tokens(holding)), span.end)
         assert holding.index.num_slots >= span.end
         assert (self.pool[slots[:stored]] == expected[:stored]).all()
         self.pool[slots[stored:]] = expected[stored:]
         if self._pages.states:
-            assert span.start == 0 or self.states[holding.state] == expected[span.start - 1]
+            assert span.start == 0 or self.states[span.first_state] == expected[span.start - 1]
             for length, state in span.states.items():
                 assert span.start < length <= span.end
                 assert self.states[state] == -1, "a forward would overwrite a live state"

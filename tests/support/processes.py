@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 KVRELAY = Path(sys.executable).with_name("kvrelay")
 DEADLINE_S = 120
@@ -111,7 +112,8 @@ class Processes(contextlib.ExitStack):
     @staticmethod
     def _environment(extra):
         own = {name: value for name, value in os.environ.items() if not name.startswith(("KVRELAY", "LLAMA"))}
-        return own | (extra or {})
+        no_gpu = {"KVRELAY_DEVICE": "cpu"} if torch.cuda.is_available() else {}  # unless a flag asks for it
+        return own | no_gpu | (extra or {})
 
     @staticmethod
     def _kill(process):

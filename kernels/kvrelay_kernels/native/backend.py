@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_kernels import int8
-from kvrelay_kernels.interface import Compiled, Ops
-from kvrelay_kernels.kv_pool import KVPool, KVShape
+from kvrelay_kernels.host_backend import Compiled, HostBackend
+from kvrelay_kernels.interface import Ops
+from kvrelay_kernels.kv_pool import HostPool, KVPool, KVShape
 from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
 from kvrelay_kernels.native._core import PANEL, STRIP
@@ -23,7 +24,7 @@ _ARENA_BYTES = 64 << 20
 _SLAB_VALUES = 1 << 18
 
 
-class NativePool(KVPool):
+class NativePool(HostPool):
     """Storage is [layers, heads, tiles, one tile]."""
 
     def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
@@ -35,7 +36,7 @@ class NativePool(KVPool):
         _core.write_slots(self.storage, slots, rows)
 
 
-class NativeBackend:
+class NativeBackend(HostBackend):
     def __init__(self, num_threads: int, isa: str | None = None) -> None:
         isa = isa or _core.supported_isas()[0]
         self.description = f"native {isa} kernels"
@@ -67,19 +68,17 @@ class NativeBackend:
     def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled:
         return Recording(self._runtime, forward, max_rows)
 
-    def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> list[int]:
+    def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> Tensor:
         token_ids = np.empty(len(settings), np.int32)
         self._runtime.sample(logits.numpy(), settings, token_ids)
-        return token_ids.tolist()
+        return torch.from_numpy(token_ids)
 
-    def score(
-        self, logits: Tensor, token_ids: list[int], num_top: int
-    ) -> tuple[list[list[int]], list[list[float]]]:
+    def score(self, logits: Tensor, token_ids: Tensor | list[int], num_top: int) -> tuple[Tensor, Tensor]:
         ids = np.empty((len(token_ids), 1 + num_top), np.int32)
-        ids[:, 0] = token_ids
+        ids[:, 0] = np.asarray(token_ids).clip(0)
         logprobs = np.empty(ids.shape, np.float32)
         self._runtime.score(logits.numpy(), ids, logprobs)
-        return ids.tolist(), logprobs.tolist()
+        return torch.from_numpy(ids), torch.from_numpy(logprobs)
 
     def _allocate(self, num_words: int) -> Tensor:
         if num_words > len(self._arena):

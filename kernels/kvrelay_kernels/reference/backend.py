@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay_kernels import int8
-from kvrelay_kernels.interface import Compiled, Ops
-from kvrelay_kernels.kv_pool import KVPool, KVShape
+from kvrelay_kernels.host_backend import Compiled, HostBackend
+from kvrelay_kernels.interface import Ops
+from kvrelay_kernels.kv_pool import HostPool, KVPool, KVShape
 from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.reference.ops import ReferenceOps
 from kvrelay_kernels.weights import Matrix
 
 
-class ReferencePool(KVPool):
+class ReferencePool(HostPool):
     """Storage is [layers, slots, 2, heads, head_dim]."""
 
     def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
@@ -25,7 +26,7 @@ class ReferencePool(KVPool):
         self.storage[:, torch.tensor(slots)] = rows.transpose(0, 1)
 
 
-class ReferenceBackend:
+class ReferenceBackend(HostBackend):
     description = "reference kernels"
 
     def matrix(
@@ -43,15 +44,14 @@ class ReferenceBackend:
     def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled:
         return lambda num_rows, *, stores_only=False: forward(ReferenceOps(num_rows))
 
-    def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> list[int]:
-        return [_sample_row(row, *values) for row, values in zip(logits, settings.tolist(), strict=True)]
+    def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> Tensor:
+        rows = zip(logits, settings.tolist(), strict=True)
+        return torch.tensor([_sample_row(row, *values) for row, values in rows])
 
-    def score(
-        self, logits: Tensor, token_ids: list[int], num_top: int
-    ) -> tuple[list[list[int]], list[list[float]]]:
+    def score(self, logits: Tensor, token_ids: Tensor | list[int], num_top: int) -> tuple[Tensor, Tensor]:
         top = logits.argsort(dim=1, descending=True, stable=True)[:, :num_top]
-        ids = torch.cat([torch.tensor(token_ids)[:, None], top], dim=1)
-        return ids.tolist(), logits.log_softmax(1).gather(1, ids).tolist()
+        ids = torch.cat([torch.as_tensor(token_ids).clamp(min=0)[:, None], top], dim=1)
+        return ids, logits.log_softmax(1).gather(1, ids)
 
 
 def _sample_row(

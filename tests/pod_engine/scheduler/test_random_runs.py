@@ -24,10 +24,12 @@ class RandomRun(RuleBasedStateMachine):
         mode=st.sampled_from(["token", "page", "device"]),
         num_states=st.sampled_from([0, 0, 10, 14, 99]),
         drafts=st.booleans(),
+        max_steps=st.sampled_from([1, 2, 9]),
     )
-    def start(self, size, mode, num_states, drafts):
+    def start(self, size, mode, num_states, drafts, max_steps):
         drafting = scripted_drafting(lambda prompt: fake_answer(prompt, 20)) if drafts else None
         self.driver = Driver.fake(POOL_TOKENS, size, mode, 5, num_states, drafting)
+        self.driver.runner.runs_beside_host, self.driver.max_steps = max_steps > 1, max_steps
         self.scheduler, self.size = self.driver.scheduler, size
         self.jobs, self.cancelled, self.received = {}, set(), set()
 

@@ -1,0 +1,99 @@
+"""Runs the GPU tests, times the kernels, serves two models, and prints a table."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu.shapes import REAL, REHEARSAL, Sizes
+from benchmarks.race import print_table
+
+_TESTS = [
+    "tests/kernels/triton",
+    "tests/pod_engine/test_device_forward.py",
+    "tests/kvtransfer/test_on_device.py",
+]
+_MAX_LOGPROB_ERROR = 0.25  # unrelated numbers would be 1.1
+
+Row = tuple[str, str, str, str]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument(
+        "--rehearse", action="store_true", help="tiny sizes on the CPU, whose figures mean nothing"
+    )
+    parser.add_argument("--scratch", type=Path, default=Path("build"), help="on a disk with 17 GB to spare")
+    args = parser.parse_args()
+    sizes, started = REHEARSAL if args.rehearse else REAL, time.monotonic()
+    if args.rehearse:
+        os.environ["TRITON_INTERPRET"] = "1"
+    elif not torch.cuda.is_available():
+        sys.exit("torch finds no GPU. ARGS=--rehearse runs the same steps at tiny sizes on the CPU.")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    args.scratch.mkdir(parents=True, exist_ok=True)
+
+    # Most of their time goes to compiling, so they share the machine's cores.
+    options = (
+        ["--collect-only", "-qq"] if args.rehearse else ["-q", "--numprocesses=auto", "--maxprocesses=8"]
+    )
+    passed = subprocess.run([sys.executable, "-m", "pytest", *options, *_TESTS]).returncode == 0
+    rows: list[Row] = [
+        ("GPU tests", "found" if args.rehearse else "run", "pass", "met" if passed else "FAILED")
+    ]
+    try:
+        for row in _measure(sizes, args.scratch):
+            rows.append(row)  # one by one, so that a crash keeps the earlier ones
+    finally:
+        rows.append(("This check", f"{time.monotonic() - started:.0f} s", "480 s", ""))
+        print_table(["Item", "Measured", "Target on an H100", "Verdict"], rows)
+    sys.exit(any(verdict == "FAILED" for *_, verdict in rows))
+
+
+def _measure(sizes: Sizes, scratch: Path) -> Iterator[Row]:
+    from benchmarks.gpu.kernels import KernelTimer  # after TRITON_INTERPRET is set
+    from benchmarks.gpu.models import make_model, serve_model
+
+    timer = KernelTimer(sizes)
+    bandwidth, decode, (ours, sdpa) = timer.copy_bandwidth(), timer.decode_bandwidth(), timer.prefill_rates()
+    yield f"Copy bandwidth of {timer.name}", f"{bandwidth / 1e9:.0f} GB/s", "", ""
+    yield _ratio("Decode attention against a copy", f"{decode / 1e9:.0f} GB/s", decode / bandwidth, 0.8)
+    yield _ratio("Prefill attention against SDPA", f"{ours / 1e12:.0f} TFLOP/s", ours / sdpa, 0.8)
+
+    for name, settings in (("Llama-3.1-8B", sizes.dense), ("Qwen3.8-Flash-Next, 2 layers", sizes.hybrid)):
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            baseline = make_model(settings, sizes, Path(folder), generates=settings is sizes.dense)
+            served = serve_model(settings, sizes, Path(folder), baseline)
+        error, step, many = (
+            served.logprob_error,
+            f"{1000 * served.step_s:.2f} ms",
+            f"{served.tokens_per_s:.0f} tokens/s",
+        )
+        verdict = "met" if error <= _MAX_LOGPROB_ERROR else "FAILED"
+        yield f"{name}: ready", f"{served.ready_s:.0f} s", "", ""
+        yield f"{name}: logprob error over spread", f"{error:.3f}", f"at most {_MAX_LOGPROB_ERROR}", verdict
+        yield f"{name}: a prompt, with its transfer", f"{served.prompt_tokens_per_s:.0f} tokens/s", "", ""
+        if baseline.tokens_per_s:
+            share, gain = (
+                baseline.step_bytes / bandwidth / served.step_s,
+                served.tokens_per_s / baseline.tokens_per_s,
+            )
+            yield _ratio(f"{name}: one stream's step against the bandwidth limit", step, share, 0.75)
+            yield _ratio(f"{name}: {sizes.streams} streams against transformers", many, gain, 3)
+        else:
+            yield f"{name}: one stream's step", step, "", ""
+            yield f"{name}: {sizes.streams} streams", many, "", ""
+
+
+def _ratio(item: str, figure: str, ratio: float, target: float) -> Row:
+    return item, f"{figure}, {ratio:.2f}x", f"{target}x", "met" if ratio >= target else "missed"
+
+
+if __name__ == "__main__":
+    main()

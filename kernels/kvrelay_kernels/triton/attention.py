@@ -1,0 +1,227 @@
+"""Causal attention over pages. A tile's rows are (token, query head) pairs that share one KV head.
+
+A chunk is cut into tiles of tokens. A decode row is too little work for the card, so its keys are dealt out
+among programs, in spans at fixed positions, and a second kernel joins their sums. A draft's row takes the
+same path, and so has the bits that it would have had as a decode row.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.interface import Batch, Selection
+from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
+
+SPAN_KEYS, SPLITS = 256, 16
+
+
+def attention(
+    queries: Tensor, layer: Tensor, batch: Batch, extent: Extent, selection: Selection | None
+) -> Tensor:
+    """`layer` is [KV heads, slots, 2, head_dim]."""
+    out = torch.empty_like(queries)
+    _by_row(queries, layer, batch, extent, selection, out, range(extent.num_decode_rows), SPLITS)
+    if selection:  # each row has keys of its own
+        _by_row(queries, layer, batch, extent, selection, out, range(extent.num_decode_rows, len(out)), 1)
+    elif extent.num_chunks:
+        sizes, (rows, keys, warps, stages) = _sizes(queries, layer, batch), _chunk_tile(layer)
+        launch(
+            _chunks,
+            (len(layer), tiles(extent.longest_chunk * sizes["GROUP"], rows), extent.num_chunks),
+            *(queries, layer, out, batch.positions, batch.block_table, batch.sizes, layer.shape[1]),
+            *(batch.query_starts, extent.num_decoding),
+            **sizes,
+            ROWS=rows,
+            KEYS=keys,
+            num_warps=warps,
+            num_stages=stages,
+        )
+    return out
+
+
+def _sizes(queries: Tensor, layer: Tensor, batch: Batch) -> dict[str, int]:
+    num_kv_heads, _, _, dim = layer.shape
+    return {
+        "KV_HEADS": num_kv_heads,
+        "GROUP": queries.shape[1] // (num_kv_heads * dim),
+        "DIM": dim,
+        "COLUMNS": padded(dim, 16),
+        "PAGE": batch.page_size,
+    }
+
+
+def _head_bytes(layer: Tensor) -> int:
+    return padded(layer.shape[3], 64) * layer.itemsize
+
+
+def _chunk_tile(layer: Tensor) -> tuple[int, int, int, int]:
+    """Rows, keys, warps and stages. They fit the 99 KiB of shared memory that every card from sm_80 has."""
+    if layer.dtype == torch.float32:  # with no tensor cores
+        return (32, 32, 4, 1) if _head_bytes(layer) <= 512 else (16, 16, 4, 1)
+    return {128: (128, 64, 4, 3), 256: (128, 64, 8, 3), 512: (64, 32, 4, 2)}.get(
+        _head_bytes(layer), (16, 16, 4, 2)
+    )
+
+
+@triton.jit(do_not_specialize=["num_slots", "first_sequence"])
+def _chunks(
+    queries, layer, out, positions, block_table, sizes, num_slots, query_starts, first_sequence,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
+    first_item = (tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS  # the longest work starts first
+    first_row = tl.load(query_starts + sequence)
+    num_tokens = tl.load(query_starts + sequence + 1) - first_row
+    if first_item >= num_tokens * GROUP:
+        return
+    item, column = first_item + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    token, start = item // GROUP, tl.load(positions + first_row)
+    cell = (((first_row + token).to(tl.int64) * KV_HEADS + head) * GROUP + item % GROUP)[
+        :, None
+    ] * DIM + column
+    live = (token < num_tokens)[:, None] & (column < DIM)
+    own = tl.load(queries + cell, live, 0)
+
+    pages, entries = block_table + sequence * tl.load(sizes + 1), _head(layer, head, num_slots, DIM)
+    seen_by_all = (start + first_item // GROUP + 1) // KEYS * KEYS
+    end = start + tl.minimum(num_tokens, (first_item + ROWS - 1) // GROUP + 1)
+    sums, peak, total = _nothing_seen(ROWS, COLUMNS)
+    for first in range(0, seen_by_all, KEYS):
+        key = first + tl.arange(0, KEYS)
+        slot = tl.load(pages + key // PAGE) * PAGE + key % PAGE
+        sums, peak, total = _attend(own, sums, peak, total, entries, slot, None, None, DIM)
+    for first in range(seen_by_all, end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        slot = tl.load(pages + key // PAGE, key < end, 0) * PAGE + key % PAGE
+        visible = key[None, :] <= start + token[:, None]
+        sums, peak, total = _attend(own, sums, peak, total, entries, slot, key < end, visible, DIM)
+    tl.store(out + cell, sums / total[:, None], live)
+
+
+def _by_row(
+    queries: Tensor,
+    layer: Tensor,
+    batch: Batch,
+    extent: Extent,
+    selection: Selection | None,
+    out: Tensor,
+    rows: range,
+    splits: int,
+) -> None:
+    """With more than one split, `rows` start at 0."""
+    sizes, num_heads = _sizes(queries, layer, batch), queries.shape[1] // layer.shape[3]
+    parts, weights = out, None
+    if splits > 1:
+        parts = queries.new_empty((len(rows), num_heads, splits, layer.shape[3]), dtype=torch.float32)
+        weights = parts.new_empty(parts.shape[:3])
+    launch(
+        _rows,
+        (len(rows) * len(layer), splits),
+        *(queries, layer, parts, batch.positions, batch.block_table, batch.sizes, layer.shape[1]),
+        *(weights, extent.row_sequences, rows.start, selection.groups if selection else None),
+        **sizes,
+        ROWS=padded(sizes["GROUP"], 16),
+        KEYS=min(64, max(16, 16384 // _head_bytes(layer))),
+        SPAN=SPAN_KEYS,
+        SPLITS=splits,
+        NUM_GROUPS=selection.groups.shape[1] if selection else 0,
+        GROUP_SIZE=selection.group_size if selection else 0,
+        num_stages=1 if layer.dtype == torch.float32 else 3,
+    )
+    if splits > 1:
+        count, tile = len(rows) * num_heads, max(1, 256 // sizes["COLUMNS"])
+        shape = {"DIM": sizes["DIM"], "COLUMNS": sizes["COLUMNS"], "SPLITS": splits, "TILE": tile}
+        launch(_join, (tiles(count, tile),), parts, weights, out, count, **shape)
+
+
+@triton.jit(do_not_specialize=["num_slots", "first_row"])
+def _rows(
+    queries, layer, parts, positions, block_table, sizes, num_slots, weights, row_sequences, first_row,
+    groups,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr, SPLITS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+):  # fmt: skip
+    row, head, split = first_row + tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    seen = tl.load(positions + row) + 1
+    num_keys = seen
+    if groups is not None:  # the chosen groups side by side, and then the unfinished one
+        num_chosen = tl.minimum(seen // GROUP_SIZE, NUM_GROUPS)
+        num_keys = num_chosen * GROUP_SIZE + seen % GROUP_SIZE
+    member, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    query_head = (row.to(tl.int64) * KV_HEADS + head) * GROUP + member
+    if split * SPAN >= num_keys:
+        if SPLITS > 1:
+            tl.store(weights + query_head * SPLITS + split, -float("inf"), member < GROUP)
+        return
+
+    live = (member < GROUP)[:, None] & (column < DIM)
+    own = tl.load(queries + query_head[:, None] * DIM + column, live, 0)
+    pages = block_table + tl.load(row_sequences + row) * tl.load(sizes + 1)
+    entries = _head(layer, head, num_slots, DIM)
+    rounds, rest = num_keys // (SPLITS * SPAN), num_keys % (SPLITS * SPAN) - split * SPAN
+    sums, peak, total = _nothing_seen(ROWS, COLUMNS)
+    for done in range(0, rounds * SPAN + tl.minimum(tl.maximum(rest, 0), SPAN), KEYS):
+        key = (done // SPAN * SPLITS + split) * SPAN + done % SPAN + tl.arange(0, KEYS)
+        exists = key < num_keys
+        if groups is not None:
+            rank = key // GROUP_SIZE
+            group = tl.load(groups + row * NUM_GROUPS + rank, rank < num_chosen, 0)
+            key = tl.where(rank < num_chosen, group, seen // GROUP_SIZE) * GROUP_SIZE + key % GROUP_SIZE
+        slot = tl.load(pages + key // PAGE, exists, 0) * PAGE + key % PAGE
+        sums, peak, total = _attend(own, sums, peak, total, entries, slot, exists, exists[None, :], DIM)
+    tl.store(parts + (query_head[:, None] * SPLITS + split) * DIM + column, sums / total[:, None], live)
+    if SPLITS > 1:
+        tl.store(weights + query_head * SPLITS + split, peak + tl.log2(total), member < GROUP)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _join(
+    parts, weights, out, count,
+    DIM: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """`weights` are logarithms. A split that had no keys wrote no part."""
+    head = tl.minimum(tl.program_id(0) * TILE + tl.arange(0, TILE), count - 1)[:, None]
+    split, column = head * SPLITS + tl.arange(0, SPLITS)[None, :], tl.arange(0, COLUMNS)[None, :]
+    weight = tl.load(weights + split)
+    share = tl.exp2(weight - tl.max(weight, 1, keep_dims=True))
+    written = (weight != -float("inf"))[:, :, None] & (column < DIM)[:, None, :]
+    part = tl.load(parts + split[:, :, None] * DIM + column[:, None, :], written, 0)
+    joined = tl.sum(part * share[:, :, None], 1) / tl.sum(share, 1, keep_dims=True)
+    tl.store(out + head * DIM + column, joined, column < DIM)
+
+
+@triton.jit
+def _head(layer, head, num_slots, DIM: tl.constexpr):
+    return layer + head.to(tl.int64) * num_slots * (2 * DIM)
+
+
+@triton.jit
+def _nothing_seen(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    zeros = tl.zeros([ROWS], tl.float32)
+    return tl.zeros([ROWS, COLUMNS], tl.float32), zeros - float("inf"), zeros
+
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _attend(queries, sums, peak, total, entries, slot, exists, visible, DIM: tl.constexpr):
+    """Add a block of keys to a running softmax. An unwritten slot may hold NaN, so it is never loaded."""
+    column = tl.arange(0, queries.shape[1])[None, :]
+    at, mask = entries + slot.to(tl.int64)[:, None] * (2 * DIM) + column, column < DIM
+    if exists is not None:
+        mask &= exists[:, None]
+    scores = tl.dot(queries, tl.trans(tl.load(at, mask, 0)), input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    SCALE: tl.constexpr = _LOG2_E / DIM**0.5
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+    values = tl.load(at + DIM, mask, 0)
+    sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
+    return sums, new_peak, total * decay + tl.sum(weights, 1)

@@ -1,0 +1,79 @@
+"""The Triton back end's weights, KV pool and sampling."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay_kernels.device import Device
+from kvrelay_kernels.kv_pool import KVPool, KVShape
+from kvrelay_kernels.triton import rowwise, sampling
+from kvrelay_kernels.triton.launch import INTERPRETED
+from kvrelay_kernels.triton.pool import TritonPool
+from kvrelay_kernels.weights import Matrix
+
+
+class TritonBackend:
+    """Sampling reads its few settings from pinned host memory and writes its results there, with no copy."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.description = "Triton kernels in its interpreter" if INTERPRETED else f"Triton on {device.name}"
+        self._in_use: list[Tensor] = []  # by kernels that may not have run yet
+
+    def matrix(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, quantized: bool = False
+    ) -> Matrix:
+        if quantized:
+            raise ValueError("the Triton kernels have no int8 weights")
+        (rows, inputs), where = weight.shape[-2:], self.device.torch
+        bias = None if bias is None else bias.to(where, weight.dtype)
+        return Matrix(weight.to(where).contiguous(), bias, inputs, rows // 2 if gated else rows, gated)
+
+    def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
+        return TritonPool(self.device, shape, num_slots)
+
+    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
+        return functional.linear(hidden, head.data).float()
+
+    def pick_rows(self, x: Tensor, rows: list[int]) -> Tensor:
+        return rowwise.pick_rows(x, self._share(np.array(rows, np.int32)), x.new_empty(len(rows), x.shape[1]))
+
+    def edit(self, logits: Tensor, cells: NDArray[np.int64], changes: NDArray[np.float32]) -> None:
+        distinct, first = np.unique(cells, return_index=True)
+        sampling.edit(logits, self._share(distinct), *map(self._share, changes[:, first]))
+
+    def forbid(self, logits: Tensor, allowed: dict[int, NDArray[np.bool_]]) -> None:
+        bits = np.stack([np.packbits(mask, bitorder="little") for mask in allowed.values()])
+        sampling.forbid(logits, self._share(np.array(list(allowed), np.int32)), self._share(bits))
+
+    def sample(self, logits: Tensor, settings: NDArray[np.float64]) -> Tensor:
+        token_ids = self._result((len(logits),), torch.int32)
+        sampling.sample(logits, self._share(settings), token_ids)
+        return token_ids
+
+    def score(self, logits: Tensor, token_ids: Tensor | list[int], num_top: int) -> tuple[Tensor, Tensor]:
+        if isinstance(token_ids, list):
+            token_ids = self._share(np.array(token_ids, np.int32))
+        ids, logprobs = (
+            self._result((len(logits), 1 + num_top), kind) for kind in (torch.int32, torch.float32)
+        )
+        sampling.score(logits, token_ids, ids, logprobs)
+        return ids, logprobs
+
+    def wait(self) -> None:
+        self.device.wait()
+        self._in_use.clear()
+
+    def _result(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        self._in_use.append(self.device.shared(shape, dtype))
+        return self._in_use[-1]
+
+    def _share(self, values: NDArray[Any]) -> Tensor:
+        given = torch.from_numpy(values)
+        shared = self._result(values.shape, given.dtype)
+        shared.numpy()[...] = values
+        return shared

@@ -1,0 +1,127 @@
+"""A mixture of experts with no word to the host: route, group the choices by expert, multiply, add up.
+
+A choice is one of a row's experts, numbered row * top_k + rank.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
+from kvrelay_kernels.triton.rowwise import load_floats, silu
+from kvrelay_kernels.weights import Experts, Matrix
+
+
+def mix_experts(x: Tensor, logits: Tensor, mixture: Experts, extent: Extent) -> Tensor:
+    count, num_choices = logits.shape[1], len(x) * mixture.top_k
+    chosen, order = (x.new_empty(num_choices, dtype=torch.int32) for _ in range(2))
+    weights, starts = x.new_empty(num_choices, dtype=torch.float32), chosen.new_empty(count + 1)
+    rows = max(1, 512 // padded(count))
+    launch(
+        _route,
+        (tiles(len(x), rows),),
+        *(logits, chosen, weights, len(x)),
+        EXPERTS=count,
+        TOP_K=mixture.top_k,
+        NORMALIZE=mixture.normalize,
+        ROWS=rows,
+        COLUMNS=padded(count),
+    )
+    launch(_group, (count,), chosen, order, starts, num_choices, BLOCK=1024)
+
+    def multiply(inputs: Tensor, matrix: Matrix) -> Tensor:
+        out, tile = x.new_empty(num_choices, matrix.outputs), 64 if extent.num_chunks else 16
+        launch(
+            _multiply,
+            (tiles(matrix.outputs, 64), min(num_choices, num_choices // tile + count)),
+            *(inputs, matrix.data, out, order, starts, None if matrix.gated else weights),
+            EXPERTS=count,
+            ALL=padded(count),
+            CHOICES_PER_INPUT=mixture.top_k if matrix.gated else 1,
+            INPUTS=matrix.inputs,
+            OUTPUTS=matrix.outputs,
+            ROWS=tile,
+            COLUMNS=64,
+            STEP=128 // x.itemsize,
+        )
+        return out
+
+    parts = multiply(multiply(x, mixture.gate_up), mixture.down)
+    return parts.view(len(x), mixture.top_k, -1).sum(1)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _route(
+    logits, chosen, weights, num_rows,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Ties go to the lower expert. A row of NaN still chooses real experts, and its weights are NaN."""
+    row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    live = (row < num_rows) & (expert < EXPERTS)
+    values = tl.where(expert < EXPERTS, load_floats(logits + row * EXPERTS + expert, live), -float("inf"))
+    chances = tl.exp(values - tl.max(values, 1, keep_dims=True))
+    left = tl.where(expert < EXPERTS, tl.where(chances == chances, chances, 0), -1)
+    ranks = tl.full([ROWS, COLUMNS], -1, tl.int32)
+    for rank in range(TOP_K):
+        is_best = expert == tl.argmax(left, 1, keep_dims=True)
+        ranks, left = tl.where(is_best, rank, ranks), tl.where(is_best, -1, left)
+    if NORMALIZE:
+        chances = tl.where(ranks >= 0, chances, 0)
+    choice, live = row * TOP_K + ranks, live & (ranks >= 0)
+    tl.store(chosen + choice, expert, live)
+    tl.store(weights + choice, chances / tl.sum(chances, 1, keep_dims=True), live)
+
+
+@triton.jit(do_not_specialize=["num_choices"])
+def _group(chosen, order, starts, num_choices, BLOCK: tl.constexpr):
+    """Each expert counts the choices of those below it, and lists its own after them."""
+    expert, below = tl.program_id(0), tl.zeros([BLOCK], tl.int32)
+    for first in range(0, num_choices, BLOCK):
+        choice = first + tl.arange(0, BLOCK)
+        below += (tl.load(chosen + choice, choice < num_choices, expert) < expert).to(tl.int32)
+    end = tl.sum(below)
+    tl.store(starts, 0, expert == 0)
+    for first in range(0, num_choices, BLOCK):
+        choice = first + tl.arange(0, BLOCK)
+        own = (tl.load(chosen + choice, choice < num_choices, -1) == expert).to(tl.int32)
+        tl.store(order + end + tl.cumsum(own) - 1, choice, own > 0)
+        end += tl.sum(own)
+    tl.store(starts + expert + 1, end)
+
+
+@triton.jit
+def _multiply(
+    x, stack, out, order, starts, weights,
+    EXPERTS: tl.constexpr, ALL: tl.constexpr, CHOICES_PER_INPUT: tl.constexpr, INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """A tile is some choices of one expert. The product is gated, or else scaled by `weights`."""
+    tile, each = tl.program_id(1), tl.arange(0, ALL)
+    counts = tl.load(starts + each + 1, each < EXPERTS, 0) - tl.load(starts + each, each < EXPERTS, 0)
+    is_earlier = tl.cumsum(tl.cdiv(counts, ROWS)) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    tile -= tl.sum(tl.where(is_earlier, tl.cdiv(counts, ROWS), 0))
+    at = tl.load(starts + expert) + tile * ROWS + tl.arange(0, ROWS)[:, None]
+    live = at < tl.load(starts + expert + 1)
+    choice = tl.load(order + at, live, 0).to(tl.int64)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+    HEIGHT: tl.constexpr = 2 * OUTPUTS if weights is None else OUTPUTS
+    matrix = stack + expert.to(tl.int64) * (HEIGHT * INPUTS) + column * INPUTS
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    up = total
+    for first in range(0, INPUTS, STEP):
+        step = first + tl.arange(0, STEP)
+        own = tl.load(
+            x + choice // CHOICES_PER_INPUT * INPUTS + step[None, :], live & (step < INPUTS)[None, :], 0
+        )
+        cells, exists = matrix + step[:, None], (column < OUTPUTS) & (step < INPUTS)[:, None]
+        total = tl.dot(own, tl.load(cells, exists, 0), total, input_precision="ieee")
+        if weights is None:
+            up = tl.dot(own, tl.load(cells + OUTPUTS * INPUTS, exists, 0), up, input_precision="ieee")
+    result = silu(total) * up if weights is None else total * tl.load(weights + choice, live, 0)
+    tl.store(out + choice * OUTPUTS + column, result, live & (column < OUTPUTS))

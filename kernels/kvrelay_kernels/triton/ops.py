@@ -1,0 +1,103 @@
+"""Each op, as launches that never wait for the device."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay_kernels.interface import Batch, Selection
+from kvrelay_kernels.kv_pool import KVPool
+from kvrelay_kernels.lane import Lane
+from kvrelay_kernels.triton import rowwise
+from kvrelay_kernels.triton.attention import attention
+from kvrelay_kernels.triton.delta_rule import delta_rule
+from kvrelay_kernels.triton.experts import mix_experts
+from kvrelay_kernels.triton.indexer import select_groups
+from kvrelay_kernels.triton.lane_port import LanePort
+from kvrelay_kernels.triton.launch import Extent
+from kvrelay_kernels.triton.rope import rope_store
+from kvrelay_kernels.triton.window import conv
+from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
+
+
+class TritonOps:
+    """Residual streams are float32. What enters or leaves a product has the model's dtype."""
+
+    def __init__(self, dtype: torch.dtype, extent: Extent, port: LanePort | None = None) -> None:
+        self._dtype = dtype
+        self._extent = extent
+        self._port = port
+
+    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+        return rowwise.pick_rows(table.data, token_ids, self._new(table.inputs, torch.float32))
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out = functional.linear(x, matrix.data, matrix.bias)
+        return rowwise.pointwise("SILU_TIMES_UP", out, self._new(matrix.outputs)) if matrix.gated else out
+
+    def experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+        return mix_experts(x, logits, experts, self._extent)
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, num_streams: int = 1
+    ) -> Tensor:
+        return rowwise.add_rms_norm(residual, update, weight, eps, num_streams, self._dtype)
+
+    def add(self, total: Tensor, x: Tensor) -> None:
+        rowwise.pointwise("ADD", x, total)
+
+    def silu(self, x: Tensor, scale: float) -> Tensor:
+        return rowwise.pointwise("SILU", x, torch.empty_like(x), scale=scale)
+
+    def repeat(self, x: Tensor, num_streams: int) -> Tensor:
+        return rowwise.pointwise("REPEAT", x, self._new(x.shape[1] * num_streams, x.dtype))
+
+    def gate(self, x: Tensor, logits: Tensor, num_streams: int = 1) -> Tensor:
+        return rowwise.pointwise("GATE", x, self._new(x.shape[1] // num_streams), logits)
+
+    def inject(self, streams: Tensor, update: Tensor, logits: Tensor, scale: float, gain: float) -> None:
+        rowwise.pointwise("INJECT", update, streams, logits, scale, gain)
+
+    def match_gate(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
+        return rowwise.match_gate(keys, queries, value)
+
+    def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
+        return rope_store(qkv, rope, pool.shape.head_dim, pool.storage[layer], batch)
+
+    def select_keys(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        indexer: Indexer,
+        index_keys: Tensor,
+        states: Tensor,
+        batch: Batch,
+    ) -> Selection:
+        groups = select_groups(queries, keys, indexer, index_keys, states, batch, self._extent)
+        return Selection(groups, indexer.group_size)
+
+    def attention(
+        self, queries: Tensor, pool: KVPool, layer: int, batch: Batch, selection: Selection | None = None
+    ) -> Tensor:
+        return attention(queries, pool.storage[layer], batch, self._extent, selection)
+
+    def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
+        return conv(x, weight, dilation, states, batch, self._extent)
+
+    def delta_rule(
+        self, qkv: Tensor, rates: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, batch: Batch
+    ) -> Tensor:
+        return delta_rule(qkv, rates, gates, rule, states, batch, self._extent)
+
+    def request_ngrams(self, lane: Lane, batch: Batch) -> None:
+        assert self._port
+        self._port.publish(batch, self._extent.num_rows)
+
+    def ngram_rows(self, lane: Lane, table: int) -> Tensor:
+        assert self._port
+        own = lane.tables[table]
+        return self._port.rows(table, self._new(len(own.head_sizes) * own.row_values))
+
+    def _new(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self._extent.row_sequences.new_empty(
+            (self._extent.num_rows, width), dtype=dtype or self._dtype
+        )

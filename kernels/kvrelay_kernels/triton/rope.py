@@ -1,0 +1,78 @@
+"""Norms and rotates query and key heads, and writes keys and values to their slots in the same pass."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.interface import Batch
+from kvrelay_kernels.triton.launch import launch, padded, tiles
+from kvrelay_kernels.triton.rowwise import inverse_rms, load_floats
+from kvrelay_kernels.weights import Rope
+
+_TILE_VALUES = 1024
+
+
+def rope_store(qkv: Tensor, rope: Rope, head_dim: int, layer: Tensor | None, batch: Batch) -> Tensor:
+    """`layer` is [KV heads, slots, 2, head_dim], or None if all of the heads are queries."""
+    num_heads, num_kv_heads = qkv.shape[1] // head_dim, 0 if layer is None else len(layer)
+    queries = qkv.new_empty(len(qkv), (num_heads - 2 * num_kv_heads) * head_dim)
+    tile = max(1, _TILE_VALUES // padded(head_dim))
+    launch(
+        _rope_store,
+        (tiles(len(qkv) * num_heads, tile),),
+        *(qkv, queries, layer, rope.rotation, rope.query_norm, rope.key_norm, rope.eps),
+        *(batch.positions, batch.slots, len(qkv), 0 if layer is None else layer.shape[1]),
+        HEADS=num_heads,
+        KV_HEADS=num_kv_heads,
+        DIM=head_dim,
+        PAIRS=rope.rotation.shape[2],
+        TILE=tile,
+        COLUMNS=padded(head_dim),
+    )
+    return queries
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_slots"])
+def _rope_store(
+    qkv, queries, layer, rotation, query_norm, key_norm, eps, positions, slots, num_rows, num_slots,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    TILE: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    QUERY_HEADS: tl.constexpr = HEADS - 2 * KV_HEADS
+    item = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    row, head, column = item // HEADS, item % HEADS, tl.arange(0, COLUMNS)[None, :]
+    live, other = (row < num_rows) & (column < DIM), partner(column, PAIRS)
+    is_query, is_value = head < QUERY_HEADS, head >= QUERY_HEADS + KV_HEADS
+
+    given = load_floats(qkv + item * DIM + column, live)
+    own, paired = given, load_floats(qkv + item * DIM + other, live)
+    if query_norm is not None:
+        scale = inverse_rms(own, DIM, eps)
+        own *= scale * _gains(query_norm, key_norm, is_query, column, column < DIM)
+        paired *= scale * _gains(query_norm, key_norm, is_query, other, column < DIM)
+    turned = rotate(own, paired, column, tl.load(positions + row, row < num_rows, 0), rotation, PAIRS)
+
+    tl.store(queries + (row * QUERY_HEADS + head) * DIM + column, turned, live & is_query)
+    if KV_HEADS > 0:
+        slot = tl.load(slots + row, row < num_rows, -1)
+        entry = ((head - QUERY_HEADS) % KV_HEADS * num_slots + slot) * 2 + is_value.to(tl.int64)
+        stored = tl.where(is_value, given, turned)
+        tl.store(layer + entry * DIM + column, stored, live & (head >= QUERY_HEADS) & (slot >= 0))
+
+
+@triton.jit
+def _gains(query_norm, key_norm, is_query, column, mask):
+    return tl.where(is_query, tl.load(query_norm + column, mask, 0), tl.load(key_norm + column, mask, 0))
+
+
+@triton.jit
+def partner(column, PAIRS: tl.constexpr):
+    """The column that turns with this one."""
+    return tl.where(column < PAIRS, column + PAIRS, tl.where(column < 2 * PAIRS, column - PAIRS, column))
+
+
+@triton.jit
+def rotate(own, paired, column, position, rotation, PAIRS: tl.constexpr):
+    angle, turns = rotation + position * (2 * PAIRS) + column % PAIRS, column < 2 * PAIRS
+    cos, sin = tl.load(angle, turns, 1), tl.load(angle + PAIRS, turns, 0)
+    return own * cos + tl.where(column < PAIRS, -paired, paired) * sin

@@ -1,0 +1,126 @@
+"""Chooses a pod's device, kernels and dtype from its settings and from what the machine has."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from kvrelay_core import machine
+from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.errors import SetupError
+from kvrelay_core.settings import PodSettings
+from kvrelay_kernels.device import Device, Gpu
+from kvrelay_kernels.host_backend import HostBackend
+from kvrelay_kernels.native._core import supported_isas
+from kvrelay_kernels.native.backend import NativeBackend
+from kvrelay_kernels.reference.backend import ReferenceBackend
+
+if TYPE_CHECKING:
+    from kvrelay_kernels.triton.backend import TritonBackend
+
+_USUAL_GPU_SHARE = 0.9
+_OLDEST_GPU = (8, 0)  # the first with bfloat16
+
+
+@dataclass(frozen=True)
+class Hardware:
+    backend: "HostBackend | TritonBackend"
+    dtype_name: str
+    description: str
+    rows_per_read: int = 8  # rows that it computes in the time that it takes to read their weights once
+    max_chunk: int = 2**31
+    gpu_share: float = 0.0
+    warm_up_rows: int = 32
+
+    def spare_gpu_bytes(self) -> int | None:
+        device = self.backend.device
+        return device.spare_bytes(self.gpu_share) if isinstance(device, Gpu) else None
+
+
+def choose_hardware(settings: PodSettings, checkpoint: Checkpoint) -> Hardware:
+    # float32 holds float16 weights exactly, and bfloat16 would not.
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if stored == "bfloat16" else "float32"
+    for_cpu = settings.kernels in ("native", "reference")
+    if settings.device == "cuda" and for_cpu:
+        raise SetupError(f"--kernels {settings.kernels} runs on the CPU, not on --device cuda")
+    if settings.device == "cuda" or (settings.device == "auto" and not for_cpu and torch.cuda.is_available()):
+        return _gpu(settings, dtype)
+    if settings.gpu_memory_share is not None:
+        raise SetupError("--gpu-memory-share is for a GPU, and this pod runs on the CPU")
+    if settings.kernels == "triton":
+        return _interpreter(settings)
+
+    threads = settings.threads or machine.num_usable_cores()
+    backend: HostBackend
+    if settings.kernels == "reference":
+        if settings.isa != "auto":
+            raise SetupError("--isa is for the native kernels, not for --kernels reference")
+        torch.set_num_threads(threads)
+        backend = ReferenceBackend()
+    elif settings.isa in ("auto", *supported_isas()):
+        torch.set_num_threads(1)  # torch's own workers would spin on the kernels' cores
+        backend = NativeBackend(threads, None if settings.isa == "auto" else settings.isa)
+    else:
+        raise SetupError(f"this CPU can't run --isa {settings.isa}; it has {', '.join(supported_isas())}")
+    return Hardware(backend, dtype, f"{backend.description}, {threads} thread{'s' * (threads > 1)}")
+
+
+def take_gpu(pod_index: int, pod_count: int, num_gpus: int) -> tuple[int, int]:
+    """This pod's GPU, and how many pods share it."""
+    index = pod_index % num_gpus
+    return index, len(range(index, pod_count, num_gpus))
+
+
+def gpu_hardware(device: Gpu, dtype: str, share: float) -> Hardware:
+    backend = _triton_backend(device)
+    # Memory for the largest chunk is set aside, and a longer one would be no faster. A row costs a GPU almost
+    # nothing, but a step with drafts can't be prepared during the one before.
+    return Hardware(backend, dtype, backend.description, rows_per_read=16, max_chunk=8192, gpu_share=share)
+
+
+def _gpu(settings: PodSettings, dtype: str) -> Hardware:
+    if not torch.cuda.is_available():
+        why = (
+            "torch finds none" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
+        )
+        raise SetupError(f"--device cuda needs an NVIDIA GPU, and {why}")
+    _refuse_native_options(settings)
+    share = _USUAL_GPU_SHARE if settings.gpu_memory_share is None else settings.gpu_memory_share
+    if not 0 < share <= 1:
+        raise SetupError(f"--gpu-memory-share must be above 0 and at most 1, not {share}")
+    index, num_sharing = take_gpu(settings.pod_index, settings.pod_count, torch.cuda.device_count())
+    if torch.version.hip or torch.cuda.get_device_capability(index) < _OLDEST_GPU:
+        name = torch.cuda.get_device_name(index)
+        raise SetupError(f"{name} is no NVIDIA GPU of compute capability 8.0 or later; try --device cpu")
+    if os.environ.get("TRITON_INTERPRET", "0") != "0":
+        raise SetupError("TRITON_INTERPRET is for --device cpu; unset it to use the GPU")
+    torch.set_num_threads(settings.threads or machine.num_usable_cores())  # for loading
+    return gpu_hardware(Gpu(index), dtype, share / num_sharing)
+
+
+def _interpreter(settings: PodSettings) -> Hardware:
+    _refuse_native_options(settings)
+    if settings.dtype == "bfloat16":
+        raise SetupError("on the CPU, --kernels triton runs in an interpreter that needs --dtype float32")
+    os.environ["TRITON_INTERPRET"] = "1"
+    torch.set_num_threads(1)
+    backend = _triton_backend(Device())
+    return Hardware(backend, "float32", backend.description, warm_up_rows=1)
+
+
+def _refuse_native_options(settings: PodSettings) -> None:
+    for flag, given in (("--isa", settings.isa != "auto"), ("--quantize", settings.quantize != "none")):
+        if given:
+            raise SetupError(f"{flag} is not for the Triton kernels; it needs --device cpu --kernels native")
+
+
+def _triton_backend(device: Device) -> "TritonBackend":
+    try:
+        from kvrelay_kernels.triton.backend import TritonBackend
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"the Triton kernels need the package {error.name}, which is only for Linux"
+        ) from None
+    return TritonBackend(device)

@@ -1,0 +1,48 @@
+"""Real shapes in bfloat16, through Triton's compiler and ptxas, with no GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TENSOR_CORE_KERNELS = {"_chunks", "_rows", "_multiply", "_score_groups", "_solve_blocks", "_by_block"}
+
+
+@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
+def report(request):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+    command = [sys.executable, "-P", "-m", "support.dry_gpu", str(request.param)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout) | {"architecture": request.param}
+
+
+def test_every_kernel_compiles(report):
+    sources = (path.read_text() for path in (ROOT / "kernels/kvrelay_kernels/triton").glob("*.py"))
+    launched = {
+        name for source in sources for name in re.findall(r"(?:launch|_by_stream)\(\s*(_\w+),", source)
+    }
+    assert len(launched) > 20
+    assert {kernel["name"] for kernel in report["kernels"]} == launched
+
+
+def test_products_use_tensor_cores(report):
+    for kernel in report["kernels"]:
+        assert bool(kernel["instructions"]) == (kernel["name"] in TENSOR_CORE_KERNELS), kernel
+    chunks = {k["constants"]["DIM"]: k["instructions"] for k in report["kernels"] if k["name"] == "_chunks"}
+    instruction = "wgmma.mma_async" if report["architecture"] == 90 else "mma.sync"
+    assert chunks == {dim: [instruction] for dim in ("64", "128", "256")}
+
+
+def test_every_kernel_fits_the_shared_memory_of_the_smallest_card(report):
+    limit = (227 if report["architecture"] == 90 else 99) * 1024
+    assert not [kernel for kernel in report["kernels"] if kernel["shared_bytes"] > limit]
+
+
+def test_nothing_compiles_once_a_model_has_loaded(report):
+    assert report["late"] == []

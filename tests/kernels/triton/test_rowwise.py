@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from kvrelay_kernels.weights import Experts
+from support.batches import make_batch
+from support.sides import TritonSide, assert_sides_agree
+
+OPS = {
+    "add": lambda ops, total, wide, other, narrow, logits, weight: ops.add(total, wide),
+    "silu": lambda ops, total, wide, other, narrow, logits, weight: ops.silu(wide, 0.25),
+    "repeat": lambda ops, total, wide, other, narrow, logits, weight: ops.repeat(narrow, 3),
+    "gate": lambda ops, total, wide, other, narrow, logits, weight: ops.gate(wide, other),
+    "blend": lambda ops, total, wide, other, narrow, logits, weight: ops.gate(wide, other, 3),
+    "inject": lambda ops, total, wide, other, narrow, logits, weight: ops.inject(
+        total, narrow, logits, 0.3, 2
+    ),
+    "match": lambda ops, total, wide, other, narrow, logits, weight: ops.match_gate(wide, other, narrow),
+    "norm": lambda ops, total, wide, other, narrow, logits, weight: ops.add_rms_norm(
+        total, wide, weight, 0.1
+    ),
+    "streams": lambda ops, total, wide, other, narrow, logits, weight: ops.add_rms_norm(
+        total, None, weight, 0.1, 3
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(("rows", "width"), [(35, 21), (2, 700)])
+def test_ops_on_rows_match_the_reference(dtype, name, rows, width):
+    def run(side):
+        inputs = [side.activation(3 * torch.randn(rows, size)) for size in (3 * width, 3 * width, width, 3)]
+        inputs[1][0] = 0
+        total, weight = side.put(10 * torch.randn(rows, 3 * width)), side.put(torch.randn(3 * width))
+        out = OPS[name](side.rows(rows), total, *inputs, weight)
+        return [total] if out is None else [total, out]
+
+    assert_sides_agree(dtype, run)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_embedding_and_linear_match_the_reference(dtype, gated):
+    def run(side):
+        table = side.backend.matrix(torch.randn(77, 37).to(dtype))
+        matrix = side.backend.matrix((torch.randn(66, 37) / 6).to(dtype), torch.randn(66), gated=gated)
+        ops, batch = side.ops(make_batch([(0, 70, 77), (1, 0, 30)]))
+        return ops.embed(table, batch.token_ids), ops.linear(side.activation(torch.randn(37, 37)), matrix)
+
+    assert_sides_agree(dtype, run)
+
+
+def mix(side, logits, top_k, normalize, num_decoding):
+    weights = torch.randn(5, 2 * 37, 70) / 8, torch.randn(5, 70, 37) / 6
+    gate_up, down = (side.backend.matrix(own.to(side.dtype), gated=own is weights[0]) for own in weights)
+    ops, _ = side.ops(make_batch([(0, 0, len(logits))]), num_decoding)
+    x = side.activation(torch.randn(len(logits), 70))
+    return ops.experts(x, side.activation(logits), Experts(gate_up, down, top_k, normalize))
+
+
+@pytest.mark.parametrize(
+    ("rows", "top_k", "normalize", "num_decoding"),
+    [(1, 1, False, None), (19, 2, True, None), (210, 5, False, 0)],
+)
+def test_experts_match_the_reference_ties_included(dtype, rows, top_k, normalize, num_decoding):
+    def run(side):
+        logits = torch.randn(rows, 5).round() + torch.tensor([0, -9, 0, 3, 0])  # one idle, and one busy
+        return [mix(side, logits, top_k, normalize, num_decoding)]
+
+    assert_sides_agree(dtype, run)
+
+
+def test_a_row_of_nan_routes_within_the_experts_and_spoils_no_other():
+    logits = torch.randn(3, 5)
+    logits[1] = torch.nan
+    out = mix(TritonSide(torch.float32), logits, 2, True, None)
+    assert out.isnan().sum(1).tolist() == [0, 70, 0]

@@ -1,0 +1,141 @@
+"""A GPU that compiles kernels and runs none. Its tensors are on the meta device, so real shapes cost nothing.
+
+As a program, it loads real shapes for the given architecture, sends them mixed requests, and prints
+what it compiled as JSON. It needs a process without TRITON_INTERPRET.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.gpu.shapes import FEW_LAYERS, FLASH_NEXT, LLAMA_8B
+from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.settings import PodSettings
+from kvrelay_kernels.device import Device, Gpu
+from kvrelay_kernels.lane import RowFormat
+from pod_engine import loader
+from pod_engine.hardware import gpu_hardware
+from support.checkpoints import random_prompt
+from support.engine import Driver
+from support.tables import random_rows, write_table
+
+CARD_BYTES = 40 << 30
+
+
+class DryGpu(Gpu):
+    attach, share, capture, wait, fence = (
+        Device.attach,
+        Device.share,
+        Device.capture,
+        Device.wait,
+        Device.fence,
+    )
+
+    def __init__(self):
+        self.name, self.torch = "a dry GPU", torch.device("meta")
+
+    def shared(self, shape, dtype):
+        return torch.zeros(shape, dtype=dtype)
+
+    def send(self, values):
+        return torch.tensor(values).to(self.torch)
+
+    def spare_bytes(self, share):
+        return int(share * CARD_BYTES)
+
+
+class AnyWeights:
+    def __init__(self, checkpoint):
+        pass
+
+    def __contains__(self, name):
+        return True
+
+    def take(self, name, *shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+    def finish(self):
+        return ""
+
+
+class AllowAll:
+    """In place of a grammar."""
+
+    def __init__(self, vocab_size):
+        self.copy, self.advance, self.improve_drafts = lambda: self, lambda token_id: None, list
+        self.allowed = lambda *_, **__: np.ones(vocab_size, np.bool_)
+
+
+def load(settings, folder):
+    def tables(ngrams, *_):
+        sizes, width = [3] * ngrams.num_heads, ngrams.width // ngrams.num_heads
+        return [
+            write_table(folder, kind, random_rows(kind, sum(sizes), width), width, 99, [3, 5, 7], sizes)
+            for kind in (RowFormat.FP8, RowFormat.IQ4_NL, RowFormat.BFLOAT16)[: len(ngrams.layers)]
+        ]
+
+    checkpoint = Checkpoint("dry", folder, {"max_position_embeddings": 262144} | settings)
+    with mock.patch.multiple(loader, Weights=AnyWeights, find_tables=tables):
+        return loader.load_onto(gpu_hardware(DryGpu(), "bfloat16", 0.9), checkpoint, PodSettings())
+
+
+def exercise(model):
+    driver, pool = Driver(model.scheduler, model.runner), model.runner.memory.pool
+    rules = [
+        {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 1},
+        {"guide": AllowAll(model.vocab_size), "logprobs": 16},
+        {"prompt_logprobs": 0, "n": 3},
+    ]
+    for index, length in enumerate([1, 2, 17, 65, 513, 2100, *range(20, 40)]):
+        driver.submit(
+            str(index), random_prompt(length, index), chunk=1024, max_tokens=1 + index, **rules[index % 3]
+        )
+        driver.step()
+    driver.finish()
+    for count in (1, 16, 17):
+        pool.write(slots := np.arange(count, dtype=np.int32), pool.read(slots))
+
+
+def main(architecture):
+    compiled, run, late = {}, triton.JITFunction.run, []
+
+    def compile_only(kernel, *arguments, grid, warmup, **constants):
+        assert all(size < limit for size, limit in zip(grid, (2**31, 2**16, 2**16), strict=False)), grid
+        binary = run(kernel, *arguments, grid=grid, warmup=True, **constants)
+        compiled[binary.hash] = {
+            "name": kernel.__name__,
+            "constants": {name: str(value) for name, value in constants.items()},
+            "shared_bytes": binary.metadata.shared,
+            "instructions": [name for name in ("mma.sync", "wgmma.mma_async") if name in binary.asm["ptx"]],
+        }
+
+    triton.JITFunction.run = compile_only
+    target = GPUTarget("cuda", architecture, 32)
+    triton.runtime.driver.set_active(
+        mock.Mock(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    llama = LLAMA_8B | {"num_hidden_layers": 2}
+    hybrid = FLASH_NEXT | FEW_LAYERS | {"num_hidden_layers": 3, "ple_layer_ids": [1, 2, 3]}
+    hybrid["layer_types"] = ["linear_attention", "linear_attention", "full_attention"]
+    for settings in (llama, llama | {"head_dim": 64}, llama | {"head_dim": 256}, hybrid):
+        with tempfile.TemporaryDirectory() as folder:
+            model, at_start = load(settings, Path(folder)), set(compiled)
+            if "head_dim" not in settings or settings is hybrid:
+                exercise(model)
+        late += [compiled[key] for key in compiled.keys() - at_start]
+    json.dump({"kernels": list(compiled.values()), "late": late}, sys.stdout)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
