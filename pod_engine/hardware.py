@@ -1,7 +1,12 @@
 """Chooses a pod's device, kernels and dtype from its settings and from what the machine has."""
 
+import logging
 import os
+import shutil
+import sysconfig
 from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,6 +26,8 @@ if TYPE_CHECKING:
 
 _USUAL_GPU_SHARE = 0.9
 _OLDEST_GPU = (8, 0)  # the first with bfloat16
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,8 +52,13 @@ def choose_hardware(settings: PodSettings, checkpoint: Checkpoint) -> Hardware:
     for_cpu = settings.kernels in ("native", "reference")
     if settings.device == "cuda" and for_cpu:
         raise SetupError(f"--kernels {settings.kernels} runs on the CPU, not on --device cuda")
+    for_cpu |= settings.kernels == "auto" and (settings.isa, settings.quantize) != ("auto", "none")
     if settings.device == "cuda" or (settings.device == "auto" and not for_cpu and torch.cuda.is_available()):
-        return _gpu(settings, dtype)
+        if (problem := _gpu_problem(settings)) is None:
+            return _gpu(settings, dtype)
+        if settings.device == "cuda":
+            raise SetupError(f"--device cuda needs {problem}")
+        log.warning("Running on the CPU, because --device cuda needs %s", problem)
     if settings.gpu_memory_share is not None:
         raise SetupError("--gpu-memory-share is for a GPU, and this pod runs on the CPU")
     if settings.kernels == "triton":
@@ -80,22 +92,33 @@ def gpu_hardware(device: Gpu, dtype: str, share: float) -> Hardware:
     return Hardware(backend, dtype, backend.description, rows_per_read=16, max_chunk=8192, gpu_share=share)
 
 
-def _gpu(settings: PodSettings, dtype: str) -> Hardware:
+def _gpu_problem(settings: PodSettings) -> str | None:
     if not torch.cuda.is_available():
         why = (
             "torch finds none" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
         )
-        raise SetupError(f"--device cuda needs an NVIDIA GPU, and {why}")
+        return f"an NVIDIA GPU, and {why}"
+    index, _ = take_gpu(settings.pod_index, settings.pod_count, torch.cuda.device_count())
+    if torch.version.hip or torch.cuda.get_device_capability(index) < _OLDEST_GPU:
+        return f"an NVIDIA GPU of compute capability 8.0 or later, not {torch.cuda.get_device_name(index)}"
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    if not has_compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "gcc or clang and Python's headers, with which Triton builds its launcher"
+    return None
+
+
+def _gpu(settings: PodSettings, dtype: str) -> Hardware:
     _refuse_native_options(settings)
     share = _USUAL_GPU_SHARE if settings.gpu_memory_share is None else settings.gpu_memory_share
     if not 0 < share <= 1:
         raise SetupError(f"--gpu-memory-share must be above 0 and at most 1, not {share}")
     index, num_sharing = take_gpu(settings.pod_index, settings.pod_count, torch.cuda.device_count())
-    if torch.version.hip or torch.cuda.get_device_capability(index) < _OLDEST_GPU:
-        name = torch.cuda.get_device_name(index)
-        raise SetupError(f"{name} is no NVIDIA GPU of compute capability 8.0 or later; try --device cpu")
     if os.environ.get("TRITON_INTERPRET", "0") != "0":
         raise SetupError("TRITON_INTERPRET is for --device cpu; unset it to use the GPU")
+    if (settings.dtype, dtype) == ("auto", "float32"):
+        log.warning(
+            "This checkpoint runs in float32. --dtype bfloat16 takes half the memory, and is far faster"
+        )
     torch.set_num_threads(settings.threads or machine.num_usable_cores())  # for loading
     return gpu_hardware(Gpu(index), dtype, share / num_sharing)
 
@@ -107,7 +130,15 @@ def _interpreter(settings: PodSettings) -> Hardware:
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)
     backend = _triton_backend(Device())
+    if _release("triton") < (3, 7) and _release("numpy") >= (2, 4):
+        raise SetupError(
+            "Triton 3.6's interpreter, which --kernels triton uses on a CPU, needs NumPy below 2.4"
+        )
     return Hardware(backend, "float32", backend.description, warm_up_rows=1)
+
+
+def _release(package: str) -> tuple[int, ...]:
+    return tuple(map(int, metadata.version(package).split(".")[:2]))
 
 
 def _refuse_native_options(settings: PodSettings) -> None:

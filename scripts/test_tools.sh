@@ -12,3 +12,6 @@ if ! have chromium && have apt-get && [[ $EUID == 0 ]]; then
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null
 fi
+
+# The kernels must also compile with the oldest Triton that they support.
+[ -d .venv/triton-3.6 ] || .venv/bin/pip install --quiet --no-deps --target .venv/triton-3.6 triton==3.6.0

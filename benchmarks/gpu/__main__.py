@@ -1,6 +1,7 @@
 """Runs the GPU tests, times the kernels, serves two models, and prints a table."""
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -30,6 +31,9 @@ def main() -> None:
         "--rehearse", action="store_true", help="tiny sizes on the CPU, whose figures mean nothing"
     )
     parser.add_argument("--scratch", type=Path, default=Path("build"), help="on a disk with 17 GB to spare")
+    parser.add_argument(
+        "--sweep", action="store_true", help="only time attention with other tiles, for tuning"
+    )
     args = parser.parse_args()
     sizes, started = REHEARSAL if args.rehearse else REAL, time.monotonic()
     if args.rehearse:
@@ -37,6 +41,9 @@ def main() -> None:
     elif not torch.cuda.is_available():
         sys.exit("torch finds no GPU. ARGS=--rehearse runs the same steps at tiny sizes on the CPU.")
     os.environ["HF_HUB_OFFLINE"] = "1"
+    if args.sweep:
+        _sweep(sizes)
+        return
     args.scratch.mkdir(parents=True, exist_ok=True)
 
     # Most of their time goes to compiling, so they share the machine's cores.
@@ -52,7 +59,15 @@ def main() -> None:
             rows.append(row)  # one by one, so that a crash keeps the earlier ones
     finally:
         rows.append(("This check", f"{time.monotonic() - started:.0f} s", "480 s", ""))
-        print_table(["Item", "Measured", "Target on an H100", "Verdict"], rows)
+        print_table(
+            [
+                "Rehearsal, with toy models" if args.rehearse else "Item",
+                "Measured",
+                "Target on an H100",
+                "Verdict",
+            ],
+            rows,
+        )
     sys.exit(any(verdict == "FAILED" for *_, verdict in rows))
 
 
@@ -61,7 +76,8 @@ def _measure(sizes: Sizes, scratch: Path) -> Iterator[Row]:
     from benchmarks.gpu.models import make_model, serve_model
 
     timer = KernelTimer(sizes)
-    bandwidth, decode, (ours, sdpa) = timer.copy_bandwidth(), timer.decode_bandwidth(), timer.prefill_rates()
+    bandwidth, decode = timer.copy_bandwidth(), timer.decode_bandwidth()
+    ours, sdpa = timer.prefill_rate(), timer.sdpa_rate()
     yield f"Copy bandwidth of {timer.name}", f"{bandwidth / 1e9:.0f} GB/s", "", ""
     yield _ratio("Decode attention against a copy", f"{decode / 1e9:.0f} GB/s", decode / bandwidth, 0.8)
     yield _ratio("Prefill attention against SDPA", f"{ours / 1e12:.0f} TFLOP/s", ours / sdpa, 0.8)
@@ -70,25 +86,32 @@ def _measure(sizes: Sizes, scratch: Path) -> Iterator[Row]:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             baseline = make_model(settings, sizes, Path(folder), generates=settings is sizes.dense)
             served = serve_model(settings, sizes, Path(folder), baseline)
-        error, step, many = (
-            served.logprob_error,
-            f"{1000 * served.step_s:.2f} ms",
-            f"{served.tokens_per_s:.0f} tokens/s",
-        )
+        error, step = served.logprob_error, f"{1000 * served.step_s:.2f} ms"
         verdict = "met" if error <= _MAX_LOGPROB_ERROR else "FAILED"
         yield f"{name}: ready", f"{served.ready_s:.0f} s", "", ""
         yield f"{name}: logprob error over spread", f"{error:.3f}", f"at most {_MAX_LOGPROB_ERROR}", verdict
         yield f"{name}: a prompt, with its transfer", f"{served.prompt_tokens_per_s:.0f} tokens/s", "", ""
-        if baseline.tokens_per_s:
-            share, gain = (
-                baseline.step_bytes / bandwidth / served.step_s,
-                served.tokens_per_s / baseline.tokens_per_s,
-            )
+        if settings is sizes.dense:
+            share = baseline.step_bytes / bandwidth / served.step_s
             yield _ratio(f"{name}: one stream's step against the bandwidth limit", step, share, 0.75)
-            yield _ratio(f"{name}: {sizes.streams} streams against transformers", many, gain, 3)
         else:
             yield f"{name}: one stream's step", step, "", ""
-            yield f"{name}: {sizes.streams} streams", many, "", ""
+        for index, (how, rate) in enumerate(zip(("local", "transferred"), served.tokens_per_s, strict=True)):
+            item, figure = f"{name}: {sizes.streams} streams, {how} prompts", f"{rate:.0f} tokens/s"
+            if baseline.tokens_per_s:
+                yield _ratio(f"{item}, against transformers", figure, rate / baseline.tokens_per_s[index], 3)
+            else:
+                yield item, figure, "", ""
+
+
+def _sweep(sizes: Sizes) -> None:
+    from benchmarks.gpu.kernels import KernelTimer
+    from kvrelay_kernels.triton.attention import Tile
+
+    timer, rows = KernelTimer(sizes), []
+    for tile in itertools.starmap(Tile, itertools.product((64, 128), (32, 64, 128), (4, 8), (2, 3, 5))):
+        rows.append([*tile, timer.decode_bandwidth(tile) / 1e9, timer.prefill_rate(tile) / 1e12])
+    print_table(["Rows", "Keys", "Warps", "Stages", "Decode, GB/s", "Prefill, TFLOP/s"], rows)
 
 
 def _ratio(item: str, figure: str, ratio: float, target: float) -> Row:

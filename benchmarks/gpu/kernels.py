@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.gpu.shapes import Sizes
 from kvrelay_kernels.device import Device, Gpu
 from kvrelay_kernels.interface import Batch
-from kvrelay_kernels.triton.attention import attention
+from kvrelay_kernels.triton.attention import Tile, attention
 from kvrelay_kernels.triton.launch import Extent
 
 _PAGE = 16
@@ -25,6 +25,7 @@ class KernelTimer:
         self._device = Gpu(0) if sizes.device == "cuda" else Device()
         self._heads, self._kv_heads = sizes.dense["num_attention_heads"], sizes.dense["num_key_value_heads"]
         self._dim = sizes.dense["hidden_size"] // self._heads
+        self._prefill_flops: int = 2 * sizes.long_prompt**2 * self._heads * self._dim
         self.name = self._device.name
 
     def copy_bandwidth(self) -> float:
@@ -32,7 +33,7 @@ class KernelTimer:
         source = self._device.zeros((self._sizes.copy_bytes,), torch.uint8)
         return 2 * len(source) / self._seconds(lambda: torch.clone(source))
 
-    def decode_bandwidth(self) -> float:
+    def decode_bandwidth(self, tile: Tile | None = None) -> float:
         """Bytes of keys and values a second, with a long context for each stream."""
         count, length = self._sizes.streams, self._sizes.long_prompt
         layer, batch = self._pages(count, length, num_new=1)
@@ -41,18 +42,23 @@ class KernelTimer:
             Extent(batch.query_starts[:-1], count, count),
         )
         size: int = count * length * 2 * self._kv_heads * self._dim * layer.itemsize
-        return size / self._seconds(lambda: attention(queries, layer, batch, extent, None))
+        return size / self._seconds(lambda: attention(queries, layer, batch, extent, None, tile))
 
-    def prefill_rates(self) -> tuple[float, float]:
-        """FLOP/s of one causal prompt: ours on scattered pages, and the best SDPA's on contiguous heads."""
+    def prefill_rate(self, tile: Tile | None = None) -> float:
+        """FLOP/s of one causal prompt, on scattered pages."""
         length = self._sizes.long_prompt
         layer, batch = self._pages(1, length, num_new=length)
         queries, extent = (
             self._random(length, self._heads * self._dim),
             Extent(0 * batch.positions, 0, 0, 1, length),
         )
-        ours = self._seconds(lambda: attention(queries, layer, batch, extent, None))
+        return self._prefill_flops / self._seconds(
+            lambda: attention(queries, layer, batch, extent, None, tile)
+        )
 
+    def sdpa_rate(self) -> float:
+        """That of torch's fastest back end, on contiguous heads."""
+        length = self._sizes.long_prompt
         q, k, v = (
             self._random(1, count, length, self._dim) for count in (self._heads, *[self._kv_heads] * 2)
         )
@@ -66,8 +72,7 @@ class KernelTimer:
                             lambda: scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
                         )
                     )
-        flops = 2 * length * length * self._heads * self._dim
-        return flops / ours, flops / min(theirs)
+        return self._prefill_flops / min(theirs)
 
     def _seconds(self, launch: Callable[[], Tensor]) -> float:
         """In a graph, as in a pod, so that Python's time to launch doesn't count."""

@@ -24,7 +24,7 @@ class Baseline:
     step_bytes: int  # of the weights that a dense model's step reads
     long_prompt: list[int]
     logprobs: list[float]  # of that prompt
-    tokens_per_s: float | None
+    tokens_per_s: list[float]  # for each length of prompt, if it was measured
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Served:
     logprob_error: float  # the mean distance from transformers', as a share of their own spread
     prompt_tokens_per_s: float
     step_s: float  # of one stream
-    tokens_per_s: float  # of many
+    tokens_per_s: list[float]  # of many, for each length of prompt
 
 
 def make_model(settings: dict[str, Any], sizes: Sizes, folder: Path, *, generates: bool) -> Baseline:
@@ -49,11 +49,11 @@ def make_model(settings: dict[str, Any], sizes: Sizes, folder: Path, *, generate
     tokens = torch.randint(settings["vocab_size"], (1, sizes.long_prompt), device=sizes.device)
     with torch.no_grad():
         logprobs = model(tokens).logits[0, :-1].float().log_softmax(1).gather(1, tokens[0, 1:, None])
-    rate = _generate(model, sizes) if generates else None
+    rates = [_generate(model, sizes, length) for length in sizes.prompts if generates]
     del model
     gc.collect()
     torch.cuda.empty_cache()  # the pods need the card
-    return Baseline(step_bytes, tokens[0].tolist(), logprobs.flatten().tolist(), rate)
+    return Baseline(step_bytes, tokens[0].tolist(), logprobs.flatten().tolist(), rates)
 
 
 def serve_model(settings: dict[str, Any], sizes: Sizes, folder: Path, baseline: Baseline) -> Served:
@@ -73,25 +73,27 @@ def serve_model(settings: dict[str, Any], sizes: Sizes, folder: Path, baseline: 
             pairs = zip(scored.prompt_logprobs, baseline.logprobs, strict=True)
             error = statistics.mean(abs(ours.logprob - theirs) for ours, theirs in pairs)
             (first_token,) = await arrivals(client, sizes.long_prompt, 1)
-            one = await arrivals(client, sizes.prompt, sizes.answer)
-            many = await asyncio.gather(
-                *(arrivals(client, sizes.prompt, sizes.answer) for _ in range(sizes.streams))
-            )
+            one, rates = await arrivals(client, sizes.prompts[1], sizes.answer), []
+            for length in sizes.prompts:
+                many = await asyncio.gather(
+                    *(arrivals(client, length, sizes.answer) for _ in range(sizes.streams))
+                )
+                rates.append(sizes.streams * sizes.answer / max(times[-1] for times in many))
         return Served(
             ready_s=server.start_seconds,
             logprob_error=error / statistics.stdev(baseline.logprobs),
             prompt_tokens_per_s=sizes.long_prompt / first_token,
             step_s=(one[-1] - one[0]) / (len(one) - 1),
-            tokens_per_s=sizes.streams * sizes.answer / max(times[-1] for times in many),
+            tokens_per_s=rates,
         )
 
-    flags = [f"--device={sizes.device}", "--kernels=triton", f"--local-prefill-tokens={sizes.prompt // 4}"]
+    flags = [f"--device={sizes.device}", "--kernels=triton", f"--local-prefill-tokens={sizes.prompts[0]}"]
     with servers.kvrelay("serve", str(folder), *flags) as server:
         return uvloop.run(measure(server))
 
 
-def _generate(model: Any, sizes: Sizes) -> float:
-    prompts = torch.randint(model.config.vocab_size, (sizes.streams, sizes.prompt), device=sizes.device)
+def _generate(model: Any, sizes: Sizes, prompt_length: int) -> float:
+    prompts = torch.randint(model.config.vocab_size, (sizes.streams, prompt_length), device=sizes.device)
     model.generation_config.eos_token_id = None
     for length in (2, sizes.answer):  # the first warms up
         started = time.perf_counter()

@@ -76,21 +76,21 @@ class Sizes:
     dense: dict[str, Any]
     hybrid: dict[str, Any]
     streams: int
-    prompt: int  # of each stream
+    prompts: tuple[int, int]  # of each stream: the longest that a decode pod computes, and one that travels
     answer: int
     long_prompt: int  # and the context of the attention kernels
     copy_bytes: int
     repeats: int
 
 
-REAL = Sizes("cuda", "bfloat16", LLAMA_8B, FLASH_NEXT | FEW_LAYERS, 32, 256, 128, 4096, 2 << 30, 20)
+REAL = Sizes("cuda", "bfloat16", LLAMA_8B, FLASH_NEXT | FEW_LAYERS, 32, (64, 256), 128, 4096, 2 << 30, 20)
 REHEARSAL = Sizes(
     "cpu",
     "float32",
     dense=LLAMA_8B | _TINY | {"num_hidden_layers": 1, "intermediate_size": 32, "initializer_range": 0.3},
     hybrid=REAL.hybrid | _TINY | _TINY_HYBRID | {"initializer_range": 0.3},
     streams=2,
-    prompt=3,
+    prompts=(1, 3),
     answer=2,
     long_prompt=14,
     copy_bytes=1 << 20,

@@ -1,5 +1,6 @@
 """Where tensors live and kernels run: the CPU, or a GPU with its streams, pinned memory and graphs."""
 
+import gc
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -71,6 +72,7 @@ class Gpu(Device):
         self._side_stream = torch.cuda.Stream(self.torch, priority=-1)  # type: ignore[no-untyped-call]
         self._last_upload: torch.cuda.Event | None = None
         self._graph_memory = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def attach(self) -> None:
         torch.cuda.set_device(self.torch)
@@ -93,8 +95,13 @@ class Gpu(Device):
 
     def capture(self, launch: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
-            result = launch()
+        gc.disable()  # an old graph that is freed meanwhile would spoil the capture
+        try:
+            with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
+                result = launch()
+        finally:
+            gc.enable()
+        self._graphs.append(graph)  # their memory pool can't be used again once its last graph has gone
 
         def replay() -> Tensor:
             graph.replay()

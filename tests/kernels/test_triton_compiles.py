@@ -9,17 +9,24 @@ from pathlib import Path
 
 import pytest
 
+from support.processes import missing
+
 ROOT = Path(__file__).parents[2]
+OLDEST_TRITON = Path(sys.prefix) / "triton-3.6"
 TENSOR_CORE_KERNELS = {"_chunks", "_rows", "_multiply", "_score_groups", "_solve_blocks", "_by_block"}
 
 
-@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(scope="module", params=[(80, OLDEST_TRITON), (90, None)], ids=["sm_80, Triton 3.6", "sm_90"])
 def report(request):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
-    command = [sys.executable, "-P", "-m", "support.dry_gpu", str(request.param)]
+    architecture, triton = request.param
+    if triton and not triton.exists():
+        missing(f"{triton}, which `make test` installs,")
+    path = os.pathsep.join(str(folder) for folder in (triton, ROOT, ROOT / "tests") if folder)
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
+    command = [sys.executable, "-P", "-m", "support.dry_gpu", str(architecture)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout) | {"architecture": request.param}
+    return json.loads(done.stdout) | {"architecture": architecture}
 
 
 def test_every_kernel_compiles(report):

@@ -113,6 +113,7 @@ def test_a_lane_that_does_not_answer_fails_the_step_and_not_the_pod(tmp_path):
     driver = Driver.real(make_small(tmp_path, "qwen4_exp_text"), **TRITON)
     driver.runner.forward._port._gave_up[0] = 1
     assert "did not answer" in driver.of_type(driver.run([5]), Failure)[0].message
+    driver.runner.memory.lane.wait(0)
     assert len(driver.tokens(driver.run([5], max_tokens=1))) == 1
 
 

@@ -26,22 +26,34 @@ def test_asking_for_a_gpu_that_is_not_there_says_so_in_one_line(processes, tiny)
         ({"kernels": "triton", "dtype": "bfloat16"}, "needs --dtype float32"),
         ({"kernels": "triton", "quantize": "int8"}, "--quantize is not for the Triton kernels"),
         ({"gpu_memory_share": 0.5}, "this pod runs on the CPU"),
-        ({"device": "auto", "isa": "portable"}, "--isa is not for the Triton kernels"),
+        ({"device": "cuda", "isa": "portable"}, "--isa is not for the Triton kernels"),
         ({"device": "auto", "gpu_memory_share": float("nan")}, "above 0 and at most 1"),
-        ({"device": "auto"}, "Tesla T4 is no NVIDIA GPU of compute capability 8.0"),
     ],
 )
 def test_settings_that_do_not_fit_the_hardware_are_refused(tiny, monkeypatch, settings, words):
+    pretend_gpu(monkeypatch, (9, 0))
+    with pytest.raises(SetupError, match=words):
+        load(tiny, **settings)
+
+
+def pretend_gpu(monkeypatch, capability):
     answers = {
         "is_available": True,
         "device_count": 1,
-        "get_device_capability": (7, 5),
-        "get_device_name": "Tesla T4",
+        "get_device_capability": capability,
+        "get_device_name": "X",
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    with pytest.raises(SetupError, match=words):
-        load(tiny, **settings)
+
+
+def test_auto_takes_the_cpu_for_its_own_options_and_says_when_the_gpu_is_too_old(tiny, monkeypatch, caplog):
+    pretend_gpu(monkeypatch, (7, 5))
+    assert ("native" in load(tiny, device="auto", quantize="int8").description, caplog.text) == (True, "")
+    assert "native" in load(tiny, device="auto").description
+    assert "Running on the CPU" in caplog.text
+    with pytest.raises(SetupError, match=r"compute capability 8\.0 or later, not X"):
+        load(tiny, device="cuda")
 
 
 @given(st.integers(1, 20), st.integers(1, 9))

@@ -23,9 +23,11 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def program(name):
-    if path := shutil.which(name, path=f"{KVRELAY.parent}:{os.environ['PATH']}"):
-        return path
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return shutil.which(name, path=f"{KVRELAY.parent}:{os.environ['PATH']}") or missing(name)
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
 
 
 def wait_until(condition):

@@ -6,6 +6,8 @@ same path, and so has the bits that it would have had as a decode row.
 """
 
 import math
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,16 +20,29 @@ from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
 SPAN_KEYS, SPLITS = 256, 16
 
 
+class Tile(NamedTuple):
+    rows: int  # of a chunk
+    keys: int
+    warps: int
+    stages: int  # looking a page up takes one or two of them
+
+
 def attention(
-    queries: Tensor, layer: Tensor, batch: Batch, extent: Extent, selection: Selection | None
+    queries: Tensor,
+    layer: Tensor,
+    batch: Batch,
+    extent: Extent,
+    selection: Selection | None,
+    tile: Tile | None = None,
 ) -> Tensor:
-    """`layer` is [KV heads, slots, 2, head_dim]."""
+    """`layer` is [KV heads, slots, 2, head_dim]. `tile` is for tuning."""
     out = torch.empty_like(queries)
-    _by_row(queries, layer, batch, extent, selection, out, range(extent.num_decode_rows), SPLITS)
+    by_row = partial(_by_row, queries, layer, batch, extent, selection, out, tile or _row_tile(layer))
+    by_row(range(extent.num_decode_rows), SPLITS)
     if selection:  # each row has keys of its own
-        _by_row(queries, layer, batch, extent, selection, out, range(extent.num_decode_rows, len(out)), 1)
+        by_row(range(extent.num_decode_rows, len(out)), 1)
     elif extent.num_chunks:
-        sizes, (rows, keys, warps, stages) = _sizes(queries, layer, batch), _chunk_tile(layer)
+        sizes, (rows, keys, warps, stages) = _sizes(queries, layer, batch), tile or _chunk_tile(layer)
         launch(
             _chunks,
             (len(layer), tiles(extent.longest_chunk * sizes["GROUP"], rows), extent.num_chunks),
@@ -57,13 +72,17 @@ def _head_bytes(layer: Tensor) -> int:
     return padded(layer.shape[3], 64) * layer.itemsize
 
 
-def _chunk_tile(layer: Tensor) -> tuple[int, int, int, int]:
-    """Rows, keys, warps and stages. They fit the 99 KiB of shared memory that every card from sm_80 has."""
+def _chunk_tile(layer: Tensor) -> Tile:
+    """It fits the 99 KiB of shared memory that every card from sm_80 has."""
     if layer.dtype == torch.float32:  # with no tensor cores
-        return (32, 32, 4, 1) if _head_bytes(layer) <= 512 else (16, 16, 4, 1)
-    return {128: (128, 64, 4, 3), 256: (128, 64, 8, 3), 512: (64, 32, 4, 2)}.get(
-        _head_bytes(layer), (16, 16, 4, 2)
-    )
+        return Tile(32, 32, 4, 1) if _head_bytes(layer) <= 512 else Tile(16, 16, 4, 1)
+    by_bytes = {128: Tile(128, 64, 4, 3), 256: Tile(128, 64, 8, 3), 512: Tile(64, 32, 4, 2)}
+    return by_bytes.get(_head_bytes(layer), Tile(16, 16, 4, 2))
+
+
+def _row_tile(layer: Tensor) -> Tile:
+    """Small, so that several programs share a multiprocessor and hide each other's waits for memory."""
+    return Tile(0, min(64, max(16, 16384 // _head_bytes(layer))), 4, 1 if layer.dtype == torch.float32 else 3)
 
 
 @triton.jit(do_not_specialize=["num_slots", "first_sequence"])
@@ -109,6 +128,7 @@ def _by_row(
     extent: Extent,
     selection: Selection | None,
     out: Tensor,
+    tile: Tile,
     rows: range,
     splits: int,
 ) -> None:
@@ -125,17 +145,18 @@ def _by_row(
         *(weights, extent.row_sequences, rows.start, selection.groups if selection else None),
         **sizes,
         ROWS=padded(sizes["GROUP"], 16),
-        KEYS=min(64, max(16, 16384 // _head_bytes(layer))),
+        KEYS=tile.keys,
         SPAN=SPAN_KEYS,
         SPLITS=splits,
         NUM_GROUPS=selection.groups.shape[1] if selection else 0,
         GROUP_SIZE=selection.group_size if selection else 0,
-        num_stages=1 if layer.dtype == torch.float32 else 3,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     if splits > 1:
-        count, tile = len(rows) * num_heads, max(1, 256 // sizes["COLUMNS"])
-        shape = {"DIM": sizes["DIM"], "COLUMNS": sizes["COLUMNS"], "SPLITS": splits, "TILE": tile}
-        launch(_join, (tiles(count, tile),), parts, weights, out, count, **shape)
+        count, heads = len(rows) * num_heads, max(1, 256 // sizes["COLUMNS"])
+        shape = {"DIM": sizes["DIM"], "COLUMNS": sizes["COLUMNS"], "SPLITS": splits, "TILE": heads}
+        launch(_join, (tiles(count, heads),), parts, weights, out, count, **shape)
 
 
 @triton.jit(do_not_specialize=["num_slots", "first_row"])

@@ -120,14 +120,15 @@ def _by_block(
     first_row, end_row = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
     cells, exists, column = _state_tile(states, head, KEY_DIM, VALUE_DIM, KEYS, VALUES)
     state = _first_state(cells, exists, state_stride, sources + sequence, positions + first_row)
-    i = tl.arange(0, ROWS)[:, None]
+    i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :]
     for first in range(first_row, end_row, ROWS):
         row = i.to(tl.int64) + first
         live = row < end_row
         queries, keys, values = _inputs(qkv, row, live, head, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, KEYS)
         write, log_decay = _rates(rates, forget_scale, forget_bias, row, live, head, HEADS)
-        kept = tl.exp(tl.cumsum(log_decay, 0))
-        lines = mixing + (row * HEADS + head) * (2 * ROWS) + tl.arange(0, ROWS)[None, :]
+        # Not a cumsum, which Triton 3.6 can't compile for a single column.
+        kept = tl.exp(tl.sum(tl.where(j <= i, tl.trans(log_decay), 0), 1, keep_dims=True))
+        lines = mixing + (row * HEADS + head) * (2 * ROWS) + j
         errors = load_floats(values + column, live & (column < VALUE_DIM))
         errors -= kept * tl.dot(keys, state, input_precision=PRECISION)
         updates = tl.dot(tl.load(lines, live, 0), write * errors, input_precision=PRECISION)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from kvrelay_kernels.device import Device
 from kvrelay_kernels.interface import Batch
-from kvrelay_kernels.lane import IQ4_LEVELS, LANE_OUTCOMES, Lane, LaneError, RowFormat
-from kvrelay_kernels.triton.launch import launch, tiles
+from kvrelay_kernels.lane import IQ4_LEVELS, LANE_OUTCOMES, Lane, LaneError, RowFormat, row_bytes
+from kvrelay_kernels.triton.launch import INTERPRETED, launch, tiles
 
 _TILE_VALUES = 2048
 _VIEWS = {
@@ -18,6 +18,7 @@ _VIEWS = {
 }
 # A look at host memory takes a GPU at least a microsecond, so this is a minute or more.
 _MAX_LOOKS = 60_000_000
+_ON_GPU = tl.constexpr(not INTERPRETED)
 
 
 class LanePort:
@@ -61,7 +62,17 @@ class LanePort:
         numbers = (self._number("requested"), self._number("ready"), self._gave_up)
         launch(_wait, (1,), *numbers, MAX_LOOKS=self._max_looks, OUTCOMES=LANE_OUTCOMES, num_warps=1)
         own = self._lane.tables[table]
-        raw = self._parts[f"rows {table}"].view(_VIEWS.get(own.format, torch.uint8))
+        units = tiles(len(out) * len(own.head_sizes) * row_bytes(own.format, own.row_values), 16)
+        raw = out.new_empty(16 * units, dtype=torch.uint8)
+        launch(
+            _fetch,
+            (tiles(len(raw), _TILE_VALUES),),
+            self._parts[f"rows {table}"],
+            raw,
+            units,
+            TILE=_TILE_VALUES,
+        )
+        raw = raw.view(_VIEWS.get(own.format, torch.uint8))
         launch(
             _dequantize,
             (tiles(out.numel(), _TILE_VALUES),),
@@ -91,8 +102,12 @@ def _publish(
     _copy(token_ids, lane_tokens, num_rows, BLOCK)
     _copy(query_starts, lane_starts, num_sequences + 1, BLOCK)
     _copy(context, lane_context, num_sequences * REACH, BLOCK)
+    if _ON_GPU:  # PCIe need not have atomics, so this is a fence and a plain store
+        tl.inline_asm_elementwise(
+            "fence.acq_rel.sys; mov.u32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
+        )
     tl.debug_barrier()
-    tl.atomic_xchg(requested, number + 1, sem="release", scope="sys")
+    tl.store(requested, number + 1)
 
 
 @triton.jit
@@ -111,6 +126,13 @@ def _wait(requested, ready, gave_up, MAX_LOOKS: tl.constexpr, OUTCOMES: tl.const
     tl.store(gave_up, 1, looks >= MAX_LOOKS)
 
 
+@triton.jit(do_not_specialize=["num_units"])
+def _fetch(source, target, num_units, TILE: tl.constexpr):
+    """Crosses PCIe 16 bytes at a time. The lane pads its buffers to allow that."""
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    tl.store(target + at, tl.load(source + at, at // 16 < num_units, volatile=True), at // 16 < num_units)
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _dequantize(
     raw, levels, out, scale, num_rows, FORMAT: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
@@ -126,13 +148,13 @@ def _dequantize(
         byte = _byte(raw + cell, live)
         value = _float16((byte & 128) << 8 | (byte & 127) << 7) * 256 * scale
     else:
-        value = tl.load(raw + cell, live, volatile=True).to(tl.float32)
+        value = tl.load(raw + cell, live).to(tl.float32)
     tl.store(out + cell, value, live)
 
 
 @triton.jit
 def _byte(at, mask):
-    return tl.load(at, mask, 0, volatile=True).to(tl.int32)
+    return tl.load(at, mask, 0).to(tl.int32)
 
 
 @triton.jit
