@@ -62,7 +62,8 @@ void ThreadPool::dispatch(int num_tasks, size_t scratch_bytes, const void* body,
     wake_.notify_all();
   }
   claim_tasks(workers_[0]);
-  // A late worker may have lost its core to another process. Sleeping frees this one for it.
+  // A late worker may have lost its core to another process. Sleeping frees this one for it. A task may
+  // take any time, so a timeout only starts another wait.
   while (!finished_.wait_until([this] { return unfinished_ == 0; }, kSpinTime, std::chrono::seconds(1))) {
   }
 }

@@ -4,8 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
 
-from kvrelay_core.deep_stack import run_on_deep_stack
+from kvrelay_core.deep_stack import DeepStack
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.logs import about
 from kvrelay_core.request import ChunkPolicy, Failure, Output, PromptReport, Scores, Start, Token
@@ -14,40 +16,46 @@ from kvtransfer.receiver import Channels, Transfer, TransferError
 from pod_engine.guide import Guide, Guides
 from pod_engine.pod import Pod
 from pod_engine.scheduler.plan import Event, Recalled, Reserved
-from pod_engine.scheduler.sequence import Job
+from pod_engine.scheduler.sequence import Job, Resumed
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the requests of one pod share."""
+
+    pod: Pod
+    channels: Channels
+    guides: Guides
+    deep_stack: DeepStack = field(default_factory=DeepStack)
 
 
 class Request:
     """Starts at once, and holds its id on the pod until `release`."""
 
-    def __init__(
-        self,
-        pod: Pod,
-        channels: Channels,
-        guides: Guides,
-        request_id: str,
-        start: Start,
-        emit: Callable[[Output], None],
-    ) -> None:
-        self._pod = pod
-        self._channels = channels
+    def __init__(self, shared: Shared, request_id: str, start: Start, emit: Callable[[Output], None]) -> None:
+        self._shared = shared
+        self._pod = shared.pod
         self._id = request_id
         self._start = start
         self._emit = emit
         self._policy = start.chunk_policy
         self._transfer: Transfer | None = None
+        self._prefill_pod = ""
         self._submitted = False
         self._compiling: asyncio.Task[None] | None = None
         self._receiving: asyncio.Task[None] | None = None
         self._arrival = time.monotonic()
         self._last_token_times: dict[int, float] = {}  # by choice
         self._num_tokens = 0
+        self._expiry: asyncio.TimerHandle | None = None
+        if start.timeout_s is not None:
+            self._expiry = asyncio.get_running_loop().call_later(start.timeout_s, self._expire)
         if start.rules.grammar:
-            self._compiling = asyncio.create_task(self._compile(guides))
+            self._compiling = asyncio.create_task(self._compile())
         else:
-            self._submit(None)
+            self._submit(self._job(None))
 
     def revise(self, policy: ChunkPolicy) -> None:
         self._policy = policy
@@ -61,11 +69,7 @@ class Request:
             self._pod.stop_choice(self._id, choice)
 
     def release(self) -> None:
-        for task in (self._compiling, self._receiving):
-            if task:
-                task.cancel()  # first: the slots may be another request's from the release on
-        if self._submitted:
-            self._pod.release(self._id)
+        self._stop()
         fields = about(
             self._id,
             prompt_tokens=len(self._start.token_ids),
@@ -75,21 +79,35 @@ class Request:
         )
         log.info("Decode ended", extra=fields)
 
-    async def _compile(self, guides: Guides) -> None:
+    def _stop(self) -> None:
+        for pending in (self._expiry, self._compiling, self._receiving):
+            if pending:
+                pending.cancel()  # first: the slots may be another request's from the release on
+        if self._submitted:
+            self._pod.release(self._id)
+            self._submitted = False
+
+    def _expire(self) -> None:
+        self._stop()
+        self._on_event(Failure("the request's deadline has passed", expired=True))
+
+    async def _compile(self) -> None:
+        guides, grammar = self._shared.guides, self._start.rules.grammar
         try:
-            self._submit(await run_on_deep_stack(lambda: guides.compile(self._start.rules.grammar)))
+            self._submit(await self._shared.deep_stack.run(lambda: self._job(guides.compile(grammar))))
         except InvalidRequestError as error:
             self._on_event(Failure(str(error), invalid=True))
 
-    def _submit(self, guide: Guide | None) -> None:
+    def _job(self, guide: Guide | None) -> Job:
         start = self._start
-        job = Job(
-            self._id,
-            start.token_ids,
-            start.rules,
-            "receive" if start.prefill_pod else "generate",
-            guide=guide,
-        )
+        resumed = {
+            each.choice: Resumed(each.token_ids, guide and guide.after(each.token_ids))
+            for each in start.begun
+        }
+        kind: Literal["receive", "generate"] = "receive" if start.prefill_pods else "generate"
+        return Job(self._id, start.token_ids, start.rules, kind, guide=guide, resumed=resumed)
+
+    def _submit(self, job: Job) -> None:
         try:
             self._pod.submit(job, self._policy, self._on_event)
             self._submitted = True
@@ -106,7 +124,7 @@ class Request:
             case PromptReport():
                 self._emit(Output(self._id, prompt=self._with_transfer(event)))
                 self._pod.meters.add(
-                    prompt_tokens=len(self._start.token_ids), prefix_hit_tokens=event.cached_tokens
+                    prompt_tokens=len(self._start.known_tokens), prefix_hit_tokens=event.cached_tokens
                 )
             case Failure():
                 self._emit(Output(self._id, failure=event))
@@ -132,7 +150,7 @@ class Request:
         return LeaseStart(
             request_id=self._id,
             identity=self._pod.info.identity,
-            token_ids=self._start.token_ids,
+            token_ids=self._start.known_tokens,
             num_held=reserved.start,
             num_cached=reserved.num_cached,
             prompt_logprobs=self._start.rules.prompt_logprobs,
@@ -140,21 +158,41 @@ class Request:
         )
 
     async def _receive(self, transfer: Transfer) -> None:
-        address, meters, started = str(self._start.prefill_pod), self._pod.meters, time.monotonic()
+        meters, started, addresses = self._pod.meters, time.monotonic(), self._start.prefill_pods
         try:
-            async with self._channels.borrow(address) as channel:
-                await transfer.run(channel, self._on_event)
-            meters.add(transfers=1)
-        except TransferError as error:
-            meters.add(transfer_failures=1)
-            message = "Computing the rest of a prompt here. Its transfer from %s failed: %s"
-            log.warning(message, address, error, extra=about(self._id))
+            for address, following in zip(addresses, [*addresses[1:], None], strict=True):
+                try:
+                    await self._receive_from(address, transfer)
+                except TransferError as error:
+                    meters.add(transfer_failures=1)
+                    what = (
+                        f"Asking {following} for the rest of a prompt"
+                        if following
+                        else "Computing the rest of a prompt here"
+                    )
+                    log.warning(
+                        "%s. Its transfer from %s failed: %s", what, address, error, extra=about(self._id)
+                    )
+                else:
+                    meters.add(transfers=1)
+                    break
         finally:
             meters.add(
                 transfer_received_bytes=transfer.num_bytes,
                 transfer_receive_seconds=time.monotonic() - started,
             )
         self._pod.end_transfer(self._id, transfer.end, whole=transfer.is_whole)
+
+    async def _receive_from(self, address: str, transfer: Transfer) -> None:
+        num_bytes, now = transfer.num_bytes, asyncio.get_running_loop().time()
+        # A little later than this pod's own deadline, which gives the better message.
+        timeout_s = self._expiry.when() - now + 1 if self._expiry else None
+        async with self._shared.channels.borrow(address) as lease:
+            try:
+                await transfer.run(lease, self._on_event, timeout_s)
+            finally:
+                if transfer.num_bytes > num_bytes:
+                    self._prefill_pod = address
 
     def _with_transfer(self, local: PromptReport) -> PromptReport:
         transfer = self._transfer
@@ -165,4 +203,5 @@ class Request:
             chunks=transfer.chunks + local.chunks,
             transferred_tokens=transfer.num_received,
             remote=transfer.is_whole,
+            prefill_pod=self._prefill_pod,
         )

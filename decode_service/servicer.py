@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from decode_service.request import Request
+from decode_service.request import Request, Shared
 from kvrelay_core import rpc
 from kvrelay_core.request import Command, Failure, Output
 from kvrelay_core.tokenizer import Tokenizer
@@ -17,11 +17,8 @@ from pod_engine.pod import Pod
 
 
 class DecodeServicer(pod_pb2_grpc.DecodeServicer):
-    def __init__(self, pod: Pod) -> None:
-        self._pod = pod
-        self._channels = Channels()
-        # Built now, because it would hold the GIL, and so every stream, for up to seconds.
-        self._guides = Guides(Tokenizer(pod.checkpoint), pod.checkpoint.vocab_size)
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
 
     async def Serve(  # type: ignore[override]
         self, commands: AsyncIterator[pod_pb2.Command], context: rpc.Context
@@ -43,9 +40,7 @@ class DecodeServicer(pod_pb2_grpc.DecodeServicer):
             failure = Failure(f"request id {request_id} is already in use on this pod", invalid=True)
             outputs.put_nowait(Output(request_id, failure=failure))
         elif command.start:
-            requests[request_id] = Request(
-                self._pod, self._channels, self._guides, request_id, command.start, outputs.put_nowait
-            )
+            requests[request_id] = Request(self._shared, request_id, command.start, outputs.put_nowait)
         elif request_id not in requests:
             return
         elif command.chunk_policy:
@@ -66,6 +61,9 @@ async def _write(outputs: asyncio.Queue[Output], context: rpc.Context) -> None:
             return
 
 
-def add_service(pod: Pod, server: grpc.aio.Server) -> str:
-    pod_pb2_grpc.add_DecodeServicer_to_server(DecodeServicer(pod), server)
+def add_service(pod: Pod, server: grpc.aio.Server, secret: str | None = None) -> str:
+    # Built now, because it would hold the GIL, and so every stream, for up to seconds.
+    guides = Guides(Tokenizer(pod.checkpoint), pod.checkpoint.vocab_size)
+    shared = Shared(pod, Channels(rpc.Dialer(secret)), guides)
+    pod_pb2_grpc.add_DecodeServicer_to_server(DecodeServicer(shared), server)
     return str(pod_pb2.DESCRIPTOR.services_by_name["Decode"].full_name)

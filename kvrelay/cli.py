@@ -18,7 +18,7 @@ from kvrelay.ports import Ports
 from kvrelay_core import logs
 from kvrelay_core.api import Sampling
 from kvrelay_core.errors import SetupError
-from kvrelay_core.settings import LogSettings, PodSettings, Role, RouterSettings
+from kvrelay_core.settings import DRAIN_SECONDS, LogSettings, PodSettings, Role, RouterSettings
 
 _LOOPBACK = "127.0.0.1"
 
@@ -56,6 +56,13 @@ def serve(
     batch_size: flags.BatchSize = None,
     itl_target_ms: flags.ItlTargetMs = None,
     local_prefill_tokens: flags.LocalPrefillTokens = RouterSettings.local_prefill_tokens,
+    failover_seconds: flags.FailoverSeconds = RouterSettings.failover_seconds,
+    max_requests: flags.MaxRequests = None,
+    api_key: flags.ApiKeys = None,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
+    pod_secret: flags.PodSecret = None,
+    drain_seconds: flags.DrainSeconds = DRAIN_SECONDS,
     log_format: flags.LogFormat = LogSettings.log_format,
     log_level: flags.LogLevel = LogSettings.log_level,
 ) -> None:
@@ -66,10 +73,8 @@ def serve(
     with _logging("router", log_settings := LogSettings(log_format, log_level)):
         run_local(
             model,
-            Ports(host, port, http_port),
-            flags.router_settings(
-                prefill_chunk_size, batch_size, itl_target_ms, local_prefill_tokens, os.environ
-            ),
+            Ports(host, port, http_port, drain_seconds, pod_secret, flags.guard(api_key, tls_cert, tls_key)),
+            flags.router_settings(locals(), os.environ),
             pod_settings,
             log_settings,
             {"prefill": prefill_pods, "decode": decode_pods},
@@ -97,6 +102,8 @@ def _add_pod_command(role: Role, default_port: int) -> None:
         ngram_cache_mib: flags.NgramCacheMib = None,
         state_cache_mib: flags.StateCacheMib = None,
         gpu_memory_share: flags.GpuMemoryShare = None,
+        pod_secret: flags.PodSecret = None,
+        drain_seconds: flags.DrainSeconds = DRAIN_SECONDS,
         log_format: flags.LogFormat = LogSettings.log_format,
         log_level: flags.LogLevel = LogSettings.log_level,
         supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
@@ -108,7 +115,7 @@ def _add_pod_command(role: Role, default_port: int) -> None:
         settings = _pod_settings(locals())
         with _logging(role, LogSettings(log_format, log_level)):
             (run_supervised_pod if supervised else run_pod)(
-                role, model, settings, Ports(host, port, http_port)
+                role, model, settings, Ports(host, port, http_port, drain_seconds, pod_secret)
             )
 
 
@@ -130,6 +137,13 @@ def router(
     batch_size: flags.BatchSize = None,
     itl_target_ms: flags.ItlTargetMs = None,
     local_prefill_tokens: flags.LocalPrefillTokens = RouterSettings.local_prefill_tokens,
+    failover_seconds: flags.FailoverSeconds = RouterSettings.failover_seconds,
+    max_requests: flags.MaxRequests = None,
+    api_key: flags.ApiKeys = None,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
+    pod_secret: flags.PodSecret = None,
+    drain_seconds: flags.DrainSeconds = DRAIN_SECONDS,
     log_format: flags.LogFormat = LogSettings.log_format,
     log_level: flags.LogLevel = LogSettings.log_level,
 ) -> None:
@@ -139,10 +153,8 @@ def router(
     with _logging("router", LogSettings(log_format, log_level)):
         run_router(
             model,
-            Ports(host, port, http_port),
-            flags.router_settings(
-                prefill_chunk_size, batch_size, itl_target_ms, local_prefill_tokens, os.environ
-            ),
+            Ports(host, port, http_port, drain_seconds, pod_secret, flags.guard(api_key, tls_cert, tls_key)),
+            flags.router_settings(locals(), os.environ),
             flags.pod_addresses(prefill or [], decode),
         )
 
@@ -155,12 +167,15 @@ def generate(
     temperature: flags.Temperature = None,
     raw: Annotated[bool, option("--raw", "Continue PROMPT as it stands, with no chat template.")] = False,
     as_json: Annotated[bool, option("--json", "Print one JSON object, with usage and trace.")] = False,
+    api_key: flags.ApiKey = None,
+    tls: flags.UseTls = False,
+    tls_ca: flags.TlsCa = None,
 ) -> None:
     """Stream an answer from a router."""
-    from kvrelay.terminal import print_answer
+    from kvrelay.terminal import Endpoint, print_answer
 
     print_answer(
-        flags.check_address("--address", address),
+        Endpoint(flags.check_address("--address", address), api_key, tls_ca or tls),
         prompt if raw or not prompt else [{"role": "user", "content": prompt}],
         Sampling(max_tokens=max_tokens, temperature=temperature),
         as_json=as_json,
@@ -173,12 +188,15 @@ def chat(
     system: Annotated[str | None, option("--system", "A system message to start with.")] = None,
     max_tokens: flags.MaxTokens = None,
     temperature: flags.Temperature = None,
+    api_key: flags.ApiKey = None,
+    tls: flags.UseTls = False,
+    tls_ca: flags.TlsCa = None,
 ) -> None:
     """Have a conversation with a router's model."""
-    from kvrelay.terminal import converse
+    from kvrelay.terminal import Endpoint, converse
 
     converse(
-        flags.check_address("--address", address),
+        Endpoint(flags.check_address("--address", address), api_key, tls_ca or tls),
         system,
         Sampling(max_tokens=max_tokens, temperature=temperature),
     )
@@ -188,13 +206,16 @@ def chat(
 def status(
     url: Annotated[str, option("--url", "The router's HTTP address.")] = f"http://{_LOOPBACK}:8000",
     watch: Annotated[bool, option("--watch", "Show them again every second, until Ctrl-C.")] = False,
+    api_key: flags.ApiKey = None,
+    tls_ca: flags.TlsCa = None,
 ) -> None:
     """Show a router's pods. Without --watch, exits with 1 unless the router is ready."""
-    from kvrelay.status import print_status, watch_status
+    from kvrelay.status import Source, print_status, watch_status
 
+    source = Source(url, api_key, tls_ca)
     if watch:
-        watch_status(url)
-    elif not print_status(url):
+        watch_status(source)
+    elif not print_status(source):
         raise typer.Exit(1)
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, TypeAlias, cast
 
 import grpc
 
 from kvrelay_core import rpc
+from kvrelay_core.access import bearer
 from kvrelay_core.api import Chat, Delta, Message, ModelInfo, Sampling
 from kvrelay_core.completion import Completion, join_deltas
 from kvrelay_core.wire import from_proto, to_proto
@@ -17,14 +19,16 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 Messages: TypeAlias = Sequence[Mapping[str, str] | Message] | Chat
 Prompt: TypeAlias = str | Sequence[int] | Messages
+Trust: TypeAlias = bool | str | Path
 
 
 class RequestError(Exception):
-    """A call failed. `code` is its gRPC status, such as INVALID_ARGUMENT or UNAVAILABLE."""
+    """A call failed. `code` is its gRPC status. An overloaded router gives `retry_after`, in seconds."""
 
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
-        super().__init__(code, message)
+    def __init__(self, code: grpc.StatusCode, message: str, retry_after: float | None = None) -> None:
+        super().__init__(code, message, retry_after)
         self.code = code
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         return str(self.args[1])
@@ -33,11 +37,19 @@ class RequestError(Exception):
 class Client:
     """A prompt is raw text, a list of token ids, a list of {"role": ..., "content": ...} messages, or a Chat.
 
-    A timeout is in seconds, for the whole call. Threads may share a client.
+    A timeout is in seconds, for the whole call. Threads may share a client. `tls` is True to trust the
+    usual authorities, or the path of a PEM file to trust.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Trust = False
+    ) -> None:
+        self._channel = (
+            grpc.secure_channel(address, _credentials(tls), rpc.CHANNEL_OPTIONS)
+            if tls
+            else grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS)
+        )
+        self._metadata = bearer(api_key)
         self._stub = InferenceStub(self._channel)
 
     def generate(
@@ -49,7 +61,9 @@ class Client:
         self, prompt: Prompt, sampling: Sampling | None = None, *, timeout: float | None = None
     ) -> Generator[Delta, None, None]:
         """Closing the generator cancels the request."""
-        call = self._stub.Generate(_generate_request(prompt, sampling), timeout=timeout)
+        call = self._stub.Generate(
+            _generate_request(prompt, sampling), timeout=timeout, metadata=self._metadata
+        )
         try:
             with _request_errors():
                 for response in call:
@@ -59,11 +73,18 @@ class Client:
 
     def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
         with _request_errors():
-            return list(self._stub.Tokenize(_tokenize_request(prompt), timeout=timeout).token_ids)
+            return list(
+                self._stub.Tokenize(
+                    _tokenize_request(prompt), timeout=timeout, metadata=self._metadata
+                ).token_ids
+            )
 
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         with _request_errors():
-            return from_proto(ModelInfo, self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout))
+            return from_proto(
+                ModelInfo,
+                self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout, metadata=self._metadata),
+            )
 
     def close(self) -> None:
         self._channel.close()
@@ -78,8 +99,15 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = rpc.open_channel(address)
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Trust = False
+    ) -> None:
+        self._channel = (
+            grpc.aio.secure_channel(address, _credentials(tls), rpc.CHANNEL_OPTIONS)
+            if tls
+            else grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS)
+        )
+        self._metadata = bearer(api_key)
         self._stub = InferenceStub(self._channel)
 
     async def generate(
@@ -91,7 +119,9 @@ class AsyncClient:
         self, prompt: Prompt, sampling: Sampling | None = None, *, timeout: float | None = None
     ) -> AsyncGenerator[Delta, None]:
         """Closing the generator, or cancelling the task that reads it, cancels the request."""
-        call = self._stub.Generate(_generate_request(prompt, sampling), timeout=timeout)
+        call = self._stub.Generate(
+            _generate_request(prompt, sampling), timeout=timeout, metadata=self._metadata
+        )
         try:
             with _request_errors():
                 async for response in call:
@@ -101,11 +131,19 @@ class AsyncClient:
 
     async def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
         with _request_errors():
-            return list((await self._stub.Tokenize(_tokenize_request(prompt), timeout=timeout)).token_ids)
+            return list(
+                (
+                    await self._stub.Tokenize(
+                        _tokenize_request(prompt), timeout=timeout, metadata=self._metadata
+                    )
+                ).token_ids
+            )
 
     async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         with _request_errors():
-            info = await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout)
+            info = await self._stub.GetModelInfo(
+                pb.GetModelInfoRequest(), timeout=timeout, metadata=self._metadata
+            )
         return from_proto(ModelInfo, info)
 
     async def close(self) -> None:
@@ -116,6 +154,10 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _credentials(tls: Trust) -> grpc.ChannelCredentials:
+    return grpc.ssl_channel_credentials(None if isinstance(tls, bool) else Path(tls).read_bytes())
 
 
 def _generate_request(prompt: Prompt, sampling: Sampling | None) -> pb.GenerateRequest:
@@ -163,4 +205,6 @@ def _request_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise RequestError(error.code(), error.details() or error.code().name) from None
+        hint = dict(cast(Any, error.trailing_metadata()) or ()).get("grpc-retry-pushback-ms")
+        retry_after = int(hint) / 1000 if hint else None
+        raise RequestError(error.code(), error.details() or error.code().name, retry_after) from None

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay_core import settings
+from kvrelay_core.access import Guard, Tls
 from kvrelay_core.errors import SetupError
 
 _MAX_INT32 = 2**31 - 1
-_POD, _ROUTER = "Pod options", "Router options"
+_POD, _ROUTER, _ACCESS = "Pod options", "Router options", "Access"
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,27 @@ def count(flag: str, description: str, low: int, high: int = _MAX_INT32, **detai
     return option(flag, description, callback=check, metavar="N", **details)
 
 
+def seconds(flag: str, description: str, **details: Any) -> Any:
+    def check(value: float) -> float:
+        if not 0 <= value <= 86400:
+            raise typer.BadParameter(f"must be from 0 to 86400, not {value}")
+        return value
+
+    return option(flag, description, callback=check, metavar="S", **details)
+
+
+def secret(flag: str, description: str, **details: Any) -> Any:
+    def check(parameter: typer.CallbackParam, value: str | None) -> str | None:
+        # An empty variable would count as unset, and leave the door open.
+        if value is None and os.environ.get(str(parameter.envvar)) != "":
+            return None
+        if not re.fullmatch(r"[!-+\--~]+(,[!-+\--~]+)*", (value or "").strip()):
+            raise typer.BadParameter("must be printable ASCII with no spaces, and not empty")
+        return str(value).strip()
+
+    return option(flag, description, callback=check, metavar="KEY", **{"rich_help_panel": _ACCESS} | details)
+
+
 Model = Annotated[str, typer.Argument(help="A Hugging Face id, or a checkpoint's folder.", metavar="MODEL")]
 Host = Annotated[str, option("--host", "The address to listen on.")]
 Port = Annotated[int, count("--port", "The gRPC port. 0 takes a free one.", 0, 65535)]
@@ -42,6 +65,29 @@ PodHttpPort = Annotated[
 ]
 LogFormat = Annotated[settings.LogFormat, option("--log-format", "json writes one object to a line.")]
 LogLevel = Annotated[settings.LogLevel, option("--log-level", "info has a line for each request.")]
+DrainSeconds = Annotated[float, seconds("--drain-seconds", "After SIGTERM, how long to finish requests for.")]
+PodSecret = Annotated[str | None, secret("--pod-secret", "What routers and pods must show to a pod.")]
+ApiKeys = Annotated[str | None, secret("--api-key", "What clients must show. Commas separate several.")]
+TlsCert = Annotated[
+    Path | None,
+    option("--tls-cert", "A PEM certificate chain, for both ports.", metavar="FILE", rich_help_panel=_ACCESS),
+]
+TlsKey = Annotated[
+    Path | None, option("--tls-key", "Its private key.", metavar="FILE", rich_help_panel=_ACCESS)
+]
+ApiKey = Annotated[str | None, secret("--api-key", "The router's API key.")]
+UseTls = Annotated[bool, option("--tls", "Connect with TLS.", rich_help_panel=_ACCESS)]
+TlsCa = Annotated[
+    Path | None,
+    option(
+        "--tls-ca",
+        "Connect with TLS, and trust this PEM file.",
+        metavar="FILE",
+        exists=True,
+        dir_okay=False,
+        rich_help_panel=_ACCESS,
+    ),
+]
 Address = Annotated[str, option("--address", "The router's gRPC address.")]
 MaxTokens = Annotated[int | None, option("--max-tokens", "Default: the rest of the context.")]
 Temperature = Annotated[float | None, option("--temperature", "0 is greedy. Default: the model's.")]
@@ -172,25 +218,45 @@ LocalPrefillTokens = Annotated[
         rich_help_panel=_ROUTER,
     ),
 ]
+FailoverSeconds = Annotated[
+    float,
+    seconds(
+        "--failover-seconds", "How long requests wait for a decode pod to come back.", rich_help_panel=_ROUTER
+    ),
+]
+MaxRequests = Annotated[
+    int | None,
+    count(
+        "--max-requests",
+        "The most at once. Default: 1024 for each ready decode pod.",
+        1,
+        rich_help_panel=_ROUTER,
+    ),
+]
 
 
-def router_settings(
-    prefill_chunk_size: int | None,
-    batch_size: int | None,
-    itl_target_ms: float | None,
-    local_prefill_tokens: int,
-    environment: Mapping[str, str],
-) -> settings.RouterSettings:
+def guard(api_keys: str | None, tls_cert: Path | None, tls_key: Path | None) -> Guard:
+    if (tls_cert is None) != (tls_key is None):
+        raise SetupError("--tls-cert and --tls-key need each other")
+    return Guard(
+        api_keys.split(",") if api_keys else [], Tls(tls_cert, tls_key) if tls_cert and tls_key else None
+    )
+
+
+def router_settings(given: Mapping[str, Any], environment: Mapping[str, str]) -> settings.RouterSettings:
+    """From a command's arguments, by name."""
+    itl_target_ms = given["itl_target_ms"]
     weakest = environment.get("KVRELAY_PREFILL_CHUNK", "").strip()
     if weakest and not (re.fullmatch("[0-9]{1,10}", weakest) and int(weakest) <= _MAX_INT32):
         raise SetupError(f"KVRELAY_PREFILL_CHUNK must be from 0 to {_MAX_INT32}, not {weakest!r}")
-    sizes = (prefill_chunk_size, batch_size, int(weakest) if weakest else None)
+    sizes = (given["prefill_chunk_size"], given["batch_size"], int(weakest) if weakest else None)
     chunk_size = next((size for size in sizes if size is not None), None)
     if itl_target_ms is not None and not 0 < itl_target_ms < math.inf:
         raise SetupError(f"--itl-target-ms must be a number above 0, not {itl_target_ms}")
     if itl_target_ms is not None and chunk_size is not None:
         log.warning("--itl-target-ms has no effect, because the chunk size is pinned to %d", chunk_size)
-    return settings.RouterSettings(chunk_size, itl_target_ms, local_prefill_tokens)
+    others = {name: given[name] for name in ("local_prefill_tokens", "failover_seconds", "max_requests")}
+    return settings.RouterSettings(chunk_size, itl_target_ms, **others)
 
 
 def check_address(flag: str, address: str) -> str:

@@ -1,4 +1,4 @@
-"""Starts pods as child processes, shares the cores out among them, and sees that they all end."""
+"""Starts pods as child processes, shares the cores out among them, restarts them, and sees that they end."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from kvrelay_core import machine
@@ -17,6 +17,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import LogSettings, PodSettings, Role
 
 _STOP_GRACE_S = 3.0
+_MAX_RESTART_DELAY_S = 30.0
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +38,26 @@ def share_cores(num_pods: int, cores: list[int], num_usable: int, threads: int |
     return [Share(count, cores[sum(counts[:index]) :][:count]) for index, count in enumerate(counts)]
 
 
+@dataclass(frozen=True)
+class Recipe:
+    folder: Path
+    settings: PodSettings
+    logs: LogSettings
+    drain_seconds: float
+    secret: str = field(repr=False)
+
+
 class PodProcess:
-    def __init__(
-        self, role: Role, folder: Path, settings: PodSettings, logs: LogSettings, share: Share
-    ) -> None:
+    def __init__(self, role: Role, recipe: Recipe, share: Share) -> None:
         self.role = role
-        values = (
-            asdict(replace(settings, threads=share.threads)) | asdict(logs) | {"host": "127.0.0.1", "port": 0}
-        )
+        self._recipe = recipe
+        self._share = share
+        self._spawn()
+
+    def _spawn(self) -> None:
+        recipe, share = self._recipe, self._share
+        values = asdict(replace(recipe.settings, threads=share.threads)) | asdict(recipe.logs)
+        values |= {"host": "127.0.0.1", "port": 0, "drain_seconds": recipe.drain_seconds}
         options = [
             f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None
         ]
@@ -54,12 +67,13 @@ class PodProcess:
             "-P",
             "-m",
             "kvrelay",
-            role,
-            str(folder.absolute()),
+            self.role,
+            str(recipe.folder.absolute()),
             *options,
             "--supervised",
         ]
         environment = {name: value for name, value in os.environ.items() if name != "KVRELAY_HTTP_PORT"}
+        environment["KVRELAY_POD_SECRET"] = recipe.secret  # any user can read a command line
         with _inherited_cores(share.cores):
             # In a session of its own, a Ctrl-C reaches only the parent, which stops the pods in good order.
             self.process = subprocess.Popen(
@@ -71,7 +85,8 @@ class PodProcess:
             )
         self._output = asyncio.StreamReader()
 
-    async def started(self) -> tuple[Role, str]:
+    async def started(self) -> str:
+        """Return its address."""
         protocol = asyncio.StreamReaderProtocol(self._output)
         await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, self.process.stdout)
         async for line in self._output:
@@ -79,26 +94,40 @@ class PodProcess:
                 outcome = json.loads(line)
                 if "error" in outcome:
                     raise SetupError(outcome["error"])
-                return self.role, outcome["address"]
+                return str(outcome["address"])
         raise SetupError(f"a {self.role} pod ended while it was starting, {await self.ended()}")
+
+    async def restart_once_ended(self) -> str:
+        """Return the new address. It keeps trying, at growing intervals."""
+        log.error("A %s pod ended, %s. Starting it again", self.role, await self.ended())
+        delay_s = 1.0
+        while True:
+            self._spawn()
+            try:
+                return await self.started()
+            except SetupError as error:
+                log.error("Starting the %s pod again in %g s: %s", self.role, delay_s, error)
+            await self.ended()
+            await asyncio.sleep(delay_s)
+            delay_s = min(2 * delay_s, _MAX_RESTART_DELAY_S)
 
     async def ended(self) -> str:
         await self._output.read()
         code = await asyncio.to_thread(self.process.wait)
+        if self.process.stdin:
+            self.process.stdin.close()
         return f"killed by signal {-code}" if code < 0 else f"with exit code {code}"
 
 
 @contextlib.contextmanager
-def launch(
-    folder: Path, settings: PodSettings, logs: LogSettings, counts: Mapping[Role, int]
-) -> Iterator[list[PodProcess]]:
-    roles = [role for role, count in counts.items() for _ in range(count)]
+def launch(recipe: Recipe, counts: Mapping[Role, int]) -> Iterator[list[PodProcess]]:
+    roles, settings = [role for role, count in counts.items() for _ in range(count)], recipe.settings
     shares = share_cores(len(roles), machine.allowed_cores(), machine.num_usable_cores(), settings.threads)
     pods: list[PodProcess] = []
     try:
         for index, (role, share) in enumerate(zip(roles, shares, strict=True)):
             own = replace(settings, pod_index=index, pod_count=len(roles))
-            pods.append(PodProcess(role, folder, own, logs, share))
+            pods.append(PodProcess(role, replace(recipe, settings=own), share))
         yield pods
     finally:
         for pod in pods:
@@ -109,18 +138,6 @@ def launch(
                 pod.process.wait(max(0, deadline - time.monotonic()))
             pod.process.kill()
             pod.process.wait()
-
-
-async def watch_pods(pods: list[PodProcess]) -> None:
-    """Log each pod that ends, and raise SetupError once no decode pod is left."""
-
-    async def watch(pod: PodProcess) -> None:
-        how = await pod.ended()
-        if all(other.process.returncode is not None for other in pods if other.role == "decode"):
-            raise SetupError(f"the last decode pod ended, {how}")
-        log.error("A %s pod ended, %s", pod.role, how)
-
-    await asyncio.gather(*map(watch, pods))
 
 
 @contextlib.contextmanager

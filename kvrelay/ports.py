@@ -1,8 +1,9 @@
-"""Where a router or a pod listens."""
+"""Where a router or a pod listens, whom it lets in, and how long it takes to stop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvrelay_core import rpc
+from kvrelay_core.access import Guard
 from kvrelay_core.errors import SetupError
 
 
@@ -11,10 +12,15 @@ class Ports:
     host: str
     grpc: int
     http: int | None  # a pod may have none
+    drain_seconds: float
+    pod_secret: str | None = field(repr=False)
+    guard: Guard = field(default_factory=Guard)  # a router's
 
     def check(self) -> None:
         if self.grpc == self.http != 0:
             raise SetupError(f"--port and --http-port are both {self.grpc}; they must differ")
+        if self.guard.tls:
+            self.guard.tls.ssl_context()
         rpc.check_can_listen(self.host, self.grpc, "--port")
         if self.http is not None:
             rpc.check_can_listen(self.host, self.http, "--http-port")

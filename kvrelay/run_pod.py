@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from kvrelay.event_loop import run_until_signal
 from kvrelay.ports import Ports
@@ -37,21 +38,30 @@ def run_pod(
     from prefill_service import servicer as prefill
 
     loaded = load_model(checkpoint, settings)
+    pod = Pod(role, loaded)
 
     def announce(address: str) -> None:
         log.info("Listening on %s: %s", address, loaded.description)
         on_ready(address)
 
     async def serve() -> None:
-        add_service = prefill.add_service if role == "prefill" else decode.add_service
-        pod = Pod(role, loaded)
+        add_service = (
+            prefill.add_service if role == "prefill" else partial(decode.add_service, secret=ports.pod_secret)
+        )
         async with contextlib.AsyncExitStack() as stack:
             if ports.http is not None:
                 address = await stack.enter_async_context(http.listen(http_app(pod), ports.host, ports.http))
                 log.info("Metrics are at http://%s/metrics", address)
-            await serve_pod(pod, ports.host, ports.grpc, add_service, announce)
+            await serve_pod(pod, ports.host, ports.grpc, add_service, announce, ports.pod_secret)
 
-    run_until_signal(serve())
+    try:
+        run_until_signal(serve(), pod.drain, ports.drain_seconds)
+    finally:
+        # Python can't shut down under a thread that is still in a kernel.
+        if pod.thread.is_running:
+            if error := sys.exception():
+                log.error("%s", error)
+            os._exit(bool(error))
 
 
 def run_supervised_pod(role: Role, model: str, settings: PodSettings, ports: Ports) -> None:

@@ -2,13 +2,18 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 
 from kvrelay import launcher
 from kvrelay.event_loop import run_until_signal
 from kvrelay.ports import Ports
 from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.rpc import Dialer
 from kvrelay_core.settings import LogSettings, PodSettings, Role, RouterSettings
+from router_service.fleet import Fleet
+from router_service.registry import PodView
 from router_service.router import Router
 from router_service.served_model import ServedModel
 from router_service.server import Addresses, listen
@@ -18,18 +23,14 @@ log = logging.getLogger(__name__)
 
 def run_router(model: str, ports: Ports, settings: RouterSettings, pods: Sequence[tuple[Role, str]]) -> None:
     ports.check()
-    served = ServedModel(open_checkpoint(model, weights=False))
+    router = Router(ServedModel(open_checkpoint(model, weights=False)), settings, Dialer(ports.pod_secret))
 
     async def serve() -> None:
-        router = Router(served, settings)
-        async with (
-            listen(router, ports.host, ports.grpc, ports.http or 0) as addresses,
-            asyncio.TaskGroup() as tasks,
-        ):
-            await router.connect(pods, tasks)
-            _announce(model, addresses)
+        async with _listen(router, ports) as addresses, asyncio.TaskGroup() as tasks:
+            await router.fleet.connect(pods, tasks)
+            _announce(model, addresses, ports)
 
-    run_until_signal(serve())
+    run_until_signal(serve(), router.drain, ports.drain_seconds)
 
 
 def run_local(
@@ -43,21 +44,38 @@ def run_local(
     ports.check()
     # Here, so that there is one download and one progress bar.
     checkpoint = open_checkpoint(model, weights=True, own_table=not pod_settings.ngram_table)
-    served = ServedModel(checkpoint)
+    # Without one, any program on this machine could get past --api-key by calling a pod.
+    secret = ports.pod_secret or secrets.token_urlsafe()
+    router = Router(ServedModel(checkpoint), settings, Dialer(secret))
+    recipe = launcher.Recipe(checkpoint.folder, pod_settings, log_settings, ports.drain_seconds, secret)
 
     async def serve() -> None:
-        router = Router(served, settings)
-        async with listen(router, ports.host, ports.grpc, ports.http or 0) as addresses:
+        async with _listen(router, ports) as addresses:
             log.info("Starting %d prefill and %d decode pods", counts["prefill"], counts["decode"])
-            with launcher.launch(checkpoint.folder, pod_settings, log_settings, counts) as pods:
+            with launcher.launch(recipe, counts) as pods:
                 async with asyncio.TaskGroup() as tasks:
                     starts = [tasks.create_task(pod.started()) for pod in pods]
-                    await router.connect([await start for start in starts], tasks)
-                    _announce(model, addresses)
-                    await launcher.watch_pods(pods)
+                    await router.fleet.connect(
+                        [(pod.role, await start) for pod, start in zip(pods, starts, strict=True)], tasks
+                    )
+                    _announce(model, addresses, ports)
+                    for pod, view in zip(pods, router.registry.pods, strict=True):
+                        tasks.create_task(_keep_running(pod, view, router.fleet))
 
-    run_until_signal(serve())
+    run_until_signal(serve(), router.drain, ports.drain_seconds)
 
 
-def _announce(model: str, addresses: Addresses) -> None:
-    log.info("Serving %s: gRPC on %s, HTTP on http://%s", model, addresses.grpc, addresses.http)
+async def _keep_running(pod: launcher.PodProcess, view: PodView, fleet: Fleet) -> None:
+    while True:
+        address = await pod.restart_once_ended()
+        fleet.remove(view)
+        view = fleet.add(pod.role, address)
+
+
+def _listen(router: Router, ports: Ports) -> AbstractAsyncContextManager[Addresses]:
+    return listen(router, ports.host, ports.grpc, ports.http or 0, ports.guard)
+
+
+def _announce(model: str, addresses: Addresses, ports: Ports) -> None:
+    scheme = "https" if ports.guard.tls else "http"
+    log.info("Serving %s: gRPC on %s, HTTP on %s://%s", model, addresses.grpc, scheme, addresses.http)

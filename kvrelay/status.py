@@ -3,8 +3,11 @@
 import contextlib
 import http.client
 import json
+import ssl
 import time
 import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -13,26 +16,34 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kvrelay_core.access import bearer
 from kvrelay_core.errors import SetupError
 
 _TIMEOUT_S = 10
 _WATCH_PERIOD_S = 1
 
 
-def print_status(url: str) -> bool:
+@dataclass(frozen=True)
+class Source:
+    url: str
+    api_key: str | None
+    tls_ca: Path | None
+
+
+def print_status(source: Source) -> bool:
     """Return whether the router is ready."""
-    ready, view = _look(url)
+    ready, view = _look(source)
     _console().print(view)
     return ready
 
 
-def watch_status(url: str) -> None:
+def watch_status(source: Source) -> None:
     """Goes on while the router is away. Redraws on a terminal, and elsewhere appends."""
     console = _console()
     with Live(console=console, auto_refresh=False) as live, contextlib.suppress(KeyboardInterrupt):
         while True:
             try:
-                _, view = _look(url)
+                _, view = _look(source)
             except SetupError as error:
                 view = Text(str(error))
             view = Group(Text(time.strftime("%H:%M:%S"), style="dim"), view)
@@ -50,15 +61,20 @@ def _console() -> Console:
     return console
 
 
-def _look(url: str) -> tuple[bool, RenderableType]:
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/status")
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+def _look(source: Source) -> tuple[bool, RenderableType]:
+    scheme = "" if "://" in source.url else "https://" if source.tls_ca else "http://"
+    url = (scheme + source.url).rstrip("/").removesuffix("/status")
     try:
-        with direct.open(f"{url}/status", timeout=_TIMEOUT_S) as response:
+        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=source.tls_ca))
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
+        request = urllib.request.Request(f"{url}/status", headers=dict(bearer(source.api_key)))
+        with direct.open(request, timeout=_TIMEOUT_S) as response:
             status = json.load(response)
         return bool(status["ready"]), _view(status)
     except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
         reason = getattr(error, "reason", repr(error))
+        if getattr(error, "code", None) == http.HTTPStatus.UNAUTHORIZED:
+            reason = "the API key is missing or wrong (--api-key)"
         if isinstance(error, http.client.BadStatusLine):
             reason = "the answer is not HTTP; this may be the gRPC port"
         raise SetupError(f"no status from a router's HTTP port at {url} (--url): {reason}") from None

@@ -5,7 +5,8 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import grpc
 from rich.console import Console
@@ -18,8 +19,15 @@ _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _HELP = "/reset starts again, /trace shows the last trace, /quit or Ctrl-D leaves. Ctrl-C stops an answer."
 
 
-def print_answer(address: str, prompt: Prompt, sampling: Sampling, *, as_json: bool) -> None:
-    with _connect(address) as client:
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    api_key: str | None
+    tls: bool | Path
+
+
+def print_answer(endpoint: Endpoint, prompt: Prompt, sampling: Sampling, *, as_json: bool) -> None:
+    with _connect(endpoint) as client:
         if not as_json:
             _stream(client, prompt, sampling, [])
             return
@@ -28,10 +36,10 @@ def print_answer(address: str, prompt: Prompt, sampling: Sampling, *, as_json: b
         print(json.dumps(fields | {"usage": asdict(answer.usage), "trace": asdict(answer.trace)}))
 
 
-def converse(address: str, system: str | None, sampling: Sampling) -> None:
+def converse(endpoint: Endpoint, system: str | None, sampling: Sampling) -> None:
     """Each line of input is a message. Only answers go to stdout, unless the input is a terminal."""
     opening = [] if system is None else [Message(role="system", content=system)]
-    with _connect(address) as client:
+    with _connect(endpoint) as client:
         info = client.model_info()
         if not info.has_chat_template:
             raise SetupError(f"{info.name} has no chat template; use `kvrelay generate --raw`")
@@ -107,11 +115,13 @@ def _aside(text: str) -> None:
 
 
 @contextlib.contextmanager
-def _connect(address: str) -> Iterator[Client]:
+def _connect(endpoint: Endpoint) -> Iterator[Client]:
     try:
-        with Client(address) as client:
+        with Client(endpoint.address, api_key=endpoint.api_key, tls=endpoint.tls) as client:
             yield client
     except RequestError as error:
         if error.code is grpc.StatusCode.UNAVAILABLE:
-            raise SetupError(f"no answer from a router at {address} (--address): {error}") from None
+            raise SetupError(f"no answer from a router at {endpoint.address} (--address): {error}") from None
+        if error.code is grpc.StatusCode.UNAUTHENTICATED:
+            raise SetupError("the router's API key is missing or wrong (--api-key)") from None
         raise

@@ -12,13 +12,19 @@ T = TypeVar("T")
 # usual stack. This one holds the longest chain that fits in a grammar, and is touched only as it is used.
 MAX_GRAMMAR_LENGTH = 1 << 18
 _STACK_BYTES = 512 << 20
+_THREADS = 4
 
 
-async def run_on_deep_stack(work: Callable[[], T]) -> T:
-    executor, usual = ThreadPoolExecutor(1), threading.stack_size(_STACK_BYTES)
-    try:
-        result = executor.submit(work)
-    finally:
-        threading.stack_size(usual)
-        executor.shutdown(wait=False)
-    return await asyncio.wrap_future(result)
+class DeepStack:
+    """Work can't be stopped once it runs, so only a few run at once. One that is still queued can be."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(_THREADS, "grammar")
+
+    async def run(self, work: Callable[[], T]) -> T:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            result = self._executor.submit(work)
+        finally:
+            threading.stack_size(usual)
+        return await asyncio.wrap_future(result)

@@ -19,3 +19,15 @@ class UnavailableError(Exception):
 
 class GenerationError(Exception):
     """The model failed on a request."""
+
+
+class OverloadedError(Exception):
+    """A request was turned away before any work, because too many are under way."""
+
+    def __init__(self, message: str, retry_after_s: int) -> None:
+        super().__init__(f"{message}; retry in {retry_after_s} s")
+        self.retry_after_s = retry_after_s
+
+
+class DeadlineError(Exception):
+    """A request's deadline has passed."""

@@ -67,3 +67,4 @@ class Report:
     stored: tuple[bytes, ...] = ()  # page hashes
     evicted: tuple[bytes, ...] = ()
     info: PodInfo | None = None  # on a stream's first report
+    draining: bool = False  # it will stop soon, and should get no more requests

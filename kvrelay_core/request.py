@@ -45,11 +45,26 @@ class ChunkPolicy:
 
 
 @dataclass(frozen=True)
+class Begun:
+    """An open choice of a request that has run before, with the tokens that it has so far."""
+
+    choice: int
+    token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Start:
     token_ids: tuple[int, ...]
     rules: Rules
     chunk_policy: ChunkPolicy
-    prefill_pod: str | None = None  # None has the decode pod compute the prompt
+    prefill_pods: tuple[str, ...] = ()  # to try in turn. The decode pod computes whatever they don't bring
+    begun: tuple[Begun, ...] = ()  # if there are any, only these choices run
+    timeout_s: float | None = None
+
+    @property
+    def known_tokens(self) -> tuple[int, ...]:
+        """What there is to prefill: the prompt, and the first choice's answer so far."""
+        return self.token_ids + (self.begun[0].token_ids if self.begun else ())
 
 
 @dataclass(frozen=True)
@@ -88,12 +103,14 @@ class PromptReport:
     chunks: tuple[int, ...]
     transferred_tokens: int = 0
     remote: bool = False
+    prefill_pod: str = ""  # the last one that brought anything
 
 
 @dataclass(frozen=True)
 class Failure:
     message: str
     invalid: bool = False  # the request's fault, not the pod's
+    expired: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvrelay_core import access
 from kvrelay_core.errors import SetupError
 
 POD_MESSAGE_BYTES = 1 << 30
@@ -28,8 +29,33 @@ CHANNEL_OPTIONS = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+# A peer that is frozen or cut off is given up within the sum of these. Threads of gRPC's own answer a ping,
+# so neither a long forward nor a busy event loop delays it.
+_PING_PERIOD_MS, _PING_TIMEOUT_MS = 1500, 6000
+
+
+def _pings(period_ms: int, timeout_ms: int) -> list[tuple[str, int]]:
+    return [
+        ("grpc.keepalive_time_ms", period_ms),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+class Dialer:
+    """Opens channels to pods. Every call on them needs `metadata`."""
+
+    def __init__(self, secret: str | None = None) -> None:
+        self.metadata = access.bearer(secret)
+
+    def open(self, address: str) -> grpc.aio.Channel:
+        # Despite its name, the last option is how long an attempt to connect may take.
+        options = [
+            *_pings(_PING_PERIOD_MS, _PING_TIMEOUT_MS),
+            ("grpc.min_reconnect_backoff_ms", _PING_TIMEOUT_MS),
+        ]
+        return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS + options)
 
 
 def describe(error: grpc.aio.AioRpcError) -> str:
@@ -81,14 +107,30 @@ def check_can_listen(host: str, port: int, flag: str) -> None:
 class Server:
     """A bound gRPC server with health checks and reflection. Add services to `grpc`, then start it."""
 
-    def __init__(self, host: str, port: int, max_message_bytes: int) -> None:
-        # With gRPC's default of SO_REUSEPORT, a second server on a port would silently get half its calls.
-        options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", max_message_bytes)]
-        self.grpc = grpc.aio.server(options=options)
+    def __init__(
+        self, host: str, port: int, max_message_bytes: int, guard: access.Guard, *, public: bool
+    ) -> None:
+        options = [
+            # With gRPC's default, a second server on a port would silently get half its calls.
+            ("grpc.so_reuseport", 0),
+            ("grpc.max_receive_message_length", max_message_bytes),
+            # By default, a client that pings during a silent call is cut off.
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.http2.min_ping_interval_without_data_ms", 100),
+            ("grpc.http2.max_ping_strikes", 0),
+            *(_pings(60_000, 60_000) if public else _pings(_PING_PERIOD_MS, _PING_TIMEOUT_MS)),
+        ]
+        self.grpc = grpc.aio.server(options=options, interceptors=guard.interceptors())
+        address, credentials = join_address(host, port), guard.tls.grpc_credentials() if guard.tls else None
         try:
-            self.address = join_address(host, self.grpc.add_insecure_port(join_address(host, port)))
+            port = (
+                self.grpc.add_secure_port(address, credentials)
+                if credentials
+                else self.grpc.add_insecure_port(address)
+            )
         except RuntimeError:
-            raise SetupError(f"cannot listen on {join_address(host, port)} (--host, --port)") from None
+            raise SetupError(f"cannot listen on {address} (--host, --port)") from None
+        self.address = join_address(host, port)
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
 
@@ -106,5 +148,6 @@ class Server:
         for service in ("", *self._services):
             await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
 
-    async def stop(self) -> None:
-        await self.grpc.stop(grace=None)
+    async def stop(self, grace_s: float | None = None) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self.grpc.stop(grace_s)

@@ -14,6 +14,8 @@ TokenIndexMode = Literal["token", "page", "device"]
 LogFormat = Literal["text", "json"]
 LogLevel = Literal["info", "warning", "error"]
 
+DRAIN_SECONDS = 30.0
+
 
 @dataclass(frozen=True)
 class PodSettings:
@@ -41,6 +43,8 @@ class RouterSettings:
     chunk_size: int | None = None  # pins the idle and the contended size
     itl_target_ms: float | None = None
     local_prefill_tokens: int = 64
+    failover_seconds: float = 60.0
+    max_requests: int | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
-from types import NoneType, UnionType
+from types import MappingProxyType, NoneType, UnionType
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -16,7 +16,7 @@ _SCALARS = frozenset({int, float, bool, str, bytes})
 
 
 def to_proto(message_type: type[M], value: object) -> M:
-    """A field that is None stays unset."""
+    """A field that is None or () stays unset."""
     return message_type(**_plain(value))
 
 
@@ -54,6 +54,8 @@ def _fields(
             (hint,) = (member for member in typing.get_args(hint) if member is not NoneType)
         readers[name] = _reader(hint)
         unset[name] = None if optional else readers[name](getattr(message_type(), name))
+        if readers[name] is dict:
+            unset[name] = MappingProxyType({})  # all messages share it
     return readers, unset
 
 

@@ -1,6 +1,8 @@
 """What the two ends of a lease say to each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import xxhash
 
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.report import Identity
@@ -34,7 +36,17 @@ class Frame:
     chunks: tuple[int, ...] = ()  # the forwards since the last frame
     cached_tokens: int = 0  # the prefill pod's hits so far, beyond `num_cached`
     state: bytes = b""  # after all pages: the next piece of a hybrid model's recurrent state
+    checksum: int = 0
 
     @property
     def num_bytes(self) -> int:
         return len(self.kv) + len(self.state)
+
+    def sealed(self) -> "Frame":
+        """With the checksum of all its other fields."""
+        digest = xxhash.xxh3_64(
+            repr((self.start, self.logprobs, self.chunks, self.cached_tokens, len(self.kv))).encode()
+        )
+        digest.update(self.kv)
+        digest.update(self.state)
+        return replace(self, checksum=digest.intdigest())

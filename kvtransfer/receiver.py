@@ -1,8 +1,10 @@
 """The decode pod's end of a transfer: holds the lease, and writes frames into the reserved memory."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import grpc
 import torch
@@ -15,7 +17,9 @@ from kvtransfer.messages import Frame, LeaseMessage, LeaseStart
 from pod_engine.models.parts import Memory
 from pod_engine.scheduler.plan import Reserved
 
-_MAX_IDLE_CHANNELS = 8  # to each prefill pod
+_MAX_IDLE_CHANNELS = 64
+
+LeaseMethod = Callable[..., Any]
 
 
 class TransferError(Exception):
@@ -25,39 +29,42 @@ class TransferError(Exception):
 class Channels:
     """Lends each transfer a connection of its own, so that none queues behind another's frames."""
 
-    def __init__(self) -> None:
-        self._idle: defaultdict[str, list[grpc.aio.Channel]] = defaultdict(list)
+    def __init__(self, dialer: rpc.Dialer) -> None:
+        self._dialer = dialer
+        self._idle: list[tuple[str, grpc.aio.Channel]] = []  # oldest first, so those of pods that left go
 
     @contextlib.asynccontextmanager
-    async def borrow(self, address: str) -> AsyncIterator[grpc.aio.Channel]:
-        idle = self._idle[address]
-        channel = idle.pop() if idle else rpc.open_channel(address)
+    async def borrow(self, address: str) -> AsyncIterator[LeaseMethod]:
+        index = next((index for index, (own, _) in enumerate(self._idle) if own == address), None)
+        channel = self._dialer.open(address) if index is None else self._idle.pop(index)[1]
         try:
-            yield channel
+            yield partial(pod_pb2_grpc.PrefillStub(channel).Lease, metadata=self._dialer.metadata)
         except BaseException:
             await channel.close()  # or its wait to reconnect would fail the next transfer too
             raise
-        if len(idle) < _MAX_IDLE_CHANNELS:
-            idle.append(channel)
-        else:
-            await channel.close()
+        self._idle.append((address, channel))
+        if len(self._idle) > _MAX_IDLE_CHANNELS:
+            await self._idle.pop(0)[1].close()
 
 
 class Transfer:
-    """Frames are written on the asyncio loop, so none is written once `run` has been cancelled."""
+    """Frames are written on the asyncio loop, so none is written once `run` has been cancelled.
+
+    After a failure it may run again, with another prefill pod, from where it has come to.
+    """
 
     def __init__(self, memory: Memory, reserved: Reserved, start: LeaseStart, policy: ChunkPolicy) -> None:
         self.num_received = 0  # tokens
         self.num_bytes = 0
         self.chunks: tuple[int, ...] = ()
-        self._num_hits = 0
+        self._num_hits = 0  # of the first lease that brought anything
         self._pool = memory.pool
         self._slots = reserved.slots
         self._device = memory.device
-        self._unwritten_state = memory.states[reserved.state].view(torch.uint8)
+        self._state = self._unwritten_state = memory.states[reserved.state].view(torch.uint8)
         self._start = start
-        self._outbox = rpc.Outbox[pod_pb2.LeaseMessage]()
-        self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy, start)))
+        self._outbox: rpc.Outbox[pod_pb2.LeaseMessage] | None = None
+        self._policy = policy
 
     @property
     def end(self) -> int:
@@ -74,16 +81,32 @@ class Transfer:
         return 0 if len(self._unwritten_state) else min(self._num_hits, self.end - self._start.num_cached)
 
     def revise(self, policy: ChunkPolicy) -> None:
-        self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy)))
+        self._policy = policy
+        if self._outbox:
+            self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy)))
 
-    async def run(self, channel: grpc.aio.Channel, on_scores: Callable[[Scores], None]) -> None:
-        call = pod_pb2_grpc.PrefillStub(channel).Lease(aiter(self._outbox))
+    async def run(
+        self, lease: LeaseMethod, on_scores: Callable[[Scores], None], timeout_s: float | None = None
+    ) -> None:
+        # Pages without their state count for nothing, and two pods' states must not mix.
+        start = replace(
+            self._start,
+            num_held=self.end,
+            num_cached=self._start.num_cached if len(self._state) else self.end,
+        )
+        self._unwritten_state, is_first = self._state, not self.num_bytes
+        self._outbox = outbox = rpc.Outbox[pod_pb2.LeaseMessage]()
+        outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(self._policy, start)))
+        call = lease(aiter(outbox), timeout=timeout_s)
         try:
             async for message in call:
-                frame = from_proto(Frame, message)
+                frame = None if message is None else from_proto(Frame, message)  # gRPC gives None for garbage
+                if frame is None or frame.sealed().checksum != frame.checksum:
+                    raise TransferError(f"the frame for position {self.end} is damaged: its checksum differs")
                 (self._store_state if frame.state else self._store_pages)(frame)
                 self.num_bytes += frame.num_bytes
-                self._num_hits = frame.cached_tokens
+                if is_first:
+                    self._num_hits = frame.cached_tokens
                 self.chunks += frame.chunks
                 if frame.logprobs:
                     on_scores(Scores(frame.logprobs))
@@ -93,7 +116,7 @@ class Transfer:
             raise TransferError(rpc.describe(error)) from None
         finally:
             call.cancel()
-            self._outbox.close()
+            outbox.close()
         lacking = ", and without the whole state" * bool(len(self._unwritten_state))
         raise TransferError(f"it ended after {self.num_received} of {len(self._slots)} tokens{lacking}")
 

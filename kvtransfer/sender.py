@@ -26,7 +26,9 @@ def cut_frames(memory: Memory, computed: Computed, scores: list[TokenLogprobs]) 
     pending = itertools.chain(_pages(memory, computed, scores), _state(memory, computed), [None])
     for index, (frame, _) in enumerate(itertools.pairwise(pending)):
         assert frame
-        yield replace(frame(), chunks=() if index else computed.chunks, cached_tokens=computed.cached_tokens)
+        yield replace(
+            frame(), chunks=() if index else computed.chunks, cached_tokens=computed.cached_tokens
+        ).sealed()
 
 
 def _pages(memory: Memory, computed: Computed, scores: list[TokenLogprobs]) -> Iterator[_Pending]:

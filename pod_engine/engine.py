@@ -26,11 +26,12 @@ class Update:
 
 
 class Engine:
-    """Only `run` touches the scheduler. Other threads reach it through `send`."""
+    """Only the thread in `run` touches the scheduler. Others reach it through `send`."""
 
     def __init__(
         self, scheduler: Scheduler, runner: Runner, meters: Meters, publish: Callable[[Update], object]
     ) -> None:
+        self.step_started: float | None = None  # of the one that is running
         self._scheduler = scheduler
         self._runner = runner
         self._meters = meters
@@ -50,22 +51,27 @@ class Engine:
     def run(self, warm_up_rows: int) -> None:
         self._warm_up(warm_up_rows)
         idle = False
-        while self._apply_commands(wait=idle):
-            plan = self._scheduler.plan()
-            self._publish_changes()  # before the forward, so that pages travel while it runs
-            idle = not plan.spans
-            if not idle:
-                self._run(plan)
+        while self.apply_commands(wait=idle):
+            idle = not self.step()
+
+    def step(self) -> bool:
+        """Return False if there was nothing to compute."""
+        plan = self._scheduler.plan()
+        self._publish_changes()  # before the forward, so that pages travel while it runs
+        if plan.spans:
+            self._run(plan)
+        return bool(plan.spans)
 
     def _run(self, plan: Plan) -> None:
-        started = time.perf_counter()
+        started = self.step_started = time.perf_counter()
         for done, more in run_steps(self._scheduler, self._runner, plan, self._commands.empty):
             elapsed, num_prefill = time.perf_counter() - started, done.num_prefill
-            started += elapsed
+            started = self.step_started = started + elapsed
             self._cost.record(1000 * elapsed, num_prefill)
             self._meters.record_step(elapsed, num_prefill)
             if more:
                 self._publish_changes()
+        self.step_started = None
 
     def _warm_up(self, num_rows: int) -> None:
         """Record the forward and touch its buffers, and measure step costs for the first request."""
@@ -76,7 +82,7 @@ class Engine:
             self._runner.run_padding(num_prefill or 1)
             self._cost.record(1000 * (time.perf_counter() - started), num_prefill)
 
-    def _apply_commands(self, *, wait: bool) -> bool:
+    def apply_commands(self, *, wait: bool) -> bool:
         """Return False once told to stop."""
         while wait or not self._commands.empty():
             command, wait = self._commands.get(), False

@@ -1,6 +1,6 @@
 """Follows a sequence through its grammar, and says which tokens may come next."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import llguidance
 import numpy as np
@@ -28,6 +28,12 @@ class Guide:
 
     def copy(self) -> "Guide":
         return Guide(self._matcher.deep_copy(), self._vocab_size)
+
+    def after(self, token_ids: Sequence[int]) -> "Guide":
+        guide = self.copy()
+        for token_id in token_ids:
+            guide.advance(token_id)
+        return guide
 
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)

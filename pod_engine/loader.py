@@ -17,6 +17,7 @@ from pod_engine.cache.allocator import Allocator
 from pod_engine.cache.pages import Pages
 from pod_engine.cache.request_table import RequestTable
 from pod_engine.cache.states import States
+from pod_engine.engine_thread import Patience
 from pod_engine.forward import HostForward
 from pod_engine.hardware import Hardware, choose_hardware
 from pod_engine.models.attention import group_size, kv_shape
@@ -44,6 +45,7 @@ class LoadedModel:
     vocab_size: int
     max_tokens: int  # in one sequence
     warm_up_rows: int
+    patience: Patience
     description: str
 
 
@@ -117,6 +119,7 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings)
         vocab_size=checkpoint.vocab_size,
         max_tokens=min(longest, num_pages * page_size),
         warm_up_rows=min(hardware.warm_up_rows, num_sequences),
+        patience=Patience.of(on_gpu=backend.device.is_gpu, has_lane=bool(lane)),
         description=", ".join(notes),
     )
 

@@ -1,6 +1,7 @@
 """The engine as the asyncio loop sees it: jobs go in, and events and reports come out."""
 
 import asyncio
+import contextlib
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
@@ -11,6 +12,7 @@ from kvrelay_core.request import ChunkPolicy, check_request
 from kvrelay_core.settings import Role
 from kvrelay_kernels.lane import LANE_COUNTERS
 from pod_engine.engine import Engine, Update
+from pod_engine.engine_thread import EngineThread
 from pod_engine.loader import LoadedModel
 from pod_engine.meters import Meters
 from pod_engine.scheduler.plan import Event
@@ -32,14 +34,10 @@ class Pod:
         self.meters = Meters()
         self.load = Load()
         self._vocab_size = model.vocab_size
-        self._warm_up_rows = model.warm_up_rows
-        loop = asyncio.get_running_loop()
-        self._engine = Engine(
-            model.scheduler,
-            model.runner,
-            self.meters,
-            lambda update: loop.call_soon_threadsafe(self._apply, update),
-        )
+        self.engine = Engine(model.scheduler, model.runner, self.meters, self._publish)
+        self.thread = EngineThread(self.engine, model.warm_up_rows, model.patience)
+        self.draining = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop
         self._listeners: dict[str, Callable[[Event], None]] = {}
         self._cached: set[bytes] = set()
         self._report_number = 0
@@ -49,17 +47,26 @@ class Pod:
         self._progress = asyncio.Event()
 
     async def run(self) -> None:
-        """Run the engine until cancelled. An error in it ends the pod, whose pages can't be trusted then."""
-        thread = asyncio.ensure_future(asyncio.to_thread(self._engine.run, self._warm_up_rows))
-        try:
-            await asyncio.shield(thread)
-        finally:
-            self._engine.stop()
-            await asyncio.wait([thread])
+        """Run the engine until cancelled. An error or a stall ends the pod, whose pages can't be trusted."""
+        self._loop = asyncio.get_running_loop()
+        await self.thread.run()
+
+    async def drain(self) -> None:
+        """Have routers send no more, and wait until the last job is released."""
+        self.draining.set()
+        self._report()
+        while self._listeners:
+            self._progress.clear()
+            await self._progress.wait()
 
     def submit(self, job: Job, policy: ChunkPolicy, listener: Callable[[Event], None]) -> None:
         """`listener` gets the job's events until `release`, which every submitted job needs."""
         check_request(job.prompt, job.rules, self._vocab_size, self.info.max_tokens)
+        for choice, past in job.resumed.items():
+            rest = replace(job.rules, max_tokens=job.rules.max_tokens - len(past.token_ids), min_tokens=0)
+            check_request(job.prompt + past.token_ids, rest, self._vocab_size, self.info.max_tokens)
+            if not 0 <= choice < job.rules.n:
+                raise InvalidRequestError(f"a request of {job.rules.n} choices has no choice {choice}")
         if job.id in self._listeners:
             raise InvalidRequestError(f"request id {job.id} is already in use on this pod")
         self._listeners[job.id] = listener
@@ -95,7 +102,9 @@ class Pod:
     async def watch(self) -> AsyncGenerator[Report, None]:
         """A snapshot, then each change."""
         unread: asyncio.Queue[Report] = asyncio.Queue()
-        unread.put_nowait(Report(self._report_number, self.load, tuple(self._cached), info=self.info))
+        unread.put_nowait(
+            Report(self._report_number, self.load, tuple(self._cached), (), self.info, self.draining.is_set())
+        )
         self._watchers.add(unread)
         try:
             while unread in self._watchers:
@@ -105,17 +114,26 @@ class Pod:
 
     def _send(self, command: Callable[[Scheduler], None]) -> None:
         self._num_sent += 1
-        self._engine.send(command)
+        self.engine.send(command)
+
+    def _report(self, stored: tuple[bytes, ...] = (), evicted: tuple[bytes, ...] = ()) -> None:
+        self._report_number += 1
+        report = Report(self._report_number, self.load, stored, evicted, draining=self.draining.is_set())
+        for unread in self._watchers:
+            unread.put_nowait(report)
+        self._watchers = {unread for unread in self._watchers if unread.qsize() < _MAX_UNREAD_REPORTS}
+
+    def _publish(self, update: Update) -> None:
+        """On the engine's thread, which a long forward may keep running after the loop has closed."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._apply, update)
 
     def _apply(self, update: Update) -> None:
         if update.stored or update.evicted or update.load != self.load:
             self.load = update.load
             self._cached.difference_update(update.evicted)
             self._cached.update(update.stored)
-            self._report_number += 1
-            for unread in self._watchers:
-                unread.put_nowait(Report(self._report_number, update.load, update.stored, update.evicted))
-            self._watchers = {unread for unread in self._watchers if unread.qsize() < _MAX_UNREAD_REPORTS}
+            self._report(update.stored, update.evicted)
         for job_id, event in update.events:
             if listener := self._listeners.get(job_id):
                 listener(event)

@@ -8,6 +8,7 @@ import grpc
 from aiohttp import web
 
 from kvrelay_core import metrics, rpc
+from kvrelay_core.access import Guard
 from kvrelay_core.wire import to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from pod_engine.pod import Pod
@@ -57,9 +58,10 @@ async def serve_pod(
     port: int,
     add_service: Callable[[Pod, grpc.aio.Server], str],
     on_ready: Callable[[str], None],
+    secret: str | None = None,
 ) -> None:
     """Serve until cancelled. `add_service` returns the service's name, and `on_ready` gets the address."""
-    server = rpc.Server(host, port, rpc.POD_MESSAGE_BYTES)
+    server = rpc.Server(host, port, rpc.POD_MESSAGE_BYTES, Guard.of_pod(secret), public=False)
     pod_pb2_grpc.add_PodServicer_to_server(PodServicer(pod), server.grpc)
     services = [pod_pb2.DESCRIPTOR.services_by_name["Pod"].full_name, add_service(pod, server.grpc)]
     async with asyncio.TaskGroup() as tasks:
@@ -68,6 +70,8 @@ async def serve_pod(
         await server.start(services, ready=True)
         try:
             on_ready(server.address)
+            await pod.draining.wait()
+            await server.set_ready(False)
             await asyncio.Future()
         finally:
             await server.stop()

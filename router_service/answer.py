@@ -1,11 +1,12 @@
-"""Turns a decode pod's outputs for one request into the messages of the user's stream."""
+"""Turns a decode pod's outputs for one request into the user's stream, and remembers enough to resume it."""
 
+from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kvrelay_core.api import Delta, Trace, Usage
-from kvrelay_core.errors import GenerationError, InvalidRequestError
-from kvrelay_core.request import Output, PromptReport, Token
+from kvrelay_core.errors import DeadlineError, GenerationError, InvalidRequestError
+from kvrelay_core.request import Begun, ChunkPolicy, Output, PromptReport, Start, Token
 from router_service.chat.reply import Reply
 from router_service.served_model import Request
 from router_service.text_stream import TextStream
@@ -15,14 +16,15 @@ from router_service.text_stream import TextStream
 class _Choice:
     text: TextStream
     reply: Reply | None  # None if all of the text is answer
-    num_tokens: int = 0
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
 
 
 class Answer:
     def __init__(self, request_id: str, request: Request, token_bytes: Callable[[int], bytes]) -> None:
         self.id = request_id
         self.request = request
-        self.decode_pod = self.prefill_pod = ""
+        self.migrations = 0
+        self._decode_pod = ""
         self._token_bytes = token_bytes
         self._open_choices = {
             index: _Choice(
@@ -30,20 +32,57 @@ class Answer:
             )
             for index in range(request.rules.n)
         }
-        self._prompt = PromptReport(0, ())
+        self._prompt: PromptReport | None = None  # the first
+        self._expected_cached: int | None = None  # when it was first placed
+        self._num_scores = self._num_repeated_scores = 0
         self._num_tokens = self._num_drafted = self._num_accepted = 0
 
     @property
     def finished(self) -> bool:
         return not self._open_choices
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._num_tokens or self._num_scores)
+
+    def remainder(self) -> Start:
+        """What a pod has to do for the rest. The router has yet to place it."""
+        rules, begun = self.request.rules, tuple[Begun, ...]()
+        if self._prompt:
+            rules = replace(rules, prompt_logprobs=None)
+        if self._num_tokens:
+            begun = tuple(
+                Begun(index, tuple(choice.token_ids)) for index, choice in self._open_choices.items()
+            )
+        return Start(self.request.token_ids, rules, ChunkPolicy(0, 0), begun=begun)
+
+    def runs_on(self, decode_pod: str, num_cached: int) -> None:
+        """Outputs from here on are those of a `remainder`, which scores a prompt from its start."""
+        self._decode_pod, self._num_repeated_scores = decode_pod, self._num_scores
+        if self._expected_cached is None:
+            self._expected_cached = num_cached
+
     def add(self, output: Output) -> Delta | None:
-        if output.failure:
-            raise (InvalidRequestError if output.failure.invalid else GenerationError)(output.failure.message)
-        if output.prompt:
-            self._prompt = output.prompt
+        if failure := output.failure:
+            kind = (
+                DeadlineError
+                if failure.expired
+                else InvalidRequestError
+                if failure.invalid
+                else GenerationError
+            )
+            raise kind(failure.message)
+        if output.prompt and not self._prompt:
+            self._prompt = prompt = output.prompt
+            if self.migrations:  # what its own lost attempts left in a cache is no hit
+                self._prompt = replace(
+                    prompt, cached_tokens=min(prompt.cached_tokens, self._expected_cached or 0)
+                )
         if output.scores:
-            return Delta(prompt_logprobs=output.scores.logprobs)
+            new = output.scores.logprobs[self._num_repeated_scores :]
+            self._num_repeated_scores -= len(output.scores.logprobs) - len(new)
+            self._num_scores += len(new)
+            return Delta(prompt_logprobs=new) if new else None
         # A pod runs on for a step or two before it hears of a stop string. Those tokens are dropped.
         if output.token and output.token.choice in self._open_choices:
             delta = self._add_token(output.token)
@@ -55,31 +94,32 @@ class Answer:
         return Usage(
             prompt_tokens=len(self.request.token_ids),
             completion_tokens=self._num_tokens,
-            cached_tokens=self._prompt.cached_tokens,
+            cached_tokens=self._prompt.cached_tokens if self._prompt else 0,
         )
 
     def trace(self) -> Trace:
-        prompt = self._prompt
+        prompt = self._prompt or PromptReport(0, ())
         return Trace(
             placement="remote" if prompt.remote else "local",
-            prefill_pod=self.prefill_pod if prompt.remote or prompt.transferred_tokens else "",
-            decode_pod=self.decode_pod,
+            prefill_pod=prompt.prefill_pod,
+            decode_pod=self._decode_pod,
             chunks=prompt.chunks,
             transferred_tokens=prompt.transferred_tokens,
             drafted_tokens=self._num_drafted,
             accepted_tokens=self._num_accepted,
+            migrations=self.migrations,
             request_id=self.id,
         )
 
     def _add_token(self, token: Token) -> Delta:
         choice = self._open_choices[token.choice]
-        choice.num_tokens += 1
+        choice.token_ids.append(token.token_id)
         self._num_tokens += 1
         self._num_drafted += token.drafted
         self._num_accepted += token.accepted
         text = choice.text.push(
             b"" if token.finish_reason == "stop" else self._token_bytes(token.token_id),
-            may_stop=choice.num_tokens > self.request.rules.min_tokens,
+            may_stop=len(choice.token_ids) > self.request.rules.min_tokens,
             last=token.finish_reason is not None,
         )
         reason = "stop" if choice.text.matched else token.finish_reason

@@ -8,29 +8,31 @@ from kvrelay_core import rpc
 from kvrelay_core.api import Chat, Sampling
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import inference_pb2 as pb
-from router_service.grpc_calls import check_lengths, errors_as_status, parse
-from router_service.monitor import Origin
+from router_service.grpc_calls import check_lengths, errors_as_status, origin_of, parse
 from router_service.router import Router
+from router_service.served_model import Prompt, check_messages
 
 
 def add_service(router: Router, server: grpc.aio.Server) -> str:
     async def generate(data: bytes, context: rpc.Context) -> None:
-        origin = Origin("grpc", str(dict(context.invocation_metadata() or ()).get("x-request-id", "")))
+        origin = origin_of(context, "grpc")
         async with errors_as_status(context):
-            with router.monitor.refusals(origin):
-                request = parse(pb.GenerateRequest, data)
-                prompt = request.token_ids.ids if request.HasField("token_ids") else _text_or_chat(request)
-                answer = await router.accept(prompt, _sampling(request.sampling))
-            async with contextlib.aclosing(router.generate(answer, origin)) as deltas:
-                async for delta in deltas:
-                    response = to_proto(pb.GenerateResponse, delta)
-                    if not await rpc.try_write(context, response.SerializeToString()):
-                        return
+            with router.admit(origin):
+                with router.monitor.refusals(origin):
+                    answer = await router.accept(*await router.workers.read(data, _read_request))
+                async with contextlib.aclosing(router.generate(answer, origin)) as deltas:
+                    async for delta in deltas:
+                        response = to_proto(pb.GenerateResponse, delta)
+                        if not await rpc.try_write(context, response.SerializeToString()):
+                            return
 
     async def tokenize(data: bytes, context: rpc.Context) -> bytes:
         async with errors_as_status(context):
-            token_ids = await router.tokenize(_text_or_chat(parse(pb.TokenizeRequest, data)))
-            return pb.TokenizeResponse(token_ids=token_ids).SerializeToString()
+            with router.admit(origin_of(context, "grpc")):
+                prompt = await router.workers.read(
+                    data, lambda own: _text_or_chat(parse(pb.TokenizeRequest, own))
+                )
+                return pb.TokenizeResponse(token_ids=await router.tokenize(prompt)).SerializeToString()
 
     async def get_model_info(data: bytes, context: rpc.Context) -> bytes:
         return to_proto(pb.ModelInfo, router.model_info()).SerializeToString()
@@ -45,6 +47,12 @@ def add_service(router: Router, server: grpc.aio.Server) -> str:
     return name
 
 
+def _read_request(data: bytes) -> tuple[Prompt, Sampling]:
+    request = parse(pb.GenerateRequest, data)
+    prompt = request.token_ids.ids if request.HasField("token_ids") else _text_or_chat(request)
+    return prompt, _sampling(request.sampling)
+
+
 def _sampling(given: pb.Sampling) -> Sampling:
     check_lengths(
         logit_bias=given.logit_bias, stop_token_ids=given.stop_token_ids, stop=given.stop, choice=given.choice
@@ -55,5 +63,6 @@ def _sampling(given: pb.Sampling) -> Sampling:
 def _text_or_chat(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Chat:
     if not request.HasField("chat"):
         return request.text
-    check_lengths(messages=request.chat.messages, tools=request.chat.tools)
+    check_messages(request.chat.messages)
+    check_lengths(tools=request.chat.tools)
     return from_proto(Chat, request.chat)

@@ -31,14 +31,14 @@ def routes(router: Router) -> list[web.RouteDef]:
     async def ready(request: web.Request) -> web.Response:
         if router.ready:
             return await http.say_ok(request)
-        return web.json_response({"status": "no decode pod is ready"}, status=503)
+        return web.json_response({"status": router.state}, status=503)
 
     async def status(request: web.Request) -> web.Response:
-        pods = [_pod_status(router, reading) for reading in await survey(router.links)]
+        pods = [_pod_status(router, reading) for reading in await survey(router.fleet.links)]
         return web.json_response({"model": router.model_info().name, "ready": router.ready, "pods": pods})
 
     async def export(request: web.Request) -> web.Response:
-        readings = await survey(router.links)
+        readings = await survey(router.fleet.links)
         pods = [({"address": each.pod.address, "role": each.pod.role}, each) for each in readings]
         is_ready = [(labels, each.problem is None) for labels, each in pods]
         sizes = [(labels, size) for labels, each in pods if (size := _chunk_size(router, each)) is not None]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import grpc
 
@@ -16,53 +17,80 @@ from router_service.registry import PodView, Registry
 _RETRY_S = 0.1
 _LOAD_TIMEOUT_S = 2.0
 
-Inbox = asyncio.Queue[Output | UnavailableError]
+
+@dataclass(frozen=True)
+class Loss:
+    """A decode pod has gone, with its requests."""
+
+    reason: str
+    orderly: bool  # so none of them can be to blame
+
+
+Listener = Callable[[Output | Loss], None]
 
 
 class PodLink:
-    def __init__(self, registry: Registry, pod: PodView, on_change: Callable[[PodView], None]) -> None:
+    def __init__(
+        self, registry: Registry, pod: PodView, dialer: rpc.Dialer, on_change: Callable[[PodView], None]
+    ) -> None:
         self.tried = asyncio.Event()  # set once the pod has answered, or has failed to
+        self.stream = DecodeStream()
         self._registry = registry
         self._pod = pod
         self._on_change = on_change
-        self._channel = rpc.open_channel(pod.address)
+        self._metadata = dialer.metadata
+        self._channel = dialer.open(pod.address)
         self._stub = pod_pb2_grpc.PodStub(self._channel)
-        self._stream: DecodeStream | None = None
 
     async def follow(self) -> None:
         """Keep the registry's view of the pod current, until cancelled."""
         async with self._channel:
-            while True:
-                try:
-                    await self._watch()
-                except grpc.aio.AioRpcError as error:
-                    self._registry.disconnect(self._pod, rpc.describe(error))
-                    self._announce()
-                await asyncio.sleep(_RETRY_S)
+            try:
+                while True:
+                    self._lose(await self._stay_connected(), orderly=self._pod.draining)
+                    await asyncio.sleep(_RETRY_S)
+            finally:
+                self.stream.fail(Loss(f"left the decode pod {self._pod.address}", orderly=True))
 
     async def current_load(self) -> Load:
+        call = self._stub.GetLoad(pod_pb2.GetLoadRequest(), timeout=_LOAD_TIMEOUT_S, metadata=self._metadata)
         try:
-            return from_proto(
-                Load, await self._stub.GetLoad(pod_pb2.GetLoadRequest(), timeout=_LOAD_TIMEOUT_S)
-            )
+            return from_proto(Load, await call)
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(f"unreachable ({rpc.describe(error)})") from None
 
-    def decode_stream(self) -> "DecodeStream":
-        if self._stream is None or self._stream.ended:
-            self._stream = DecodeStream(self._channel, self._pod.address)
-        return self._stream
-
-    async def _watch(self) -> None:
-        """A stream starts with a snapshot, so a new one is the cure for a gap and for a restart alike."""
-        call = self._stub.Watch(pod_pb2.WatchRequest())
+    async def _stay_connected(self) -> str:
+        """Return why either stream has ended. The other then ends too."""
+        serve = self.stream.run(self._channel, self._metadata)
+        tasks = [asyncio.create_task(self._watch()), asyncio.create_task(serve)]
         try:
-            async for message in call:
-                if not self._registry.apply(self._pod, from_proto(Report, message)):
-                    return
-                self._announce()
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            call.cancel()
+            for task in tasks:
+                task.cancel()
+        return next(task.result() for task in tasks if task in done)
+
+    async def _watch(self) -> str:
+        """A stream starts with a snapshot, so a new one is the cure for a missed report."""
+        while True:
+            call = self._stub.Watch(pod_pb2.WatchRequest(), metadata=self._metadata)
+            try:
+                async for message in call:
+                    if message is None or not self._registry.apply(self._pod, from_proto(Report, message)):
+                        break
+                    self._announce()
+            except grpc.aio.AioRpcError as error:
+                return rpc.describe(error)
+            finally:
+                call.cancel()
+            await asyncio.sleep(_RETRY_S)
+
+    def _lose(self, reason: str, *, orderly: bool) -> None:
+        """The pod is out of the registry before its requests look for another."""
+        self._registry.disconnect(self._pod, reason)
+        lost, self.stream = self.stream, DecodeStream()
+        self._announce()
+        lost.fail(Loss(f"lost the decode pod {self._pod.address} ({reason})", orderly))
 
     def _announce(self) -> None:
         self.tried.set()
@@ -70,38 +98,42 @@ class PodLink:
 
 
 class DecodeStream:
-    """Carries all of the router's requests to one decode pod. If it ends, they all fail."""
+    """Carries all of the router's requests to one decode pod, for as long as one connection lasts."""
 
-    def __init__(self, channel: grpc.aio.Channel, address: str) -> None:
-        self._inboxes: dict[str, Inbox] = {}
+    def __init__(self) -> None:
+        self._listeners: dict[str, Listener] = {}
         self._outbox = rpc.Outbox[pod_pb2.Command]()
-        self._reading = asyncio.create_task(self._read(channel, address))
+        self._used = asyncio.Event()
 
-    @property
-    def ended(self) -> bool:
-        return self._reading.done()
-
-    def start(self, request_id: str, start: Start) -> Inbox:
+    def start(self, request_id: str, start: Start, listener: Listener) -> None:
+        self._listeners[request_id] = listener
+        self._used.set()
         self.send(Command(request_id, start=start))
-        return self._inboxes.setdefault(request_id, Inbox())
 
     def send(self, command: Command) -> None:
         self._outbox.put(to_proto(pod_pb2.Command, command))
 
     def release(self, request_id: str) -> None:
-        del self._inboxes[request_id]
+        del self._listeners[request_id]
         self.send(Command(request_id, release=True))
 
-    async def _read(self, channel: grpc.aio.Channel, address: str) -> None:
-        reason = "it closed the stream"
+    def fail(self, loss: Loss) -> None:
+        for listener in list(self._listeners.values()):
+            listener(loss)
+
+    async def run(self, channel: grpc.aio.Channel, metadata: tuple[tuple[str, str], ...]) -> str:
+        await self._used.wait()
+        call = pod_pb2_grpc.DecodeStub(channel).Serve(aiter(self._outbox), metadata=metadata)
         try:
-            async for message in pod_pb2_grpc.DecodeStub(channel).Serve(aiter(self._outbox)):
+            async for message in call:
+                if message is None:  # gRPC gives that for garbage
+                    return "it sent a damaged message"
                 for output in message.outputs:
-                    if inbox := self._inboxes.get(output.request_id):
-                        inbox.put_nowait(from_proto(Output, output))
+                    if listener := self._listeners.get(output.request_id):
+                        listener(from_proto(Output, output))
         except grpc.aio.AioRpcError as error:
-            reason = rpc.describe(error)
+            return rpc.describe(error)
         finally:
+            call.cancel()
             self._outbox.close()
-            for inbox in self._inboxes.values():
-                inbox.put_nowait(UnavailableError(f"lost the decode pod {address} ({reason})"))
+        return "it closed the stream"

@@ -12,13 +12,14 @@ from prometheus_client import Counter, Histogram
 
 from kvrelay_core import metrics
 from kvrelay_core.api import Delta
-from kvrelay_core.errors import InvalidRequestError, UnavailableError
+from kvrelay_core.errors import DeadlineError, InvalidRequestError, OverloadedError, UnavailableError
 from kvrelay_core.logs import about
 from kvrelay_core.request import ChunkPolicy
 from router_service.answer import Answer
 
 RECENT_SECONDS = 300
 _MAX_CLIENT_ID_LENGTH = 200
+_MAX_RETRY_AFTER_S = 30
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class Origin:
 
     api: str  # "grpc", "openai" or "vllm"
     client_id: str = ""  # the client's own name for it
+    deadline: float | None = None  # by time.monotonic
     arrival: float = field(default_factory=time.monotonic)
 
     def log_fields(self) -> dict[str, str]:
@@ -68,6 +70,8 @@ class Monitor:
         self._requests = self._counter("requests", "Requests that have ended.", "api", "outcome")
         self._placements = self._counter("placements", "Where prompts were sent.", "placement")
         self._chunk_decisions = self._counter("chunk_decisions", "Chunk sizes chosen or revised.", "size")
+        self._migrations = self._counter("migrations", "Requests resumed after their decode pod had gone.")
+        self._last_first_token_s = 0.0
         self._tokens = {
             "prompt_tokens": self._counter("prompt_tokens", "Tokens of the prompts that got an answer."),
             "cached_tokens": self._counter("cached_tokens", "Those found in either pod's prefix cache."),
@@ -82,14 +86,27 @@ class Monitor:
     def chose(self, policy: ChunkPolicy) -> None:
         self._chunk_decisions.labels(policy.size).inc()
 
+    def moved(self, answer: Answer, reason: str, *, orderly: bool) -> None:
+        self._migrations.inc()
+        log.log(
+            logging.INFO if orderly else logging.WARNING,
+            "Resuming a request: %s",
+            reason,
+            extra=about(answer.id),
+        )
+
+    def retry_after_s(self) -> int:
+        """About half of the queue will have moved on by then."""
+        return min(_MAX_RETRY_AFTER_S, 1 + int(self._last_first_token_s / 2))
+
     @contextlib.contextmanager
     def refusals(self, origin: Origin) -> Iterator[None]:
         """Around the checks of a request. The reason isn't logged, because it may quote the prompt."""
         try:
             yield
-        except InvalidRequestError:
-            self._requests.labels(origin.api, "invalid").inc()
-            log.info("Request refused", extra=about("", **origin.log_fields(), outcome="invalid"))
+        except (InvalidRequestError, OverloadedError, UnavailableError) as error:
+            self._requests.labels(origin.api, _outcome(error)).inc()
+            log.info("Request refused", extra=about("", **origin.log_fields(), outcome=_outcome(error)))
             raise
 
     @contextlib.contextmanager
@@ -104,7 +121,7 @@ class Monitor:
                 return
             now = time.monotonic()
             if first is None:
-                first = now - origin.arrival
+                first = self._last_first_token_s = now - origin.arrival
                 self.first_token.observe(now, first)
             elif delta.index in last_times:
                 self.token_gap.observe(now, now - last_times[delta.index])
@@ -160,6 +177,10 @@ def _outcome(error: BaseException | None) -> str:
             return "invalid"
         case UnavailableError():
             return "unavailable"
+        case OverloadedError():
+            return "overloaded"
+        case DeadlineError():
+            return "cancelled"
         case Exception():
             return "failed"
     return "cancelled"

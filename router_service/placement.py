@@ -1,9 +1,11 @@
 """Chooses a request's decode pod, and who computes its prompt."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvrelay_core.page_hash import PageHashes
+from kvrelay_core.report import Identity
 from router_service.registry import PodView
 
 # Pods are compared in prefill tokens. Sharing a pod with one more sequence counts as this many, so a long
@@ -15,7 +17,10 @@ _TOKENS_PER_SEQUENCE = 256
 class Placement:
     decode: PodView
     prefill: PodView | None  # None has the decode pod compute the prompt
+    spare: PodView | None  # takes over if the first prefill pod fails
     num_prefill: int  # for whichever pod computes it
+    num_cached: int  # on either of the two
+    identity: Identity | None  # the decode pod's, which it loses with its connection
 
 
 def place(
@@ -29,10 +34,12 @@ def place(
 ) -> Placement:
     """The pods are ready, and there is at least one decode pod."""
     prefill_pods = [pod for pod in prefill_pods if len(token_ids) < pod.max_tokens]
-    hashes = PageHashes(token_ids, decode_pods[0].page_size, cache_salt)
-    num_readable = len(token_ids) - 1 if reads_cache else 0
+    size = decode_pods[0].page_size
+    chain, num_readable = PageHashes(token_ids, size, cache_salt), len(token_ids) - 1 if reads_cache else 0
+    hashes = [chain[page] for page in range(num_readable // size)]
+    depths = {page: depth for depth, page in enumerate(hashes, 1)}
     uncached = {
-        pod: len(token_ids) - pod.num_cached_tokens(hashes, num_readable)
+        pod: len(token_ids) - size * pod.num_cached_pages(depths, hashes)
         for pod in decode_pods + prefill_pods
     }
 
@@ -40,7 +47,8 @@ def place(
         return uncached[pod] + pod.backlog_tokens
 
     decode = min(decode_pods, key=lambda pod: prefill_cost(pod) + _TOKENS_PER_SEQUENCE * pod.num_sequences)
-    if uncached[decode] <= local_prefill_tokens or not prefill_pods:
-        return Placement(decode, None, uncached[decode] - 1)
-    prefill = min(prefill_pods, key=prefill_cost)
-    return Placement(decode, prefill, uncached[prefill] - 1)
+    is_remote = uncached[decode] > local_prefill_tokens
+    prefill, spare, *_ = [*heapq.nsmallest(2 * is_remote, prefill_pods, key=prefill_cost), None, None]
+    num_uncached = uncached[prefill or decode]
+    num_cached = len(token_ids) - min(num_uncached, uncached[decode])
+    return Placement(decode, prefill, spare, num_uncached - 1, num_cached, decode.identity)

@@ -1,12 +1,12 @@
 """What the router knows of each pod: its last report, and the requests sent there since."""
 
+import bisect
 import itertools
 import logging
 import secrets
 from dataclasses import dataclass, field
 
-from kvrelay_core.page_hash import PageHashes
-from kvrelay_core.report import Load, PodInfo, Report
+from kvrelay_core.report import Identity, Load, PodInfo, Report
 from kvrelay_core.settings import Role
 
 log = logging.getLogger(__name__)
@@ -28,10 +28,14 @@ class PodView:
     own_prefix: str  # of this router's request ids
     problem: str | None = "not reached yet"
     info: PodInfo | None = None  # while connected
+    draining: bool = False
     load: Load = field(default_factory=Load)
     report_number: int = 0
     cached: set[bytes] = field(default_factory=set)
     assignments: dict[str, Assignment] = field(default_factory=dict)
+    # Kept up to date, because every placement reads them for every pod.
+    num_sequences: int = 0
+    backlog_tokens: int = 0
 
     @property
     def ready(self) -> bool:
@@ -46,13 +50,30 @@ class PodView:
         return self.info.identity.page_size if self.info else 1
 
     @property
-    def num_sequences(self) -> int:
-        ended = sum(self._has_ended(request_id) for request_id in self.load.request_ids)
-        return self.load.running + self.load.waiting - ended + len(self._unreported())
+    def identity(self) -> Identity | None:
+        return self.info.identity if self.info else None
 
-    @property
-    def backlog_tokens(self) -> int:
-        return self.load.backlog_tokens + sum(assignment.num_prefill for assignment in self._unreported())
+    def assign(self, request_id: str, num_prefill: int) -> Assignment:
+        self.assignments[request_id] = assignment = Assignment(num_prefill)
+        self.num_sequences += 1
+        self.backlog_tokens += num_prefill
+        return assignment
+
+    def unassign(self, request_id: str) -> None:
+        assignment = self.assignments.pop(request_id)
+        if not assignment.reported:
+            self.backlog_tokens -= assignment.num_prefill
+        self.num_sequences -= not assignment.reported or request_id in self.load.request_ids
+
+    def take_load(self, load: Load) -> None:
+        self.load = load
+        for request_id in self.assignments.keys() & load.request_ids:
+            self.assignments[request_id].reported = True
+        unreported = [assignment for assignment in self.assignments.values() if not assignment.reported]
+        self.num_sequences = (
+            load.running + load.waiting + len(unreported) - sum(map(self._has_ended, load.request_ids))
+        )
+        self.backlog_tokens = load.backlog_tokens + sum(assignment.num_prefill for assignment in unreported)
 
     def is_contended(self, request_id: str) -> bool:
         """Whether any other request has live decode rows here, whichever router sent it."""
@@ -60,19 +81,17 @@ class PodView:
         streaming = (other for other, own in self.assignments.items() if own.streaming)
         return any(other != request_id for other in itertools.chain(reported, streaming))
 
-    def num_cached_tokens(self, hashes: PageHashes, num_readable: int) -> int:
-        pages = range(num_readable // self.page_size)
+    def num_cached_pages(self, depths: dict[bytes, int], hashes: list[bytes]) -> int:
+        """Of a prompt's page hashes, in order, and with the number of pages up to each."""
         if self.info and self.info.recurrent:
-            return self.page_size * next(
-                (page + 1 for page in reversed(pages) if hashes[page] in self.cached), 0
-            )
-        return self.page_size * next((page for page in pages if hashes[page] not in self.cached), len(pages))
+            return max((depths[found] for found in self.cached & depths.keys()), default=0)
+        if not hashes or hashes[0] not in self.cached:
+            return 0
+        # A pod evicts a page only after all that follow it.
+        return bisect.bisect_left(hashes, True, key=lambda page: page not in self.cached)
 
     def _has_ended(self, request_id: str) -> bool:
         return request_id.startswith(self.own_prefix) and request_id not in self.assignments
-
-    def _unreported(self) -> list[Assignment]:
-        return [assignment for assignment in self.assignments.values() if not assignment.reported]
 
 
 class Registry:
@@ -80,6 +99,7 @@ class Registry:
         self.pods: list[PodView] = []
         self._config_hash = config_hash
         self._connected: list[PodView] = []  # longest first
+        self._ready: dict[Role, list[PodView]] = {"prefill": [], "decode": []}
         self._own_prefix = f"{secrets.token_hex(6)}-"
         self._request_numbers = itertools.count()
 
@@ -90,46 +110,59 @@ class Registry:
         self.pods.append(PodView(role, address, self._own_prefix))
         return self.pods[-1]
 
+    def remove(self, pod: PodView) -> None:
+        self.pods.remove(pod)
+        self._forget(pod, "removed")
+
     def ready(self, role: Role) -> list[PodView]:
-        return [pod for pod in self.pods if pod.role == role and pod.ready]
+        """The same list until any pod's readiness changes."""
+        return self._ready[role]
 
     def apply(self, pod: PodView, report: Report) -> bool:
         """Return False, and change nothing, if a report was missed. The caller then gets a new snapshot."""
+        if not report.info and report.number != pod.report_number + 1:
+            return False
         if report.info:
             pod.info, pod.cached = report.info, set()
             if pod not in self._connected:
                 self._connected.append(pod)
+        if report.info or report.draining != pod.draining:
+            pod.draining = report.draining
             self._judge()
-        elif report.number != pod.report_number + 1:
-            return False
-        pod.report_number, pod.load = report.number, report.load
+        pod.report_number = report.number
+        pod.take_load(report.load)
         pod.cached.difference_update(report.evicted)
         pod.cached.update(report.stored)
-        for request_id in pod.assignments.keys() & report.load.request_ids:
-            pod.assignments[request_id].reported = True
         return True
 
     def disconnect(self, pod: PodView, reason: str) -> None:
-        is_news = not str(pod.problem).startswith("unreachable")
-        pod.info, pod.load, pod.cached, pod.problem = None, Load(), set(), f"unreachable ({reason})"
-        if is_news:
-            log.warning("The %s pod %s is %s", pod.role, pod.address, pod.problem)
+        if not str(pod.problem).startswith("unreachable"):
+            level = logging.INFO if pod.draining else logging.WARNING
+            log.log(level, "The %s pod %s is unreachable (%s)", pod.role, pod.address, reason)
+        self._forget(pod, f"unreachable ({reason})")
+
+    def _forget(self, pod: PodView, problem: str) -> None:
+        pod.info, pod.cached, pod.draining, pod.problem = None, set(), False, problem
+        pod.take_load(Load())
         if pod in self._connected:
             self._connected.remove(pod)
             self._judge()
 
     def _judge(self) -> None:
-        """All pods in use must match the decode pod that has been connected longest."""
+        """All pods in use must match the decode pod that has been connected longest, and isn't draining."""
         leader: PodView | None = None
         for pod in sorted(self._connected, key=lambda pod: pod.role != "decode"):
-            problem = self._mismatch(pod, leader)
+            problem = "draining" if pod.draining else self._mismatch(pod, leader)
             if problem is None:
                 leader = leader or pod
-            if problem is None and pod.problem is not None:
-                log.info("The %s pod %s is ready", pod.role, pod.address)
+            if problem != pod.problem and problem in (None, "draining"):
+                log.info("The %s pod %s is %s", pod.role, pod.address, problem or "ready")
             elif problem != pod.problem:
                 log.error("The %s pod %s is not used: %s", pod.role, pod.address, problem)
             pod.problem = problem
+        self._ready = {
+            role: [pod for pod in self.pods if pod.role == role and pod.ready] for role in self._ready
+        }
 
     def _mismatch(self, pod: PodView, leader: PodView | None) -> str | None:
         assert pod.info is not None

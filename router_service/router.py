@@ -1,151 +1,185 @@
-"""One request's way through the router: check it, place it, revise its chunk policy, stream its answer."""
+"""One request's way through the router: admit it, check it, place it, stream its answer, and resume it."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from dataclasses import dataclass, replace
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
 
+from kvrelay_core import rpc
 from kvrelay_core.api import Chat, Delta, ModelInfo, Sampling
-from kvrelay_core.deep_stack import run_on_deep_stack
-from kvrelay_core.errors import UnavailableError
-from kvrelay_core.request import ChunkPolicy, Command, Start
-from kvrelay_core.settings import Role, RouterSettings
+from kvrelay_core.deep_stack import DeepStack
+from kvrelay_core.report import Identity
+from kvrelay_core.request import ChunkPolicy
+from kvrelay_core.settings import RouterSettings
+from router_service.admission import Admission
 from router_service.answer import Answer
+from router_service.attempt import Attempt
 from router_service.chunk_policy import choose_chunk_policy
-from router_service.links import DecodeStream, Inbox, PodLink
+from router_service.fleet import Fleet
 from router_service.monitor import Monitor, Origin
-from router_service.placement import Placement, place
-from router_service.registry import Assignment, PodView, Registry
-from router_service.served_model import Prompt, Request, ServedModel
+from router_service.placement import place
+from router_service.registry import PodView, Registry
+from router_service.retries import Retries
+from router_service.served_model import Prompt, ServedModel
+from router_service.workers import Workers, size_of
 
-_FIRST_CONTACT_S = 2.0
-
-
-@dataclass
-class _Prompt:
-    """A request whose prompt is still being computed, so that its chunk policy still matters."""
-
-    placement: Placement
-    stream: DecodeStream
-    policy: ChunkPolicy
+_REQUESTS_PER_DECODE_POD = 1024  # four times what one runs at once
 
 
 class Router:
-    def __init__(self, model: ServedModel, settings: RouterSettings) -> None:
-        self.registry = Registry(model.checkpoint.config_hash)
-        self.monitor = Monitor()
-        self.links: dict[PodView, PodLink] = {}
-        self.changed = asyncio.Event()  # `ready` may have
+    def __init__(self, model: ServedModel, settings: RouterSettings, dialer: rpc.Dialer) -> None:
         self.model = model
+        self.registry = Registry(model.checkpoint.config_hash)
+        self.fleet = Fleet(self.registry, dialer, self._revise)
+        self.monitor = Monitor()
+        self.admission = Admission(self._max_requests, self.monitor.retry_after_s)
+        self.workers = Workers()
         self._settings = settings
-        self._prompts: dict[str, _Prompt] = {}
-        self._started = False
+        self._deep_stack = DeepStack()
+        self._prompts: defaultdict[PodView, dict[str, Attempt]] = defaultdict(dict)  # by their decode pod
+        self._suspects_turn = asyncio.Lock()
+        self._suspect: Attempt | None = None
 
     @property
     def ready(self) -> bool:
-        return self._started and bool(self.registry.ready("decode"))
+        return self.fleet.started and not self.admission.draining and bool(self.registry.ready("decode"))
 
-    async def connect(self, pods: Sequence[tuple[Role, str]], tasks: asyncio.TaskGroup) -> None:
-        """Try each pod once, so that the first request finds all that are up. `tasks` then follow them."""
-        for role, address in pods:
-            pod = self.registry.add(role, address)
-            self.links[pod] = PodLink(self.registry, pod, self._on_change)
-            tasks.create_task(self.links[pod].follow())
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_CONTACT_S):
-                for link in self.links.values():
-                    await link.tried.wait()
-        self._started = True
-        self.changed.set()
+    @property
+    def state(self) -> str:
+        return "ready" if self.ready else "draining" if self.admission.draining else "no decode pod is ready"
+
+    async def drain(self) -> None:
+        """Turn unready, and wait for the last request to end."""
+        asyncio.get_running_loop().call_soon(self.fleet.announce)
+        await self.admission.drain()
 
     def model_info(self) -> ModelInfo:
-        limits = [pod.max_tokens for pod in self.registry.ready("decode")]
-        return replace(self.model.info, context_length=min([self.model.info.context_length, *limits]))
+        info = self.model.info
+        return replace(
+            info, context_length=min(info.context_length, self.fleet.max_tokens or info.context_length)
+        )
+
+    def chunk_policy(self, pod: PodView, attempt_id: str = "") -> ChunkPolicy:
+        """For a request on this decode pod, or for a new one."""
+        return choose_chunk_policy(self._settings, pod.load, contended=pod.is_contended(attempt_id))
+
+    @contextlib.contextmanager
+    def admit(self, origin: Origin) -> Iterator[None]:
+        """Around all that is done for a request."""
+        with contextlib.ExitStack() as stack:
+            with self.monitor.refusals(origin):
+                stack.enter_context(self.admission.hold())
+            yield
 
     async def tokenize(self, prompt: str | Chat) -> list[int]:
-        return await asyncio.to_thread(self.model.tokenize, prompt)  # a long text would hold up every stream
-
-    def chunk_policy(self, pod: PodView, request_id: str = "") -> ChunkPolicy:
-        """For a request on this decode pod, or for a new one."""
-        return choose_chunk_policy(self._settings, pod.load, contended=pod.is_contended(request_id))
+        return await self.workers.run(size_of(prompt), lambda: self.model.tokenize(prompt))
 
     async def accept(self, prompt: Prompt, sampling: Sampling) -> Answer:
-        """Check a request, and return its answer, still empty. Nothing is held for it yet."""
-        request = await asyncio.to_thread(
-            self.model.prepare, prompt, sampling, self.model_info().context_length
+        """Check a request, and return its answer, still empty. No pod holds anything for it yet."""
+        context_length = self.model_info().context_length
+        request = await self.workers.run(
+            size_of(prompt) + size_of(sampling), lambda: self.model.prepare(prompt, sampling, context_length)
         )
         if request.rules.grammar:
-            await run_on_deep_stack(request.shape.check)
+            await self._deep_stack.run(request.shape.check)
         return Answer(self.registry.mint_request_id(), request, self.model.tokenizer.token_bytes)
 
     async def generate(self, answer: Answer, origin: Origin) -> AsyncGenerator[Delta, None]:
         """Closing the generator cancels the request on its pods."""
-        with self.monitor.watching(answer, origin) as on_delta, self._run(answer) as (prompt, inbox):
-            while not answer.finished:
-                output = await inbox.get()
-                if isinstance(output, UnavailableError):
-                    raise output
-                if output.prompt:
-                    self._end_prompt(answer.id)
-                    prompt.placement.decode.assignments[answer.id].streaming = True
-                if delta := answer.add(output):
-                    if delta.matched_stop:
-                        prompt.stream.send(Command(answer.id, stop_choice=delta.index))
-                    on_delta(delta)
-                    yield delta
+        retries, identity = Retries(), None
+        with self.monitor.watching(answer, origin) as on_delta:
+            for number in itertools.count():
+                attempt_id = f"{answer.id}.{number}" if number else answer.id
+                attempt = await self._start(attempt_id, answer, origin, identity, alone=retries.is_suspect)
+                with contextlib.closing(attempt):
+                    while not answer.finished and (output := await attempt.next_output()):
+                        if delta := answer.add(output):
+                            if delta.matched_stop:
+                                attempt.stop_choice(delta.index)
+                            on_delta(delta)
+                            yield delta
+                if answer.finished:
+                    return
+                retries.record(attempt.loss, had_token=attempt.has_token)
+                if answer.has_begun:  # other weights would give other tokens
+                    identity = attempt.placement.identity
+                if attempt.loss:
+                    answer.migrations += 1
+                    self.monitor.moved(answer, attempt.loss.reason, orderly=attempt.loss.orderly)
 
-    def _place(self, request: Request) -> Placement:
-        if not self.ready:
-            problems = [f"{pod.address}: {pod.problem}" for pod in self.registry.pods if pod.role == "decode"]
-            raise UnavailableError(f"no decode pod is ready; {'; '.join(problems) or 'they are starting'}")
-        return place(
-            request.token_ids,
-            self.registry.ready("decode"),
-            self.registry.ready("prefill"),
-            reads_cache=request.rules.prompt_logprobs is None,
-            cache_salt=request.rules.cache_salt,
+    async def _start(
+        self, attempt_id: str, answer: Answer, origin: Origin, identity: Identity | None, *, alone: bool
+    ) -> Attempt:
+        request = answer.request
+
+        def fits(pod: PodView) -> bool:
+            has_room = len(request.token_ids) + request.rules.max_tokens <= pod.max_tokens
+            return has_room and identity in (None, pod.identity)
+
+        async with contextlib.AsyncExitStack() as turn:
+            if alone:
+                await turn.enter_async_context(self._suspects_turn)
+            decode_pods = await self.fleet.wait_for_decode_pods(fits, self._settings.failover_seconds)
+            attempt = self._place(
+                attempt_id, answer, origin, decode_pods, [] if alone else self.registry.ready("prefill")
+            )
+            if alone:
+                self._suspect = attempt
+                turn.pop_all()
+            return attempt
+
+    def _place(
+        self,
+        attempt_id: str,
+        answer: Answer,
+        origin: Origin,
+        decode_pods: list[PodView],
+        prefill_pods: list[PodView],
+    ) -> Attempt:
+        start = answer.remainder()
+        placement = place(
+            start.known_tokens,
+            decode_pods,
+            prefill_pods,
+            reads_cache=start.rules.prompt_logprobs is None,
+            cache_salt=start.rules.cache_salt,
             local_prefill_tokens=self._settings.local_prefill_tokens,
         )
+        decode, policy = placement.decode, self.chunk_policy(placement.decode)
+        answer.runs_on(decode.address, placement.num_cached)
+        self.monitor.placed(remote=bool(placement.prefill))
+        self.monitor.chose(policy)
+        start = replace(
+            start,
+            chunk_policy=policy,
+            prefill_pods=tuple(pod.address for pod in (placement.prefill, placement.spare) if pod),
+            timeout_s=None if origin.deadline is None else origin.deadline - time.monotonic(),
+        )
+        attempt = Attempt(attempt_id, placement, self.fleet.links[decode].stream, start, self._on_progress)
+        self._prompts[decode][attempt_id] = attempt
+        return attempt
 
-    @contextlib.contextmanager
-    def _run(self, answer: Answer) -> Iterator[tuple[_Prompt, Inbox]]:
-        """All that the router holds for a request is taken and given back here."""
-        request, placement = answer.request, self._place(answer.request)
-        decode, prefill = placement.decode, placement.prefill
-        prompt = _Prompt(placement, self.links[decode].decode_stream(), self.chunk_policy(decode))
-        answer.decode_pod, answer.prefill_pod = decode.address, prefill.address if prefill else ""
-        self.monitor.placed(remote=bool(prefill))
-        self.monitor.chose(prompt.policy)
-
-        start = Start(request.token_ids, request.rules, prompt.policy, answer.prefill_pod or None)
-        inbox = prompt.stream.start(answer.id, start)
-        self._prompts[answer.id] = prompt
-        decode.assignments[answer.id] = Assignment(0 if prefill else placement.num_prefill)
-        if prefill:
-            prefill.assignments[answer.id] = Assignment(placement.num_prefill)
-        try:
-            yield prompt, inbox
-        finally:
-            prompt.stream.release(answer.id)
-            self._end_prompt(answer.id)
-            del decode.assignments[answer.id]
-            self._revise(decode)
-
-    def _end_prompt(self, request_id: str) -> None:
-        prompt = self._prompts.pop(request_id, None)
-        if prompt and prompt.placement.prefill:
-            del prompt.placement.prefill.assignments[request_id]
-
-    def _on_change(self, pod: PodView) -> None:
-        self.changed.set()
-        self._revise(pod)
+    def _on_progress(self, attempt: Attempt) -> None:
+        decode = attempt.placement.decode
+        if attempt is self._suspect and (attempt.has_token or attempt.closed):
+            self._suspect = None
+            self._suspects_turn.release()
+        self._prompts[decode].pop(attempt.id, None)
+        if not self._prompts[decode]:
+            del self._prompts[decode]
+        self._revise(decode)
 
     def _revise(self, pod: PodView) -> None:
-        for request_id, prompt in self._prompts.items():
-            if prompt.placement.decode is pod:
-                policy = self.chunk_policy(pod, request_id)
-                if policy != prompt.policy:
-                    if policy.size != prompt.policy.size:
-                        self.monitor.chose(policy)
-                    prompt.policy = policy
-                    prompt.stream.send(Command(request_id, chunk_policy=policy))
+        for attempt in self._prompts.get(pod, {}).values():
+            if (policy := self.chunk_policy(pod, attempt.id)) != attempt.policy:
+                if policy.size != attempt.policy.size:
+                    self.monitor.chose(policy)
+                attempt.revise(policy)
+
+    def _max_requests(self) -> int:
+        return self._settings.max_requests or _REQUESTS_PER_DECODE_POD * max(
+            1, len(self.registry.ready("decode"))
+        )

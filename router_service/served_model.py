@@ -1,7 +1,7 @@
 """The model as the router knows it: turns a user's prompt and sampling into token ids and rules."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ from router_service.chat.template import ChatTemplate
 
 Prompt: TypeAlias = str | Chat | Sequence[int]
 
+_MAX_MESSAGES = 10_000
 _MAX_STOP_STRINGS = 32
 _MAX_STOP_LENGTH = 256
 
@@ -114,6 +115,12 @@ def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
     except InvalidRequestError as error:
         raise SetupError(f"{path}: {error}") from None
     return Sampling(**values)
+
+
+def check_messages(messages: Sized) -> None:
+    """For adapters, before they copy them."""
+    if len(messages) > _MAX_MESSAGES:
+        raise InvalidRequestError(f"messages has {len(messages)} entries; the limit is {_MAX_MESSAGES}")
 
 
 def _check_stop_strings(stop: Sequence[str]) -> None:

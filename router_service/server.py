@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from kvrelay_core import http, rpc
+from kvrelay_core.access import Guard
 from router_service import grpc_api, http_api, vllm_api
+from router_service.http_access import require_key
 from router_service.openai_api import routes as openai_routes
 from router_service.router import Router
 
 # Far more than any context holds, so that an over-long prompt is told its limit in tokens.
-_MAX_REQUEST_BYTES = 64 << 20
+_MAX_REQUEST_BYTES = 16 << 20
+_LAST_WRITES_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -23,24 +26,30 @@ class Addresses:
 
 
 @contextlib.asynccontextmanager
-async def listen(router: Router, host: str, port: int, http_port: int) -> AsyncIterator[Addresses]:
+async def listen(
+    router: Router, host: str, port: int, http_port: int, guard: Guard
+) -> AsyncIterator[Addresses]:
     """The router is alive from here on, and ready once it has a decode pod."""
     async with contextlib.AsyncExitStack() as stack:
-        server = rpc.Server(host, port, _MAX_REQUEST_BYTES)
+        server = rpc.Server(host, port, _MAX_REQUEST_BYTES, guard, public=True)
         services = [grpc_api.add_service(router, server.grpc), *vllm_api.add_service(router, server.grpc)]
         await server.start(services, ready=False)
-        stack.push_async_callback(server.stop)
+        stack.push_async_callback(server.stop, _LAST_WRITES_S)
         stack.callback(asyncio.create_task(_follow_readiness(router, server)).cancel)
 
-        app = web.Application(client_max_size=_MAX_REQUEST_BYTES, middlewares=[openai_routes.shape_errors])
+        middlewares = [openai_routes.shape_errors, require_key(guard)]
+        app = web.Application(client_max_size=_MAX_REQUEST_BYTES, middlewares=middlewares)
         app.add_routes([*http_api.routes(router), *openai_routes.routes(router)])
-        yield Addresses(server.address, await stack.enter_async_context(http.listen(app, host, http_port)))
+        yield Addresses(
+            server.address, await stack.enter_async_context(http.listen(app, host, http_port, guard.tls))
+        )
 
 
 async def _follow_readiness(router: Router, server: rpc.Server) -> None:
     ready = False
-    while await router.changed.wait():
-        router.changed.clear()
-        if ready != router.ready:
+    while True:
+        if ready == router.ready:
+            await router.fleet.next_change()
+        else:
             ready = router.ready
             await server.set_ready(ready)

@@ -75,7 +75,7 @@ struct Amounts {
 // The least gap within which the amounts add up to `wanted`. Non-negative floats are ordered as their bits
 // are, so bisecting takes 31 trials whatever the distribution. The later ones see only the undecided tokens.
 inline float least_gap(Amounts list, float wanted, float* scratch) {
-  constexpr int kFullTrials = 13;
+  constexpr int kFullTrials = 13;  // the exponent and five more bits, which leave about 1% undecided
   const auto gap_of = [](uint32_t bits) { return std::bit_cast<float>(bits); };
   uint32_t low = 0, high = std::bit_cast<uint32_t>(std::numeric_limits<float>::max());
   float below_low = 0, set_aside = 0;
@@ -145,6 +145,7 @@ inline int shortlist(const float* logits, int count, float peak, float reach, in
 
 // Top-k, top-p and min-p each keep the tokens within some gap of the highest logit, ties included. A cheap
 // bound on that gap leaves a short list, and only the list is searched.
+// `gaps` has room for five padded rows: gaps, weights, token ids, and two for the search.
 inline int sample_row(const float* logits, int count, const double* settings, float* gaps) {
   const double temperature = settings[0], top_p = settings[2], min_p = settings[3];
   const int top_k = settings[1] < count ? settings[1] : 0;

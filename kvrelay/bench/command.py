@@ -49,7 +49,7 @@ def bench(
     model: Annotated[
         str | None, _option("--model", "Default: the first that --url lists.", panel=_SERVER)
     ] = None,
-    api_key: Annotated[str | None, _option("--api-key", "A bearer token for --url.", panel=_SERVER)] = None,
+    api_key: Annotated[str | None, _option("--api-key", "A bearer token.", panel=_SERVER)] = None,
     extra_body: Annotated[
         str | None,
         _option(
@@ -125,7 +125,7 @@ def bench(
     _check(
         names,
         address,
-        {"--url": url, "--model": model, "--api-key": api_key, "--extra-body": extra_body},
+        {"--url": url, "--model": model, "--extra-body": extra_body},
         rates,
         json_file,
         plot,
@@ -144,7 +144,7 @@ def bench(
     runs, draw = [load_run(path) for path in compare or ()], report.plotter(plot) if plot else None
     if names:
         if address:
-            server = targets.over_grpc(flags.check_address("--address", address))
+            server = targets.over_grpc(flags.check_address("--address", address), api_key)
         else:
             server = targets.over_http(url or _LOCAL_URL, model, api_key, _fields(extra_body))
         runs.append(runner.measure(server, plan))

@@ -147,6 +147,6 @@ async def over_http(
 
 
 @contextlib.asynccontextmanager
-async def over_grpc(address: str) -> AsyncIterator[Target]:
-    async with AsyncClient(address) as client:
+async def over_grpc(address: str, api_key: str | None = None) -> AsyncIterator[Target]:
+    async with AsyncClient(address, api_key=api_key) as client:
         yield Grpc(client, address, TIMEOUT_S)

@@ -39,7 +39,7 @@ class Scheduler:
 
     def submit(self, job: Job, policy: ChunkPolicy) -> None:
         self._jobs[job.id] = []
-        self._enqueue(Sequence(job, next(self._arrivals), 0, policy, self.pages.page_size))
+        self._enqueue(Sequence(job, next(self._arrivals), job.choices[0], policy, self.pages.page_size))
 
     def set_chunk_policy(self, job_id: str, policy: ChunkPolicy) -> None:
         for sequence in self._jobs.get(job_id, ()):
@@ -217,9 +217,12 @@ class Scheduler:
         return copies
 
     def _sibling_to_fork(self, sequence: Sequence) -> Holding | None:
-        """Another choice that has the whole prompt. A hybrid model's must not have gone past it."""
+        """Another choice that has the whole prompt. A hybrid model's must not have gone past it.
+
+        Resumed choices have parted already, and share only what the cache has.
+        """
         end = sequence.prefill_end
-        for other in self._jobs[sequence.job.id]:
+        for other in () if sequence.job.resumed else self._jobs[sequence.job.id]:
             if other.num_computed == end or (other.num_computed > end and not self._recurrence):
                 return other.holding
         return None
@@ -262,7 +265,7 @@ class Scheduler:
         elif sequence.prompt_done:
             self._emit(sequence, PromptReport(sequence.num_cached_tokens, tuple(sequence.chunks)))
             job, policy = sequence.job, sequence.chunk_policy
-            for choice in range(1, job.rules.n):
+            for choice in job.choices[1:]:
                 self._enqueue(Sequence(job, sequence.arrival, choice, policy, self.pages.page_size))
 
     def _export(self, sequence: Sequence) -> None:
@@ -310,6 +313,6 @@ class Scheduler:
 def _expects_transfer(sequence: Sequence) -> bool:
     return (
         sequence.job.kind == "receive"
-        and sequence.choice == 0
+        and not sequence.prompt_done
         and sequence.state in (State.WAITING, State.RECEIVING)
     )

@@ -1,6 +1,7 @@
 """One choice of one request: its tokens, how many are computed, and its state."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, Protocol
 
@@ -8,6 +9,14 @@ from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.request import ChunkPolicy, Rules
 from pod_engine.cache.pages import Holding
 from pod_engine.guide import Guide
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """How far a choice had come on another pod."""
+
+    token_ids: tuple[int, ...] = ()
+    guide: Guide | None = None  # after those tokens
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,11 @@ class Job:
     num_held_elsewhere: int = 0  # of an export: the tokens whose pages the other pod already has
     num_cached_elsewhere: int = 0  # those of them that it counts as cache hits
     guide: Guide | None = None  # at the start of `rules.grammar`
+    resumed: Mapping[int, Resumed] = field(default_factory=dict)  # if there are any, only these choices run
+
+    @property
+    def choices(self) -> list[int]:
+        return list(self.resumed or range(self.rules.n))
 
 
 class Drafter(Protocol):
@@ -62,17 +76,19 @@ class Sequence:
         self.arrival = arrival
         self.choice = choice
         self.chunk_policy = policy
-        self.token_ids = list(job.prompt)
+        past = job.resumed.get(choice, Resumed(guide=job.guide))
+        self.token_ids = [*job.prompt, *past.token_ids]
+        self.prefill_end = len(self.token_ids) - 1  # the last token is the first decode row
         self.hashes = PageHashes(self.token_ids, page_size, job.rules.cache_salt)
         self.state = State.WAITING
         self.num_computed = 0
         self.drafter: Drafter | None = None
-        self.guide = job.guide.copy() if job.guide else None
+        self.guide = past.guide.copy() if past.guide else None
         self.chunk_snapshot = self.answer_snapshot = b""  # the pages at which it last left one of each
         self._holding: Holding | None = None
 
-        # The prompt is choice 0's work. The other choices start once it is done.
-        self.prompt_done = choice > 0
+        # The prompt is the first choice's work. The others start once it is done.
+        self.prompt_done = choice != job.choices[0]
         self.recalled = False
         self.num_scored = 0
         self.num_exported = job.num_held_elsewhere
@@ -93,11 +109,6 @@ class Sequence:
     @property
     def has_pages(self) -> bool:
         return self._holding is not None
-
-    @property
-    def prefill_end(self) -> int:
-        """The prompt's last token is no part of prefill: it is the first decode row."""
-        return len(self.job.prompt) - 1
 
     @property
     def num_slots_needed(self) -> int:

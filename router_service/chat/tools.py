@@ -12,6 +12,7 @@ from kvrelay_core.errors import InvalidRequestError
 from router_service.chat import schemas
 
 _MAX_TOOLS = 256
+_MAX_JSON_LENGTH = 1 << 21  # its parser holds the GIL
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 
 
@@ -89,6 +90,8 @@ def read_tools(chat: Chat) -> Tools:
 
 
 def json_object(field: str, text: str) -> dict[str, Any]:
+    if len(text) > _MAX_JSON_LENGTH:
+        raise InvalidRequestError(f"{field} has {len(text)} characters; the limit is {_MAX_JSON_LENGTH}")
     try:
         # Unlike the standard parser, it limits nesting and refuses lone surrogates.
         value = pydantic_core.from_json(text, allow_inf_nan=False)

@@ -4,11 +4,16 @@ import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
+import pydantic_core
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from kvrelay_core.errors import InvalidRequestError
+from router_service.served_model import check_messages
 
 JsonObject = dict[str, Any]
+
+# Parsing holds the GIL, for a time that goes by the number of values. Commas and brackets bound that.
+_MAX_VALUES = 1 << 20
 
 
 class BodyError(InvalidRequestError):
@@ -36,11 +41,25 @@ class _Object(pydantic.BaseModel):
         }
 
     @classmethod
+    def parse(cls, data: bytes) -> Self:
+        if (count := sum(map(data.count, (b",", b"[", b"{")))) > _MAX_VALUES:
+            raise InvalidRequestError(
+                f"the body has {count} commas and opening brackets; the limit is {_MAX_VALUES}"
+            )
+        try:
+            given = pydantic_core.from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        except ValueError as error:
+            raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+        if isinstance(given, dict) and isinstance(messages := given.get("messages"), list):
+            check_messages(messages)
+        return cls.read(given)
+
+    @classmethod
     def read(cls, given: object) -> Self:
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as errors:
-            error = errors.errors()[0]
+            error = errors.errors(include_url=False)[0]
         steps = (step for step in error["loc"] if step != "[key]")
         path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in steps)[1:]
         match error["type"]:

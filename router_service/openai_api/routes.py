@@ -12,7 +12,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvrelay_core.api import Delta
-from kvrelay_core.errors import ContextLengthError, GenerationError, InvalidRequestError, UnavailableError
+from kvrelay_core.errors import (
+    ContextLengthError,
+    GenerationError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
 from router_service.answer import Answer
 from router_service.monitor import Origin
 from router_service.openai_api import requests
@@ -20,7 +26,9 @@ from router_service.openai_api.bodies import BodyError, ChatBody, CompletionBody
 from router_service.openai_api.replies import Replies
 from router_service.router import Router
 
-_ERRORS = (InvalidRequestError, UnavailableError, GenerationError)
+_ERRORS = (InvalidRequestError, UnavailableError, GenerationError, OverloadedError)
+_MAX_QUEUED_DELTAS = 256
+_BODY_TIMEOUT_S = 60
 # The last header stops nginx from collecting the events into larger pieces.
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -69,8 +77,11 @@ async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResp
     except (*_ERRORS, web.HTTPClientError) as error:
         status, body = _describe(error)
         response = _json(body, status)
-        if isinstance(error, web.HTTPMethodNotAllowed):
-            response.headers["Allow"] = error.headers["Allow"]
+        if isinstance(error, OverloadedError):
+            response.headers["Retry-After"] = str(error.retry_after_s)
+        for name in ("Allow", "WWW-Authenticate"):
+            if isinstance(error, web.HTTPClientError) and name in error.headers:
+                response.headers[name] = error.headers[name]
         return response
 
 
@@ -78,9 +89,18 @@ async def _complete(
     router: Router, kind: type[ChatBody | CompletionBody], request: web.Request
 ) -> web.StreamResponse:
     origin = Origin("openai", request.headers.get("X-Request-Id", ""))
-    with router.monitor.refusals(origin):
-        body = kind.read(await _read_json(request))
-    origin = replace(origin, client_id=body.request_id or origin.client_id)
+    with router.admit(origin):
+        with router.monitor.refusals(origin):
+            body: ChatBody | CompletionBody = await router.workers.read(await _read_body(request), kind.parse)
+        with router.admission.hold_more(len(body.prompt) - 1 if isinstance(body, CompletionBody) else 0):
+            return await _answer(
+                router, body, replace(origin, client_id=body.request_id or origin.client_id), request
+            )
+
+
+async def _answer(
+    router: Router, body: ChatBody | CompletionBody, origin: Origin, request: web.Request
+) -> web.StreamResponse:
     with router.monitor.refusals(origin):
         _check_model(router, body.model)
         sampling = requests.sampling(body)
@@ -102,6 +122,9 @@ async def _complete(
     is_large = sampling.logprobs is not None or sampling.prompt_logprobs is not None
     response = _json(await asyncio.to_thread(replies.whole, deltas) if is_large else replies.whole(deltas))
     response.headers.update(headers)
+    with contextlib.suppress(ConnectionError):  # here, so that a router that drains waits for it
+        await response.prepare(request)
+        await response.write_eof()
     return response
 
 
@@ -132,14 +155,15 @@ async def _generate_all(
     router: Router, answers: Sequence[Answer], origin: Origin
 ) -> AsyncGenerator[list[tuple[int, Delta]], None]:
     """Yield whatever has come, each delta with its prompt's number. One prompt's error ends them all."""
-    arrived: asyncio.Queue[tuple[int, Delta | Exception]] = asyncio.Queue()
+    arrived: asyncio.Queue[tuple[int, Delta | Exception]] = asyncio.Queue(_MAX_QUEUED_DELTAS)
 
     async def run(number: int, answer: Answer) -> None:
         try:
-            async for delta in router.generate(answer, origin):
-                arrived.put_nowait((number, delta))
+            async with contextlib.aclosing(router.generate(answer, origin)) as deltas:
+                async for delta in deltas:
+                    await arrived.put((number, delta))
         except Exception as error:
-            arrived.put_nowait((number, error))
+            await arrived.put((number, error))
 
     tasks, num_open = [asyncio.create_task(run(*each)) for each in enumerate(answers)], len(answers)
     try:
@@ -157,12 +181,14 @@ async def _generate_all(
             task.cancel()
 
 
-async def _read_json(request: web.Request) -> object:
+async def _read_body(request: web.Request) -> bytes:
+    """A request holds its place while its body comes, so that may not take for ever."""
     try:
-        return pydantic_core.from_json(
-            (await request.read()).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False
-        )
-    except (ValueError, web.RequestPayloadError) as error:
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            return await request.read()
+    except TimeoutError:
+        raise web.HTTPRequestTimeout(text=f"the body did not arrive within {_BODY_TIMEOUT_S} s") from None
+    except web.RequestPayloadError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
 
 
@@ -175,6 +201,9 @@ def _describe(error: Exception) -> tuple[int, JsonObject]:
     message, code = str(error), None
     if isinstance(error, web.HTTPClientError):
         status, message = error.status, str(error.text)
+        code = "invalid_api_key" if status == 401 else None
+    elif isinstance(error, OverloadedError):
+        status, code = 429, "rate_limit_exceeded"
     elif isinstance(error, _UnknownModelError):
         status, code = 404, "model_not_found"
     elif isinstance(error, InvalidRequestError):
@@ -182,7 +211,9 @@ def _describe(error: Exception) -> tuple[int, JsonObject]:
         code = "context_length_exceeded" if isinstance(error.__cause__, ContextLengthError) else None
     else:
         status = 503 if isinstance(error, UnavailableError) else 500
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = (
+        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    )
     param = getattr(error, "param", None) or None
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

@@ -1,6 +1,7 @@
 """The methods of vllm.grpc.engine.VllmEngine."""
 
 import asyncio
+import contextlib
 import hashlib
 import io
 import json
@@ -20,7 +21,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from kvrelay_core import rpc
 from kvrelay_core.checkpoint import ARCHITECTURES, TEXT_FILES
 from kvrelay_core.errors import InvalidRequestError
-from router_service.grpc_calls import errors_as_status, parse
+from router_service.grpc_calls import errors_as_status, origin_of, parse
 from router_service.monitor import Origin
 from router_service.router import Router
 from router_service.survey import occupancy, survey
@@ -54,32 +55,41 @@ class Servicer:
         """The request runs in a task of its own, which Abort can cancel without breaking off a write."""
         self._last_request_time = time.time()
         async with errors_as_status(context):
-            request, outbox = parse(pb.GenerateRequest, data), _Outbox()
-            task = asyncio.create_task(self._run(request, outbox))
-            task.add_done_callback(lambda _: outbox.put_nowait(None))
-            self._running[task] = request.request_id
-            try:
-                while (response := await outbox.get()) is not None:
-                    if not await rpc.try_write(context, response.SerializeToString()):
-                        return
-                if task.cancelled():  # before it had an answer to end
-                    aborted = pb.GenerateResponse(complete={"finish_reason": "abort"})
-                    await rpc.try_write(context, aborted.SerializeToString())
-                else:
-                    task.result()
-            finally:
-                task.cancel()
-                del self._running[task]
+            request = parse(pb.GenerateRequest, data)
+            origin = origin_of(context, "vllm", request.request_id)
+            with self._router.admit(origin):
+                await self._relay(request, origin, context)
 
-    async def _run(self, request: pb.GenerateRequest, outbox: _Outbox) -> None:
-        router, origin = self._router, Origin("vllm", request.request_id)
+    async def _relay(self, request: pb.GenerateRequest, origin: Origin, context: rpc.Context) -> None:
+        outbox = _Outbox()
+        task = asyncio.create_task(self._run(request, origin, outbox))
+        task.add_done_callback(lambda _: outbox.put_nowait(None))
+        self._running[task] = request.request_id
+        try:
+            while (response := await outbox.get()) is not None:
+                if not await rpc.try_write(context, response.SerializeToString()):
+                    return
+                outbox.task_done()
+            if task.cancelled():  # before it had an answer to end
+                aborted = pb.GenerateResponse(complete={"finish_reason": "abort"})
+                await rpc.try_write(context, aborted.SerializeToString())
+            else:
+                task.result()
+        finally:
+            task.cancel()
+            del self._running[task]
+
+    async def _run(self, request: pb.GenerateRequest, origin: Origin, outbox: _Outbox) -> None:
+        router = self._router
         with router.monitor.refusals(origin):
             answer = await router.accept(*read_request(request))
         responses = Responses(answer, router.model.info.eos_token_ids, stream=request.stream)
         try:
-            async for delta in router.generate(answer, origin):
-                for response in responses.add(delta):
-                    outbox.put_nowait(response)
+            async with contextlib.aclosing(router.generate(answer, origin)) as deltas:
+                async for delta in deltas:
+                    for response in responses.add(delta):
+                        outbox.put_nowait(response)
+                    await outbox.join()  # so that a client that doesn't read holds its request back
         except asyncio.CancelledError:
             for response in responses.abort():
                 outbox.put_nowait(response)
@@ -93,7 +103,7 @@ class Servicer:
 
     async def _health_check(self, request: pb.HealthCheckRequest) -> Message:
         ready = self._router.ready
-        return pb.HealthCheckResponse(healthy=ready, message="ready" if ready else "no decode pod is ready")
+        return pb.HealthCheckResponse(healthy=ready, message=self._router.state)
 
     async def _get_model_info(self, request: pb.GetModelInfoRequest) -> Message:
         info, checkpoint = self._router.model_info(), self._router.model.checkpoint
@@ -138,7 +148,7 @@ class Servicer:
     async def _get_loads(self, request: pb.GetLoadsRequest) -> Message:
         if request.dp_rank:
             raise InvalidRequestError(f"dp_rank must be 0, not {request.dp_rank}: a deployment is one rank")
-        readings = await survey(self._router.links)
+        readings = await survey(self._router.fleet.links)
         now = occupancy(readings)
         load = pb.SchedulerLoad(
             num_running_reqs=now.running,

@@ -77,17 +77,24 @@ def test_a_signal_while_pods_are_starting_leaves_no_process(processes, tiny, num
     assert "Traceback" not in server.log()
 
 
-def test_serve_outlives_a_prefill_pod_but_not_its_last_decode_pod(processes, tiny):
-    server = processes.start("serve", tiny, "--page-size=4", env={"KVRELAY_KV_CACHE_TOKENS": "400"})
-    assert [pod["pages"]["total"] for pod in server.pods()] == [100, 100]
-    prefill, decode = sorted(server.children(), key=lambda pod: "decode" in pod.cmdline())
-    prefill.kill()
-    server.logged("A prefill pod ended, killed by signal 9")
+def test_serve_restarts_pods_that_die_and_a_stream_waits_for_them(processes, tiny):
+    server = processes.start("serve", tiny, "--page-size=4", env={"KVRELAY_KV_CACHE_TOKENS": "6000"})
+    assert [pod["pages"]["total"] for pod in server.pods()] == [1500, 1500]
+    prompt, sampling = random_prompt(200), Sampling(max_tokens=3000, seed=1, ignore_eos=True)
     with Client(server.address()) as client:
-        assert client.generate(random_prompt(200), Sampling(max_tokens=1)).trace.placement == "local"
-    decode.kill()
-    assert server.wait() == 1
-    assert server.log().endswith("kvrelay: the last decode pod ended, killed by signal 9\n")
+        stream = client.stream(prompt, sampling)
+        deltas = [next(stream)]
+        for pod in server.children():
+            pod.kill()
+        deltas += stream
+        assert deltas[-1].trace.migrations == 1
+        assert [delta.token_ids[0] for delta in deltas] == list(client.generate(prompt, sampling).token_ids)
+        wait_until(lambda: [pod["ready"] for pod in server.pods()] == [True, True])
+        assert client.generate(random_prompt(200, 1), Sampling(max_tokens=1)).trace.placement == "remote"
+    server.logged("A prefill pod ended, killed by signal 9. Starting it again")
+    pods = server.children()
+    server.terminate()
+    assert (server.wait(), [*map(has_ended, pods)]) == (0, [True, True])
 
 
 @pytest.fixture

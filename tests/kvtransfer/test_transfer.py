@@ -11,7 +11,7 @@ from kvrelay import Sampling
 from kvrelay_core import rpc
 from kvrelay_core.request import ChunkPolicy
 from kvtransfer.messages import LeaseStart
-from kvtransfer.receiver import Transfer, TransferError
+from kvtransfer.receiver import Channels, Transfer, TransferError
 from pod_engine.scheduler.plan import Reserved
 from support.checkpoints import make_tiny, random_prompt
 from support.cluster import until
@@ -255,9 +255,9 @@ async def test_the_handshake_names_what_differs(cluster, change, message):
     prefill = await cluster.pod("prefill")
     start = LeaseStart("id", replace(prefill.pod.info.identity, **change), PROMPT, num_held=0, num_cached=0)
     transfer = Transfer(prefill.pod.memory, Reserved(0, range(299), 0, 0), start, ChunkPolicy(0, 0))
-    async with rpc.open_channel(prefill.address) as channel:
+    async with Channels(rpc.Dialer()).borrow(prefill.address) as lease:
         with pytest.raises(TransferError, match=f"FAILED_PRECONDITION.*{message}"):
-            await transfer.run(channel, print)
+            await transfer.run(lease, print)
     assert prefill.forwards == []
 
 

@@ -9,7 +9,7 @@ import tokenizers
 
 from kvrelay import Sampling
 from kvrelay_core.checkpoint import open_checkpoint
-from kvrelay_core.deep_stack import MAX_GRAMMAR_LENGTH, run_on_deep_stack
+from kvrelay_core.deep_stack import MAX_GRAMMAR_LENGTH, DeepStack
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.request import Failure, Token
 from kvrelay_core.tokenizer import Tokenizer
@@ -115,7 +115,7 @@ async def test_the_longest_chain_of_references_does_not_overflow_the_stack(compi
     count = MAX_GRAMMAR_LENGTH // 31
     chain = {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(count)} | {f"{count}": {"const": 7}}
     schema = json.dumps({"$ref": "#/$defs/0", "$defs": chain})
-    guide = await run_on_deep_stack(lambda: compile_for(json_schema=schema))
+    guide = await DeepStack().run(lambda: compile_for(json_schema=schema))
     assert guide.copy().allowed([], [EOS], may_stop=True).sum() == 1
 
 

@@ -89,7 +89,7 @@ async def test_unset_fields_take_the_checkpoints_defaults_and_zero_does_not(clus
         request = pb.GenerateRequest(text="Hello", sampling={"max_tokens": 30, "ignore_eos": True, **fields})
         return [response.token_ids[0] async for response in InferenceStub(channel).Generate(request)]
 
-    async with rpc.open_channel(router.addresses.grpc) as channel:
+    async with rpc.Dialer().open(router.addresses.grpc) as channel:
         assert await tokens() != await tokens()
         assert await tokens(seed=0) == await tokens(seed=0, temperature=3, top_k=50, top_p=1, n=1)
         assert await tokens(seed=0) != await tokens(seed=0, top_k=0)
@@ -97,7 +97,7 @@ async def test_unset_fields_take_the_checkpoints_defaults_and_zero_does_not(clus
 
 
 async def test_a_request_with_no_prompt_or_no_messages_is_refused(router):
-    async with rpc.open_channel(router.addresses.grpc) as channel:
+    async with rpc.Dialer().open(router.addresses.grpc) as channel:
         for request in (pb.GenerateRequest(), pb.GenerateRequest(chat={})):
             call = InferenceStub(channel).Generate(request)
             assert await call.code() is grpc.StatusCode.INVALID_ARGUMENT
@@ -193,16 +193,16 @@ async def test_a_stream_that_ends_early_frees_its_pods(cluster, how):
     assert decode.pod.load.pages.free > 0  # a run to the end would have used every page
 
 
-async def test_a_lost_decode_pod_fails_its_streams_and_is_used_again_when_it_is_back(cluster):
-    _, decode, router = await cluster.pair(kv_cache_tokens=32768)
+async def test_streams_fail_if_no_decode_pod_is_back_in_time_and_a_later_one_is_used(cluster):
+    _, decode, router = await cluster.pair(kv_cache_tokens=32768, failover_seconds=0.05)
     stream = router.client.stream(HELLO, Sampling(ignore_eos=True))
     await anext(stream)
     await decode.stop()
-    with pytest.raises(RequestError, match=f"lost the decode pod {decode.address}") as caught:
+    with pytest.raises(RequestError, match=f"no decode pod is ready; {decode.address}") as caught:
         _ = [delta async for delta in stream]
     assert caught.value.code is grpc.StatusCode.UNAVAILABLE
 
-    async with rpc.open_channel(router.addresses.grpc) as channel:
+    async with rpc.Dialer().open(router.addresses.grpc) as channel:
         statuses = aiter(health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest()))
         while (await anext(statuses)).status != health_pb2.HealthCheckResponse.NOT_SERVING:
             pass
@@ -216,7 +216,7 @@ async def test_every_server_offers_health_and_reflection(cluster):
     prefill, decode, router = await cluster.pair()
     servers = {prefill.address: "Prefill", decode.address: "Decode", router.addresses.grpc: "Inference"}
     for address, own in servers.items():
-        async with rpc.open_channel(address) as channel:
+        async with rpc.Dialer().open(address) as channel:
             health = health_pb2_grpc.HealthStub(channel)
             checks = (health.Check(health_pb2.HealthCheckRequest(service=name)) for name in ("", "liveness"))
             assert {reply.status for reply in await asyncio.gather(*checks)} == {1}

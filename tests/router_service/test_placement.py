@@ -3,7 +3,7 @@ import pytest
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.report import Identity, Load, PodInfo, Report
 from router_service.placement import place
-from router_service.registry import Assignment, Registry
+from router_service.registry import Registry
 from support.checkpoints import random_prompt
 
 PROMPT = random_prompt(1000)
@@ -58,27 +58,28 @@ def test_prefill_pods_are_weighed_by_prefix_and_backlog(registry, backlog, winne
 
 def test_a_request_counts_once_from_when_it_is_sent_until_it_ends(registry):
     pod, request_id = add(registry, "decode"), registry.mint_request_id()
-    pod.assignments[request_id] = Assignment(500)
+    pod.assign(request_id, 500)
     assert (pod.num_sequences, pod.backlog_tokens) == (1, 500)
     ids = (request_id, "another router's")
     assert registry.apply(
         pod, Report(1, Load(running=2, backlog_tokens=300, request_ids=ids, decoding_ids=ids))
     )
     assert (pod.num_sequences, pod.backlog_tokens, pod.is_contended("another router's")) == (2, 300, True)
-    del pod.assignments[request_id]
+    pod.unassign(request_id)
     assert (pod.num_sequences, pod.is_contended("another router's")) == (1, False)
 
 
 def test_a_request_is_contention_for_others_and_never_for_itself(registry):
     pod = add(registry, "decode", decoding_ids=("itself",))
     assert (pod.is_contended("itself"), pod.is_contended("other")) == (False, True)
-    pod.assignments["other"] = Assignment(0, streaming=True)  # ahead of the pod's report
+    pod.assign("other", 0).streaming = True  # ahead of the pod's report
     assert pod.is_contended("itself")
 
 
 def test_an_evicted_page_ends_the_match(registry):
     pod, hashes = add(registry, "decode", 800), PageHashes(PROMPT, 16)
-    assert not registry.apply(pod, Report(2, Load(), evicted=(hashes[3],)))
-    assert pod.num_cached_tokens(hashes, 999) == 800
-    assert registry.apply(pod, Report(1, Load(), evicted=(hashes[3],)))
-    assert pod.num_cached_tokens(hashes, 999) == 48
+    evicted = tuple(hashes[page] for page in range(3, 50))
+    assert not registry.apply(pod, Report(2, Load(), evicted=evicted))
+    assert placed(registry).num_cached == 800
+    assert registry.apply(pod, Report(1, Load(), evicted=evicted))
+    assert placed(registry).num_cached == 48

@@ -4,14 +4,20 @@ import asyncio
 import contextlib
 import json
 import threading
+from functools import partial
 
 import aiohttp
 
 from decode_service import servicer as decode
 from kvrelay import AsyncClient
+from kvrelay_core import rpc
+from kvrelay_core.access import Guard
 from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.settings import RouterSettings
+from kvrelay_core.wire import from_proto
 from kvrelay_protos.v1 import pod_pb2_grpc
+from kvtransfer.messages import Frame
+from pod_engine.engine_thread import Patience
 from pod_engine.pod import Pod
 from pod_engine.server import serve_pod
 from prefill_service.servicer import PrefillServicer
@@ -34,9 +40,11 @@ class RunningPod:
     def __init__(self, role, model):
         self.role = role
         self.pod = Pod(role, model)
+        self.pod.thread.patience = Patience(looks=999)  # a test may hold the engine
         self.pages = model.scheduler.pages
         self.forwards = []  # the prefill tokens of each that had any
         self.tamper = None  # an async function from a frame to the frames to send instead
+        self.reseals = True  # so that what `tamper` does gets past the checksum
         self.is_held = False
         self._limit = None
         self._changed = threading.Condition()
@@ -59,11 +67,13 @@ class RunningPod:
             self._limit, self.is_held = num_forwards, False
             self._changed.notify()
 
-    async def start(self, port):
+    async def start(self, port, secret):
         address = asyncio.Future()
-        add_service = decode.add_service if self.role == "decode" else self._add_prefill_service
+        add_service = (
+            partial(decode.add_service, secret=secret) if self.role == "decode" else self._add_prefill_service
+        )
         self._task = asyncio.create_task(
-            serve_pod(self.pod, "127.0.0.1", port, add_service, address.set_result)
+            serve_pod(self.pod, "127.0.0.1", port, add_service, address.set_result, secret)
         )
         await until(lambda: address.done() or self._task.done())
         self.address = address.result() if address.done() else self._task.result()
@@ -88,6 +98,8 @@ class RunningPod:
 
             async def write(self, frame):
                 for replacement in await running.tamper(frame) if running.tamper else [frame]:
+                    if running.tamper and running.reseals:
+                        replacement.checksum = from_proto(Frame, replacement).sealed().checksum
                     await self._context.write(replacement)
 
         class Servicer(PrefillServicer):
@@ -132,20 +144,23 @@ class Cluster(contextlib.AsyncExitStack):
         self.folder = folder
         self._pods, self._routers = [], []
 
-    async def pod(self, role, *, port=0, folder=None, **settings):
+    async def pod(self, role, *, port=0, folder=None, secret=None, **settings):
         pod = RunningPod(role, load(folder or self.folder, **settings))
-        await pod.start(port)
+        await pod.start(port, secret)
         self.push_async_callback(pod.stop)
         self._pods.append(pod)
         return pod
 
-    async def router(self, *pods, folder=None, **settings):
+    async def router(self, *pods, folder=None, guard=None, secret=None, **settings):
         model = ServedModel(open_checkpoint(str(folder or self.folder), weights=False))
-        router, started = Router(model, RouterSettings(**settings)), asyncio.Future()
+        router, started = Router(model, RouterSettings(**settings), rpc.Dialer(secret)), asyncio.Future()
 
         async def serve():
-            async with listen(router, "127.0.0.1", 0, 0) as addresses, asyncio.TaskGroup() as tasks:
-                await router.connect([(pod.role, pod.address) for pod in pods], tasks)
+            async with (
+                listen(router, "127.0.0.1", 0, 0, guard or Guard()) as addresses,
+                asyncio.TaskGroup() as tasks,
+            ):
+                await router.fleet.connect([(pod.role, pod.address) for pod in pods], tasks)
                 started.set_result(addresses)
 
         async def stop():
@@ -178,7 +193,8 @@ class Cluster(contextlib.AsyncExitStack):
         views = [view for router in self._routers for view in router.registry.pods]
         await until(lambda: not any(view.assignments for view in views))
         await until(lambda: all(is_idle(pod.load) and not pod._listeners for pod in pods))
-        assert not any(router._prompts for router in self._routers)
+        await until(lambda: not any(router.admission.num_requests for router in self._routers))
+        assert not any(router._prompts or router._suspects_turn.locked() for router in self._routers)
         for running in self._pods:
             if not running.stopped:
                 assert_only_snapshots_hold_states(running.pages)

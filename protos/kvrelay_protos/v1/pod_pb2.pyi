@@ -251,7 +251,9 @@ class Report(_message.Message):
     STORED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
     INFO_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     number: _builtins.int
+    draining: _builtins.bool
     @_builtins.property
     def load(self) -> Global___Load: ...
     @_builtins.property
@@ -268,10 +270,11 @@ class Report(_message.Message):
         stored: _abc.Iterable[_builtins.bytes] | None = ...,
         evicted: _abc.Iterable[_builtins.bytes] | None = ...,
         info: Global___PodInfo | None = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "info", b"info", "load", b"load", "number", b"number", "stored", b"stored"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "evicted", b"evicted", "info", b"info", "load", b"load", "number", b"number", "stored", b"stored"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -396,35 +399,66 @@ class ChunkPolicy(_message.Message):
 Global___ChunkPolicy: _TypeAlias = ChunkPolicy  # noqa: Y015
 
 @_typing.final
+class Begun(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHOICE_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    choice: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        choice: _builtins.int = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Begun: _TypeAlias = Begun  # noqa: Y015
+
+@_typing.final
 class Start(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
     CHUNK_POLICY_FIELD_NUMBER: _builtins.int
-    PREFILL_POD_FIELD_NUMBER: _builtins.int
-    prefill_pod: _builtins.str
+    PREFILL_PODS_FIELD_NUMBER: _builtins.int
+    BEGUN_FIELD_NUMBER: _builtins.int
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    timeout_s: _builtins.float
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def rules(self) -> Global___Rules: ...
     @_builtins.property
     def chunk_policy(self) -> Global___ChunkPolicy: ...
+    @_builtins.property
+    def prefill_pods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def begun(self) -> _containers.RepeatedCompositeFieldContainer[Global___Begun]: ...
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         rules: Global___Rules | None = ...,
         chunk_policy: Global___ChunkPolicy | None = ...,
-        prefill_pod: _builtins.str | None = ...,
+        prefill_pods: _abc.Iterable[_builtins.str] | None = ...,
+        begun: _abc.Iterable[Global___Begun] | None = ...,
+        timeout_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_pod", b"_prefill_pod", "chunk_policy", b"chunk_policy", "prefill_pod", b"prefill_pod", "rules", b"rules"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "chunk_policy", b"chunk_policy", "rules", b"rules", "timeout_s", b"timeout_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_pod", b"_prefill_pod", "chunk_policy", b"chunk_policy", "prefill_pod", b"prefill_pod", "rules", b"rules", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "begun", b"begun", "chunk_policy", b"chunk_policy", "prefill_pods", b"prefill_pods", "rules", b"rules", "timeout_s", b"timeout_s", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__prefill_pod: _TypeAlias = _typing.Literal["prefill_pod"]  # noqa: Y015
-    _WhichOneofArgType__prefill_pod: _TypeAlias = _typing.Literal["_prefill_pod", b"_prefill_pod"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_pod) -> _WhichOneofReturnType__prefill_pod | None: ...
+    _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
+    _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_s) -> _WhichOneofReturnType__timeout_s | None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
 
@@ -528,9 +562,11 @@ class PromptReport(_message.Message):
     CHUNKS_FIELD_NUMBER: _builtins.int
     TRANSFERRED_TOKENS_FIELD_NUMBER: _builtins.int
     REMOTE_FIELD_NUMBER: _builtins.int
+    PREFILL_POD_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
     remote: _builtins.bool
+    prefill_pod: _builtins.str
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -540,10 +576,11 @@ class PromptReport(_message.Message):
         chunks: _abc.Iterable[_builtins.int] | None = ...,
         transferred_tokens: _builtins.int = ...,
         remote: _builtins.bool = ...,
+        prefill_pod: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "remote", b"remote", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "prefill_pod", b"prefill_pod", "remote", b"remote", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -555,17 +592,20 @@ class Failure(_message.Message):
 
     MESSAGE_FIELD_NUMBER: _builtins.int
     INVALID_FIELD_NUMBER: _builtins.int
+    EXPIRED_FIELD_NUMBER: _builtins.int
     message: _builtins.str
     invalid: _builtins.bool
+    expired: _builtins.bool
     def __init__(
         self,
         *,
         message: _builtins.str = ...,
         invalid: _builtins.bool = ...,
+        expired: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["invalid", b"invalid", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expired", b"expired", "invalid", b"invalid", "message", b"message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -705,10 +745,12 @@ class Frame(_message.Message):
     CHUNKS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     kv: _builtins.bytes
     cached_tokens: _builtins.int
     state: _builtins.bytes
+    checksum: _builtins.int
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]: ...
     @_builtins.property
@@ -722,10 +764,11 @@ class Frame(_message.Message):
         chunks: _abc.Iterable[_builtins.int] | None = ...,
         cached_tokens: _builtins.int = ...,
         state: _builtins.bytes = ...,
+        checksum: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "kv", b"kv", "logprobs", b"logprobs", "start", b"start", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "checksum", b"checksum", "chunks", b"chunks", "kv", b"kv", "logprobs", b"logprobs", "start", b"start", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -299,9 +299,9 @@ async def test_a_client_that_disconnects_cancels_its_requests(cluster, stream, s
     assert (await router.metrics())("kvrelay_router_requests_total", api="openai", outcome="cancelled") == 2
 
 
-async def test_a_lost_pod_is_an_error_event_in_a_stream_and_then_a_503(cluster):
+async def test_a_pod_that_stays_away_is_an_error_event_in_a_stream_and_then_a_503(cluster):
     decode = await cluster.pod("decode", kv_cache_tokens=32768)
-    router = await cluster.router(decode)
+    router = await cluster.router(decode, failover_seconds=0.05)
     asking = asyncio.create_task(router.post(TEXT, prompt="A", ignore_eos=True, stream=True))
     await until(lambda: router.router.monitor.token_gap.recent(asyncio.get_running_loop().time()))
     await decode.stop()

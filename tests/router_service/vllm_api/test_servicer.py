@@ -20,7 +20,7 @@ PROMPT = random_prompt(100)
 
 
 async def connect(cluster, router):
-    return VllmEngineStub(await cluster.enter_async_context(rpc.open_channel(router.addresses.grpc)))
+    return VllmEngineStub(await cluster.enter_async_context(rpc.Dialer().open(router.addresses.grpc)))
 
 
 def generate(stub, *, stream=False, request_id="", **params):

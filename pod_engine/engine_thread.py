@@ -1,0 +1,78 @@
+"""Runs the engine on its thread, and tells a stalled step from a long one."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from kvrelay_core.errors import SetupError
+from pod_engine.engine import Engine
+
+_STOP_WAIT_S = 2.0
+
+
+@dataclass(frozen=True)
+class Patience:
+    """A step is stalled after so many looks that found no progress.
+
+    Looks are counted, not seconds, so that a pod that was frozen as a whole doesn't blame its engine.
+    """
+
+    looks: int
+    period_s: float = 1.0
+    # On a CPU a forward may take any time, but it computes. A wait for a GPU spins whether that works or not.
+    cpu_time_counts: bool = True
+
+    @classmethod
+    def of(cls, *, on_gpu: bool, has_lane: bool) -> "Patience":
+        # The lane may wait a minute for its disk, and then fails only the step.
+        return cls((60 if on_gpu else 8) + 120 * has_lane, cpu_time_counts=not on_gpu)
+
+
+class EngineThread:
+    def __init__(self, engine: Engine, warm_up_rows: int, patience: Patience) -> None:
+        self.patience = patience
+        self._engine = engine
+        self._outcome = Future[None]()
+        self._thread = threading.Thread(target=self._main, args=[warm_up_rows], name="engine", daemon=True)
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive() and not self._outcome.done()
+
+    async def run(self) -> None:
+        """Until cancelled. Raises what the engine raised, or SetupError if it stalls."""
+        self._thread.start()
+        ended, seen, num_looks = asyncio.wrap_future(self._outcome), None, 0
+        try:
+            while not (await asyncio.wait([ended], timeout=self.patience.period_s))[0]:
+                progress = self._progress()
+                seen, num_looks = progress, num_looks + 1 if progress and progress == seen else 0
+                if num_looks >= self.patience.looks:
+                    seconds = num_looks * self.patience.period_s
+                    raise SetupError(
+                        f"the engine has stalled: a step has made no progress for {seconds:.0f} s"
+                    )
+            ended.result()
+        finally:
+            self._engine.stop()
+            await asyncio.wait([ended], timeout=_STOP_WAIT_S)
+
+    def _progress(self) -> tuple[float, float] | None:
+        """None between steps."""
+        if (started := self._engine.step_started) is None:
+            return None
+        cpu_time = 0.0
+        if self.patience.cpu_time_counts and self._thread.ident:
+            with contextlib.suppress(OSError):  # it has just ended
+                cpu_time = time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident))
+        return started, cpu_time
+
+    def _main(self, warm_up_rows: int) -> None:
+        try:
+            self._engine.run(warm_up_rows)
+            self._outcome.set_result(None)
+        except BaseException as error:
+            self._outcome.set_exception(error)

@@ -1,0 +1,37 @@
+"""Asks for the API key on the router's HTTP routes."""
+
+import contextlib
+
+from aiohttp import BasicAuth, web
+from aiohttp.typedefs import Handler, Middleware
+
+from kvrelay_core.access import Guard
+
+_OPEN_PATHS = {"/healthz", "/readyz", "/health", "/metrics"}
+
+
+def require_key(guard: Guard) -> Middleware:
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        authorization = request.headers.get("Authorization", "")
+        if (
+            request.path in _OPEN_PATHS
+            or guard.accepts_bearer(authorization)
+            or _is_logged_in(guard, request)
+        ):
+            return await handler(request)
+        # The second makes a browser ask for the key, as a password.
+        challenge = "Bearer" if request.path.startswith("/v1/") else 'Basic realm="kvrelay"'
+        raise web.HTTPUnauthorized(text=guard.refusal, headers={"WWW-Authenticate": challenge})
+
+    return check
+
+
+def _is_logged_in(guard: Guard, request: web.Request) -> bool:
+    """A browser also sends its password with another site's form, which can't call itself JSON."""
+    with contextlib.suppress(ValueError):
+        password = BasicAuth.decode(request.headers.get("Authorization", "")).password
+        return guard.accepts(password) and (
+            request.method == "GET" or request.content_type == "application/json"
+        )
+    return False

@@ -1,0 +1,41 @@
+"""Parses and tokenizes requests off the event loop, and keeps large ones from crowding out the rest."""
+
+import asyncio
+from collections.abc import Callable, Sized
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from kvrelay_core.api import Chat, Sampling
+
+_LARGE = 1 << 16  # bytes, characters or tokens
+
+T = TypeVar("T")
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._small, self._large = ThreadPoolExecutor(4, "small"), ThreadPoolExecutor(2, "large")
+
+    async def run(self, size: int, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future((self._large if size > _LARGE else self._small).submit(work))
+
+    async def read(self, data: bytes, parse: Callable[[bytes], T]) -> T:
+        """A small body takes less time to parse than to hand over."""
+        return await self.run(len(data), lambda: parse(data)) if len(data) > _LARGE else parse(data)
+
+
+def size_of(value: Sized | Chat | Sampling) -> int:
+    """Roughly."""
+    if isinstance(value, Chat):
+        messages = (
+            32
+            + len(each.content)
+            + len(each.reasoning)
+            + sum(len(call.arguments) for call in each.tool_calls)
+            for each in value.messages
+        )
+        tools = (len(each.description) + len(each.parameters) for each in value.tools)
+        return sum(messages) + sum(tools) + len(value.template_kwargs or "")
+    if isinstance(value, Sampling):
+        return sum(len(each) for each in vars(value).values() if isinstance(each, Sized))
+    return len(value)
