@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import secrets
 from pathlib import Path
 from typing import Annotated, Any
@@ -57,6 +58,17 @@ def bench(
             "More fields for --url's requests. Null leaves one out.",
             metavar="JSON",
             panel=_SERVER,
+        ),
+    ] = None,
+    timeout: Annotated[
+        int | None,
+        flags.count(
+            "--timeout",
+            "Seconds in which a request must finish. Default: 3600.",
+            1,
+            1 << 24,
+            envvar=_variable("--timeout"),
+            rich_help_panel=_SERVER,
         ),
     ] = None,
     tokenizer: Annotated[
@@ -115,21 +127,13 @@ def bench(
     names = list(dict.fromkeys(workloads or ([] if compare else _USUAL)))
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise SetupError(f"there is no workload {unknown[0]!r}; there are {', '.join(WORKLOADS)}")
-    for each in context.command.params:
-        if (
-            not names
-            and each.name not in ("workloads", "compare", "plot")
-            and context.params[str(each.name)] != each.default
-        ):
-            raise SetupError(f"{each.opts[0]} is for a new run, so name a workload")
-    _check(
-        names,
-        address,
-        {"--url": url, "--model": model, "--extra-body": extra_body},
-        rates,
-        json_file,
-        plot,
-    )
+    typed = _typed_flags(context)
+    if not names and (stray := [flag for flag in typed if flag not in ("--compare", "--plot")]):
+        raise SetupError(f"{stray[0]} is for a new run, so name a workload")
+    if "--rates" in typed and "poisson" not in names:
+        raise SetupError("--rates is for the poisson workload; name that too")
+    address = _grpc_address(address, url, typed) if names else None
+    _check_outputs(json_file if names else None, plot)
     sizes = {"requests": requests, "prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
     plan = runner.Plan(
         workloads=runner.sweep([resize(WORKLOADS[name], **sizes) for name in names], _rates(rates)),
@@ -137,42 +141,70 @@ def bench(
             _positive("--first-token-target-ms", first_token_target_ms),
             _positive("--gap-target-ms", gap_target_ms),
         ),
-        label=label or address or url or _LOCAL_URL,
+        label=label or address or targets.split_login(url or _LOCAL_URL)[0],
         tokenizer=tokenizer,
         seed=secrets.randbits(63) if seed is None else seed,
     )
-    runs, draw = [load_run(path) for path in compare or ()], report.plotter(plot) if plot else None
+    runs = {str(path): load_run(path) for path in compare or ()}
+    draw, new = report.plotter(plot) if plot else None, None
     if names:
+        timeout_s = timeout or targets.TIMEOUT_S
         if address:
-            server = targets.over_grpc(flags.check_address("--address", address), api_key)
+            server = targets.over_grpc(flags.check_address("--address", address), timeout_s, api_key)
         else:
-            server = targets.over_http(url or _LOCAL_URL, model, api_key, _fields(extra_body))
-        runs.append(runner.measure(server, plan))
-    runner.show(runs)
-    if json_file:
-        runs[-1].save(json_file)
+            server = targets.over_http(url or _LOCAL_URL, model, api_key, _fields(extra_body), timeout_s)
+        runs["this run"] = new = runner.measure(server, plan)
+    runner.show(shown := report.told_apart(runs))
+    if new and json_file:
+        new.save(json_file)
     if draw:
-        draw(runs)
-    if names and any(result.failed for result in runs[-1].results):
+        draw(shown)
+    if new and len(new.results) < len(plan.workloads):  # Ctrl-C
+        raise typer.Exit(130)
+    if new and any(result.failed for result in new.results):
         raise typer.Exit(1)
 
 
-def _check(
-    names: list[str],
-    address: str | None,
-    for_http: dict[str, str | None],
-    rates: str | None,
-    json_file: Path | None,
-    plot: Path | None,
-) -> None:
-    for flag, value in for_http.items():
-        if address and value is not None:
-            raise SetupError(f"{flag} is for HTTP, and can't go with --address")
-    if rates is not None and "poisson" not in names:
-        raise SetupError("--rates is for the poisson workload; name that too")
+def _typed_flags(context: typer.Context) -> list[str]:
+    """A flag that doesn't apply is a mistake, but a variable may be there for other runs."""
+    return [
+        each.opts[0]
+        for each in context.command.params
+        if each.opts[0].startswith("--")
+        and (source := context.get_parameter_source(str(each.name)))
+        and source.name == "COMMANDLINE"
+    ]
+
+
+def _grpc_address(address: str | None, url: str | None, typed: list[str]) -> str | None:
+    """None if the run is over HTTP. A flag wins over a variable."""
+    if not address or ("--url" in typed and "--address" not in typed):
+        return None
+    source = "--address" if "--address" in typed else _variable("--address")
+    for flag in ("--url", "--model", "--extra-body"):
+        if flag in typed:
+            raise SetupError(f"{flag} is for HTTP, and can't go with {source}")
+    if url and "--address" not in typed:
+        raise SetupError(f"{_variable('--url')} and {source} are both set; choose with --url or --address")
+    return address
+
+
+def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
+    if json_file and plot and os.path.realpath(json_file) == os.path.realpath(plot):
+        raise SetupError(f"--json and --plot both name {plot}")
     for flag, path in (("--json", json_file), ("--plot", plot)):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise SetupError(f"{flag} takes a file in a folder that exists, not {path}")
+        if not path:
+            continue
+        try:
+            if path.is_dir() or not path.parent.is_dir():
+                raise SetupError(f"{flag} takes a file in a folder that exists, not {path}")
+            if not os.path.lexists(path):
+                path.touch()
+                path.unlink()
+            elif path.exists() and not os.access(path, os.W_OK):
+                raise SetupError(f"cannot write {path} ({flag}): it is read-only")
+        except OSError as error:
+            raise SetupError(f"cannot write {path} ({flag}): {error.strerror}") from None
 
 
 def _rates(text: str | None) -> list[float]:
@@ -195,4 +227,6 @@ def _fields(text: str | None) -> dict[str, Any]:
         fields = None
     if not isinstance(fields, dict):
         raise SetupError(f"--extra-body takes a JSON object, not {text!r}")
+    if fields.get("n") not in (None, 1):
+        raise SetupError("--extra-body can't set n, as a request is timed as one stream; use --requests")
     return fields

@@ -1,7 +1,8 @@
 """Shows runs side by side, as a table or as plots."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from rich import box
 from rich.table import Table
 
 from kvrelay.bench.results import Result, Run
+from kvrelay.bench.workloads import WORKLOADS
 from kvrelay_core.errors import SetupError
 
 PLOT_SUFFIXES = (".svg", ".png", ".pdf")
@@ -54,6 +56,39 @@ def number(value: float) -> str:
     if math.isnan(value):
         return "-"
     return f"{value:,.0f}" if value >= 100 or value.is_integer() else f"{value:.3g}"
+
+
+def told_apart(runs: Mapping[str, Run]) -> list[Run]:
+    """The keys say where the runs came from, and are added to labels that are equal."""
+    labels = [run.label for run in runs.values()]
+    return [
+        replace(run, label=f"{run.label} ({origin})") if labels.count(run.label) > 1 else run
+        for origin, run in runs.items()
+    ]
+
+
+def size_notes(runs: Sequence[Run]) -> Iterator[str]:
+    """A line for each workload whose runs sent different loads."""
+    sizes: dict[str, list[tuple[str, str]]] = {}
+    for run in runs:
+        for each in run.results:
+            if size := _size(each):
+                sizes.setdefault(each.title, []).append((run.label, size))
+    for title, found in sizes.items():
+        if len({size for _, size in found}) > 1:
+            yield f"Sizes differ in {title}: {'; '.join(f'{label} has {size}' for label, size in found)}."
+
+
+def _size(result: Result) -> str | None:
+    """From the token totals, which leave failed requests out. None if those can't tell."""
+    if result.workload == "stall":
+        num_long = WORKLOADS["stall"].num_awaited
+        size = f"{result.requests - num_long} live x {result.prompt_tokens / num_long:.0f} tokens in"
+        return None if result.failed else size
+    if not (num_good := result.requests - result.failed):
+        return None
+    tokens_in, tokens_out = result.prompt_tokens / num_good, result.output_tokens / num_good
+    return f"{result.requests} x {tokens_in:.0f} tokens in, {tokens_out:.0f} out"
 
 
 def tables(runs: Sequence[Run]) -> Iterator[Table]:
@@ -105,9 +140,14 @@ def plotter(path: Path) -> Callable[[Sequence[Run]], None]:
     return plot
 
 
+def _marked(run: Run, workload: str) -> str:
+    num_failed = sum(each.failed for each in run.results if each.workload == workload)
+    return f"{run.label} ({num_failed} failed)" if num_failed else run.label
+
+
 def _bars(axes: Any, runs: Sequence[Run], workload: str, name: str) -> None:
     found = [
-        (f"C{index}", run.label, figure_of(each, name))
+        (f"C{index}", _marked(run, workload), figure_of(each, name))
         for index, run in enumerate(runs)
         for each in run.results
         if each.workload == workload
@@ -129,6 +169,6 @@ def _lines(axes: Any, runs: Sequence[Run], workload: str, name: str) -> None:
         if points := sorted(
             (each.rate or 0, figure_of(each, name)) for each in run.results if each.workload == workload
         ):
-            axes.plot(*zip(*points, strict=True), marker="o", color=f"C{index}", label=run.label)
+            axes.plot(*zip(*points, strict=True), marker="o", color=f"C{index}", label=_marked(run, workload))
     axes.set(xlabel="requests/s offered", ylim=0)
     axes.legend(frameon=False)

@@ -108,6 +108,10 @@ def summarize(
         first <= targets.first_token_ms and (not gaps or _percentile(sorted(gaps), 99) <= targets.gap_ms)
         for first, gaps in zip(first_token_ms, own_gaps, strict=True)
     )
+    if beside and not live:  # no gap was seen, so none met the target
+        num_on_target = 0
+    # n arrivals span only n - 1 intervals, and over that time goodput could exceed the rate offered.
+    offered_s = len(records) / rate if rate else 0
     errors = [record.error for record in (*records, *beside) if record.error]
     num_prompt = sum(record.prompt_tokens for record in good)
     return Result(
@@ -124,7 +128,7 @@ def summarize(
         prompt_tokens_per_s=_per(num_prompt, prompts_end - start),
         output_tokens_per_s=_per(num_output, end - start),
         stream_tokens_per_s=stream_rate or None,
-        goodput_per_s=_per(num_on_target, end - start),
+        goodput_per_s=_per(num_on_target, max(end - start, offered_s)),
     )
 
 

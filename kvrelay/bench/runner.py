@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from kvrelay.bench import report
 from kvrelay.bench.prompts import Prompts
-from kvrelay.bench.results import Run, Targets
+from kvrelay.bench.results import Result, Run, Targets
 from kvrelay.bench.targets import Target
 from kvrelay.bench.workloads import Driver, Workload
 from kvrelay_core.errors import SetupError
@@ -35,14 +35,18 @@ def sweep(workloads: Sequence[Workload], rates: Sequence[float]) -> list[Workloa
 
 
 def measure(server: contextlib.AbstractAsyncContextManager[Target], plan: Plan) -> Run:
-    async def run() -> Run:
+    """After Ctrl-C the run has only the workloads that finished. If none did, the interrupt is raised."""
+    model = ""
+    results: list[Result] = []
+
+    async def run() -> None:
+        nonlocal model
         async with server as target:
             model = await target.model()
             driver = Driver(target, Prompts(plan.tokenizer or model, plan.seed), plan.targets)
             if error := await driver.warm_up():
                 raise SetupError(f"the server failed a first small request: {error}")
             columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-            results = []
             # It may share the server's cores, so it redraws seldom.
             with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as progress:
                 for workload in plan.workloads:
@@ -51,9 +55,13 @@ def measure(server: contextlib.AbstractAsyncContextManager[Target], plan: Plan) 
                         progress.advance, progress.add_task(title, total=workload.num_awaited)
                     )
                     results.append(await driver.run(workload))
-            return Run(plan.label, model, plan.targets, results)
 
-    return uvloop.run(run())
+    try:
+        uvloop.run(run())
+    except KeyboardInterrupt:
+        if not results:
+            raise
+    return Run(plan.label, model, plan.targets, results)
 
 
 def show(runs: Sequence[Run]) -> None:
@@ -65,6 +73,8 @@ def show(runs: Sequence[Run]) -> None:
         whose = ", ".join(run.label for run in runs if run.targets == targets)
         limits = f"first token within {targets.first_token_ms:g} ms, p99 gap within {targets.gap_ms:g} ms"
         console.print(f"Goodput of {whose}: {limits}.")
+    for note in report.size_notes(runs):
+        console.print(note)
     for run in runs:
         for each in run.results:
             if each.failed:

@@ -1,17 +1,25 @@
 """The servers that can be driven: any OpenAI-compatible URL, or a kvrelay router over gRPC."""
 
+import base64
 import contextlib
 import json
+import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+from urllib.parse import unquote_to_bytes
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 
 from kvrelay.client import AsyncClient, RequestError
 from kvrelay_core.api import Sampling
 from kvrelay_core.errors import SetupError
+
+TIMEOUT_S = 3600  # for one request
+_LOOKUP_TIMEOUT_S = 10
+_HTTP_ERRORS = (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass
@@ -43,11 +51,13 @@ class Http:
 
     async def model(self) -> str:
         if self._model is None:
+            url, timeout = f"{self._url}/models", aiohttp.ClientTimeout(total=_LOOKUP_TIMEOUT_S)
             try:
-                async with self._session.get(f"{self._url}/models", raise_for_status=True) as response:
+                async with self._session.get(url, raise_for_status=True, timeout=timeout) as response:
                     self._model = str((await response.json())["data"][0]["id"])
-            except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-                raise SetupError(f"no list of models from {self._url}/models (--url): {error}") from None
+            except _HTTP_ERRORS as error:
+                reason = _reason(error, f"no answer in {_LOOKUP_TIMEOUT_S} s")
+                raise SetupError(f"no list of models from {url} (--url): {reason}") from None
         return self._model
 
     async def complete(self, prompt: str, max_tokens: int, record: Record) -> None:
@@ -65,19 +75,21 @@ class Http:
                     record.error = f"HTTP {response.status}: {(await response.text(errors='replace'))[:300]}"
                 else:
                     await _read_events(response, record)
-        except (
-            aiohttp.ClientError,
-            TimeoutError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
-            record.error = f"{type(error).__name__}: {error}"
+        except _HTTP_ERRORS as error:
+            record.error = _reason(error, f"not finished in {self._session.timeout.total} s (--timeout)")
+
+
+def _reason(error: Exception, if_late: str) -> str:
+    if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ClientError):
+        return if_late
+    if isinstance(error, aiohttp.ClientResponseError) and isinstance(error.__cause__, HttpProcessingError):
+        return "the answer isn't HTTP/1; if this is a router's gRPC port, give it as --address"
+    return f"{type(error).__name__}: {error}"
 
 
 async def _read_events(response: aiohttp.ClientResponse, record: Record) -> None:
-    finished, is_bare_finish, usage = False, False, None
+    finished, usage = False, None
+    has_text: list[bool] = []  # for each arrival
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
@@ -88,17 +100,22 @@ async def _read_events(response: aiohttp.ClientResponse, record: Record) -> None
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
             finished = bool(choice.get("finish_reason"))
-            is_bare_finish = finished and not choice.get("text")
+            has_text.append(bool(choice.get("text")))
             record.arrivals.append(now)
     if not finished:
         record.error = "the stream ended with no finish reason"
     elif usage is None:
         record.error = "the stream had no usage, so its tokens can't be counted"
+    elif any(type(usage.get(name)) is not int for name in ("prompt_tokens", "completion_tokens")):
+        record.error = f"the stream's usage lacks a token count: {json.dumps(usage)[:300]}"
     else:
         record.prompt_tokens, record.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
-        # Some servers give the finish reason a message of its own. Others may end on a token with no text.
-        if is_bare_finish and 1 < len(record.arrivals) != record.output_tokens:
+        # Some servers open, or give the finish reason, in a message with no token. But a token too may
+        # have no text, as half of a character has none, so only the count can tell them apart.
+        if not has_text[-1] and 1 < len(record.arrivals) != record.output_tokens:
             record.arrivals.pop()
+        while len(record.arrivals) > max(1, record.output_tokens) and not has_text.pop(0):
+            record.arrivals.pop(0)
 
 
 class Grpc:
@@ -109,7 +126,7 @@ class Grpc:
 
     async def model(self) -> str:
         try:
-            return (await self._client.model_info(timeout=self._timeout_s)).name
+            return (await self._client.model_info(timeout=_LOOKUP_TIMEOUT_S)).name
         except RequestError as error:
             raise SetupError(f"no answer from a router at {self._address} (--address): {error}") from None
 
@@ -130,23 +147,37 @@ class Grpc:
             record.error = f"{error.code.name}: {error}"
 
 
-TIMEOUT_S = 3600.0  # for one request
+def split_login(url: str) -> tuple[str, str]:
+    """The URL without its `user:password`, so that it is safe to show, and that part."""
+    match = re.match(r"(?:\w+://)?(([^/]*)@)", url)
+    return (url[: match.start(1)] + url[match.end() :], match[2]) if match else (url, "")
 
 
 @contextlib.asynccontextmanager
 async def over_http(
-    url: str, model: str | None = None, api_key: str | None = None, extra: dict[str, Any] | None = None
+    url: str,
+    model: str | None = None,
+    api_key: str | None = None,
+    extra: dict[str, Any] | None = None,
+    timeout_s: float = TIMEOUT_S,
 ) -> AsyncIterator[Target]:
+    url, login = split_login(url)
+    if login and api_key:
+        raise SetupError("give either a login in the URL or an API key, not both")
+    authorization = api_key and f"Bearer {api_key}"
+    if login:
+        pair = unquote_to_bytes(login if ":" in login else f"{login}:")
+        authorization = f"Basic {base64.b64encode(pair).decode()}"
     # A connection for each request: a server may close an idle one just as it is used again.
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(total=TIMEOUT_S, sock_connect=10),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+        timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=10),
+        headers={"Authorization": authorization} if authorization else {},
     ) as session:
         yield Http(session, url, model, extra or {})
 
 
 @contextlib.asynccontextmanager
-async def over_grpc(address: str, api_key: str | None = None) -> AsyncIterator[Target]:
+async def over_grpc(address: str, timeout_s: float = TIMEOUT_S, api_key: str | None = None) -> AsyncIterator[Target]:
     async with AsyncClient(address, api_key=api_key) as client:
-        yield Grpc(client, address, TIMEOUT_S)
+        yield Grpc(client, address, timeout_s)

@@ -33,6 +33,17 @@ def test_beside_long_prompts_only_the_gaps_that_overlap_them_count_and_those_cou
     assert (result.first_token_ms.mean, result.output_tokens, result.goodput_per_s) == (4000, 2, 0)
 
 
+def test_stall_has_no_goodput_if_every_live_stream_failed():
+    long, live = Record(sent=0, arrivals=[1]), Record(sent=0, arrivals=[0.1], error="lost")
+    assert summarize("stall", None, [long], Targets(), beside=[live]).goodput_per_s == 0
+
+
+@pytest.mark.parametrize(("wait", "goodput"), [(0.1, 1), (2, 0.8)])
+def test_poisson_goodput_is_at_most_the_rate_offered(wait, goodput):
+    records = [Record(sent=sent, arrivals=[sent + wait]) for sent in range(4)]
+    assert summarize("poisson", 1, records, Targets()).goodput_per_s == goodput
+
+
 def test_a_run_in_which_all_fail_has_no_figures():
     result = summarize("single", None, [Record(error="down")], Targets())
     assert (result.failed, result.first_token_ms, result.output_tokens_per_s) == (1, None, 0)

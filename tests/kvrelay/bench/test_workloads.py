@@ -104,6 +104,7 @@ TOKEN, END = {"choices": [{"text": "a"}]}, {"choices": [{"text": "", "finish_rea
         ([TOKEN, {"choices": [{"text": "b", "finish_reason": "length"}], "usage": USAGE["usage"]}], None),
         ([TOKEN, END, USAGE], None),
         ([TOKEN, END], "no usage"),
+        ([TOKEN, END, {"usage": {"prompt_tokens": 7, "completion_tokens": None}}], "lacks a token count"),
         ([TOKEN], "no finish reason"),
         ([TOKEN, {"error": {"message": "overloaded"}}], "overloaded"),
         ([[1]], "AttributeError"),
