@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import chunks, drafts, footprint, lane, limits, overhead, serving, transfer
+from benchmarks import chaos, chunks, drafts, footprint, lane, limits, overhead, router, serving, transfer
 from kvrelay_core import machine
 
 BENCHMARKS = {
@@ -21,6 +21,8 @@ BENCHMARKS = {
     "transfer": transfer.run,
     "drafts": drafts.run,
     "lane": lane.run,
+    "router": router.run,
+    "chaos": chaos.run,
 }
 
 
@@ -30,6 +32,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--larger-model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for larger")
     parser.add_argument("--threads", type=int, default=2, help="everything runs on this many cores")
+    parser.add_argument("--seed", type=int, default=0, help="for chaos")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--llama-cpp", type=Path, default=Path("build/llama.cpp"), help="built here if absent"

@@ -41,7 +41,7 @@ class Pod:
         self._listeners: dict[str, Callable[[Event], None]] = {}
         self._cached: set[bytes] = set()
         self._report_number = 0
-        self._watchers: set[asyncio.Queue[Report]] = set()
+        self._watchers: list[asyncio.Queue[Report]] = []
         self._num_sent = 0
         self._num_applied = -1  # until the engine has warmed up
         self._progress = asyncio.Event()
@@ -105,12 +105,12 @@ class Pod:
         unread.put_nowait(
             Report(self._report_number, self.load, tuple(self._cached), (), self.info, self.draining.is_set())
         )
-        self._watchers.add(unread)
+        self._watchers.append(unread)
         try:
             while unread in self._watchers:
                 yield await unread.get()
         finally:
-            self._watchers.discard(unread)
+            self._watchers = [other for other in self._watchers if other is not unread]
 
     def _send(self, command: Callable[[Scheduler], None]) -> None:
         self._num_sent += 1
@@ -121,7 +121,7 @@ class Pod:
         report = Report(self._report_number, self.load, stored, evicted, draining=self.draining.is_set())
         for unread in self._watchers:
             unread.put_nowait(report)
-        self._watchers = {unread for unread in self._watchers if unread.qsize() < _MAX_UNREAD_REPORTS}
+        self._watchers = [unread for unread in self._watchers if unread.qsize() < _MAX_UNREAD_REPORTS]
 
     def _publish(self, update: Update) -> None:
         """On the engine's thread, which a long forward may keep running after the loop has closed."""

@@ -43,10 +43,14 @@ def place(
         for pod in decode_pods + prefill_pods
     }
 
-    def prefill_cost(pod: PodView) -> int:
-        return uncached[pod] + pod.backlog_tokens
+    # Among equals, the pod that has had the fewest: then a light load still fills every pod's cache.
+    def prefill_cost(pod: PodView) -> tuple[int, int]:
+        return uncached[pod] + pod.backlog_tokens, pod.num_assigned
 
-    decode = min(decode_pods, key=lambda pod: prefill_cost(pod) + _TOKENS_PER_SEQUENCE * pod.num_sequences)
+    def decode_cost(pod: PodView) -> tuple[int, int]:
+        return uncached[pod] + pod.backlog_tokens + _TOKENS_PER_SEQUENCE * pod.num_sequences, pod.num_assigned
+
+    decode = min(decode_pods, key=decode_cost)
     is_remote = uncached[decode] > local_prefill_tokens
     prefill, spare, *_ = [*heapq.nsmallest(2 * is_remote, prefill_pods, key=prefill_cost), None, None]
     num_uncached = uncached[prefill or decode]

@@ -35,7 +35,8 @@ class PodView:
     assignments: dict[str, Assignment] = field(default_factory=dict)
     # Kept up to date, because every placement reads them for every pod.
     num_sequences: int = 0
-    backlog_tokens: int = 0
+    _backlog_tokens: int = 0
+    num_assigned: int = 0  # ever
 
     @property
     def ready(self) -> bool:
@@ -53,16 +54,22 @@ class PodView:
     def identity(self) -> Identity | None:
         return self.info.identity if self.info else None
 
+    @property
+    def backlog_tokens(self) -> int:
+        """A late report may still count requests that have ended."""
+        return self._backlog_tokens if self.num_sequences else 0
+
     def assign(self, request_id: str, num_prefill: int) -> Assignment:
         self.assignments[request_id] = assignment = Assignment(num_prefill)
         self.num_sequences += 1
-        self.backlog_tokens += num_prefill
+        self.num_assigned += 1
+        self._backlog_tokens += num_prefill
         return assignment
 
     def unassign(self, request_id: str) -> None:
         assignment = self.assignments.pop(request_id)
         if not assignment.reported:
-            self.backlog_tokens -= assignment.num_prefill
+            self._backlog_tokens -= assignment.num_prefill
         self.num_sequences -= not assignment.reported or request_id in self.load.request_ids
 
     def take_load(self, load: Load) -> None:
@@ -73,7 +80,7 @@ class PodView:
         self.num_sequences = (
             load.running + load.waiting + len(unreported) - sum(map(self._has_ended, load.request_ids))
         )
-        self.backlog_tokens = load.backlog_tokens + sum(assignment.num_prefill for assignment in unreported)
+        self._backlog_tokens = load.backlog_tokens + sum(assignment.num_prefill for assignment in unreported)
 
     def is_contended(self, request_id: str) -> bool:
         """Whether any other request has live decode rows here, whichever router sent it."""

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
 import uvloop
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import servers
 from benchmarks.gpu.shapes import Sizes
+from benchmarks.tiny import save_byte_tokenizer
 from kvrelay import AsyncClient, Sampling
 
 
@@ -43,7 +43,7 @@ def make_model(settings: dict[str, Any], sizes: Sizes, folder: Path, *, generate
             AutoConfig.for_model(**settings), dtype=getattr(torch, sizes.dtype)
         ).eval()
     model.save_pretrained(folder, max_shard_size="5GB")
-    _save_tokenizer(folder)
+    save_byte_tokenizer(folder)
     step_bytes = sum(each.nbytes for each in model.parameters()) - model.get_input_embeddings().weight.nbytes
 
     tokens = torch.randint(settings["vocab_size"], (1, sizes.long_prompt), device=sizes.device)
@@ -101,14 +101,3 @@ def _generate(model: Any, sizes: Sizes, prompt_length: int) -> float:
             prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=length, do_sample=False
         ).cpu()
     return sizes.streams * sizes.answer / (time.perf_counter() - started)
-
-
-def _save_tokenizer(folder: Path) -> None:
-    """Only bytes. Prompts are sent as token ids."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({byte: at for at, byte in enumerate(alphabet)}, [])
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))

@@ -178,6 +178,8 @@ async def over_http(
 
 
 @contextlib.asynccontextmanager
-async def over_grpc(address: str, timeout_s: float = TIMEOUT_S, api_key: str | None = None) -> AsyncIterator[Target]:
+async def over_grpc(
+    address: str, timeout_s: float = TIMEOUT_S, api_key: str | None = None
+) -> AsyncIterator[Target]:
     async with AsyncClient(address, api_key=api_key) as client:
         yield Grpc(client, address, timeout_s)

@@ -52,7 +52,7 @@ def test_a_cached_prefix_outweighs_a_few_streams_but_not_many(registry, running,
 @pytest.mark.parametrize(("backlog", "winner"), [(700, 1), (900, 0)])
 def test_prefill_pods_are_weighed_by_prefix_and_backlog(registry, backlog, winner):
     add(registry, "decode")
-    pods = add(registry, "prefill"), add(registry, "prefill", 800, backlog_tokens=backlog)
+    pods = add(registry, "prefill"), add(registry, "prefill", 800, running=1, backlog_tokens=backlog)
     assert placed(registry).prefill is pods[winner]
 
 

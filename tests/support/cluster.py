@@ -44,13 +44,16 @@ class RunningPod:
         self.pages = model.scheduler.pages
         self.forwards = []  # the prefill tokens of each that had any
         self.tamper = None  # an async function from a frame to the frames to send instead
+        self.may_crash = False
         self.reseals = True  # so that what `tamper` does gets past the checksum
+        self.before_step = lambda plan: None  # on the engine's thread
         self.is_held = False
-        self._limit = None
+        self._limit, self._gate = None, threading.Event()
         self._changed = threading.Condition()
         run = model.runner.run
 
         def run_when_allowed(plan):
+            self.before_step(plan)
             if plan.num_prefill:
                 with self._changed:
                     while self._limit is not None and len(self.forwards) >= self._limit:
@@ -67,6 +70,18 @@ class RunningPod:
             self._limit, self.is_held = num_forwards, False
             self._changed.notify()
 
+    def hold_at(self, num_generated):
+        """Hold the engine before any step for a choice with so many tokens. Set the result to let it go."""
+        gate, self.is_held = threading.Event(), False
+
+        def hold(plan):
+            if any(span.sequence.num_generated >= num_generated for span in plan.spans):
+                self.is_held = True
+                gate.wait()
+
+        self.before_step, self._gate = hold, gate
+        return gate
+
     async def start(self, port, secret):
         address = asyncio.Future()
         add_service = (
@@ -81,9 +96,11 @@ class RunningPod:
 
     async def stop(self):
         self._task.cancel()
+        self.pod.engine.stop()  # so that at most one more step runs
         self.allow(None)
-        with contextlib.suppress(asyncio.CancelledError):
-            await self._task
+        self._gate.set()
+        await asyncio.wait([self._task])
+        assert self._task.cancelled() or self.may_crash, self._task.exception()
 
     @property
     def stopped(self):

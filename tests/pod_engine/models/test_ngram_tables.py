@@ -176,3 +176,26 @@ def test_a_bad_row_fails_just_the_request_that_reaches_it_with_or_without_drafts
         )
         (failure,) = driver.of_type("bad", Failure)
         assert f"row {row} of the n-gram table is damaged" in failure.message
+
+
+def test_the_lane_fetches_a_straight_runs_rows_after_rejected_drafts_and_prefix_hits(hybrid):
+    prompt, driver, checked = random_prompt(50), Driver.real(hybrid), []
+    answer, lane, run = (
+        driver.token_ids(driver.run(prompt, max_tokens=30)),
+        driver.runner.memory.lane,
+        driver.runner.run,
+    )
+    driver.scheduler.drafting = drafting = scripted_drafting(lambda _: answer, 3, lane)
+
+    def run_and_compare(plan):
+        (span,) = plan.spans
+        results, token_ids = run(plan), span.sequence.token_ids[: span.end] + span.drafts
+        fetched = lane.result(0, 0)[: span.end - span.start].copy()
+        assert (fetched == ask(lane, [(token_ids, 0, span.end)])[span.start :]).all()
+        checked.append(span.start)
+        return results
+
+    driver.runner.run = run_and_compare
+    driver.run(prompt, max_tokens=30)
+    assert checked[0] == 48
+    assert 0 < drafting.counts.accepted_tokens < drafting.counts.drafted_tokens

@@ -1,0 +1,185 @@
+"""Real routers, servicers, transfers, schedulers and caches on the simulated network. No weights."""
+
+import asyncio
+import contextlib
+import gc
+import random
+from types import SimpleNamespace
+
+import torch
+
+from decode_service.request import Shared
+from decode_service.servicer import DecodeServicer
+from kvrelay_core.api import TokenLogprobs
+from kvrelay_core.completion import join_deltas
+from kvrelay_core.report import Identity
+from kvrelay_core.request import Rules
+from kvrelay_core.settings import RouterSettings
+from kvrelay_kernels.device import Device
+from kvtransfer.receiver import Channels
+from pod_engine.pod import Pod
+from pod_engine.server import PodServicer
+from prefill_service.servicer import PrefillServicer
+from router_service.answer import Answer
+from router_service.chat.shape import Shape
+from router_service.monitor import Origin
+from router_service.router import Router
+from router_service.served_model import Request
+from support.engine import Driver, assert_only_snapshots_hold_states, fake_answer, scripted_drafting
+from support.sim_network import Network, VirtualLoop
+
+LETTERS = "abc"  # the stand-in's three tokens
+
+
+def simulate(scenario, *arguments):
+    """An error in any task or callback fails it, and so does an hour with no end."""
+    errors = []
+
+    async def main():
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+        async with asyncio.timeout(3600), asyncio.TaskGroup() as tasks:
+            result = await scenario(tasks, *arguments)
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+        return result
+
+    with contextlib.closing(VirtualLoop()) as loop:
+        result = loop.run_until_complete(main())
+        loop.run_until_complete(asyncio.sleep(10))
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        gc.collect(1)
+    assert not errors
+    return result
+
+
+class SimPod:
+    def __init__(self, world, role, address):
+        drafting = scripted_drafting(lambda prompt: fake_answer(prompt, 20)) if world.drafts else None
+        self.driver = Driver.fake(world.pool_tokens, world.page_size, "page", 6, world.num_states, drafting)
+        self.role, self.address, self._world = role, address, world
+        runner, identity = (
+            self.driver.runner,
+            Identity("config", "int64", "none", world.page_size, "", "", ""),
+        )
+        states = torch.from_numpy(runner.states)[:, None] if world.num_states else torch.zeros(1, 0)
+        self.shape = SimpleNamespace(slot_bytes=8, dtype=torch.int64)
+        memory = SimpleNamespace(pool=self, states=states, lane=None, device=Device())
+        model = SimpleNamespace(
+            scheduler=self.driver.scheduler,
+            runner=SimpleNamespace(memory=memory, forward=runner, run=self._forward),
+            identity=identity,
+            max_tokens=world.pool_tokens,
+            vocab_size=len(LETTERS),
+            **dict.fromkeys(("checkpoint", "warm_up_rows", "patience")),
+        )
+        self.pod = pod = Pod(role, model)
+        pod.engine._cost.record = lambda *_: None  # real time has no place here
+        pod.thread, self._has_commands, send = self, asyncio.Event(), pod.engine.send
+        pod.engine.send = lambda command: (send(command), self._has_commands.set())
+        self._task = world.tasks.create_task(pod.run())
+        world.network.hosts[address] = {"Watch": PodServicer(pod).Watch}
+        if role == "prefill":
+            world.network.hosts[address]["Lease"] = PrefillServicer(pod).Lease
+        else:
+            shared = Shared(pod, Channels(world.network.dialer(address)), guides=None)
+            world.network.hosts[address]["Serve"] = DecodeServicer(shared).Serve
+
+    async def run(self):
+        """In place of the engine's thread."""
+        while self.pod.engine.apply_commands(wait=False):
+            self._has_commands.clear()
+            await (asyncio.sleep(0.01) if self.pod.engine.step() else self._has_commands.wait())
+
+    def kill(self, notice_s):
+        self._task.cancel()
+        del self._world.network.hosts[self.address]
+        self._world.network.cut(self.address, notice_s)
+
+    def read(self, slots):
+        return torch.from_numpy(self.driver.runner.pool[slots])
+
+    def write(self, slots, rows):
+        assert (self.driver.runner.pool[slots] == -1).all(), "a transfer would overwrite a live page"
+        self.driver.runner.pool[slots] = rows.numpy()[:, 0]
+
+    def _forward(self, plan):
+        results = self.driver.runner.run(plan)
+        for result in results:
+            result.scores = tuple(
+                TokenLogprobs(token_id=at, logprob=0.0, top_token_ids=(), top_logprobs=())
+                for at in result.scores
+            )
+        return results
+
+
+class World:
+    def __init__(
+        self, tasks, seed, *, pool_tokens=96, page_size=4, num_states=0, drafts=False, damage_chance=0
+    ):
+        self.tasks, self.random = tasks, random.Random(seed)
+        self.pool_tokens, self.page_size, self.num_states, self.drafts = (
+            pool_tokens,
+            page_size,
+            num_states,
+            drafts,
+        )
+        self.network = Network(self.random, damage_chance)
+        self.pods, self.routers = {}, {}
+
+    def start_pod(self, role, address):
+        self.pods[address] = SimPod(self, role, address)
+
+    async def start_router(self, name, **settings):
+        model = SimpleNamespace(checkpoint=SimpleNamespace(config_hash="config"))
+        router, started = (
+            Router(model, RouterSettings(**settings), self.network.dialer(name)),
+            asyncio.Event(),
+        )
+
+        async def run():
+            async with asyncio.TaskGroup() as tasks:
+                await router.fleet.connect([(pod.role, pod.address) for pod in self.pods.values()], tasks)
+                started.set()
+
+        router.task, self.routers[name] = self.tasks.create_task(run()), router
+        await started.wait()
+        return router
+
+    async def ask(self, router, prompt, *, stop=(), read_s=0.0, **rules):
+        """Returns the completion, once it has been checked against the stand-in's own answer."""
+        request, deltas = Request(tuple(prompt), Rules(**rules), stop, Shape()), []
+        answer = Answer(router.registry.mint_request_id(), request, lambda token: LETTERS[token].encode())
+        async with contextlib.aclosing(router.generate(answer, Origin("grpc"))) as stream:
+            async for delta in stream:
+                deltas.append(delta)
+                await asyncio.sleep(read_s)
+        done, lengths = join_deltas(deltas), []
+        assert len(done.choices) == request.rules.n
+        for index, choice in enumerate(done.choices):
+            expected = fake_answer(prompt, request.rules.max_tokens, index)
+            text = "".join(LETTERS[token] for token in expected)
+            text, matched, _ = text.partition(stop[0]) if stop else (text, "", "")
+            lengths.append(len(text + matched))
+            assert (list(choice.token_ids), choice.text) == (expected[: lengths[-1]], text)
+        scored = range(len(prompt) - 1) if rules.get("prompt_logprobs") is not None else ()
+        assert [entry.token_id for entry in done.prompt_logprobs] == list(scored)
+        assert done.usage.completion_tokens == sum(lengths)
+        assert done.usage.cached_tokens < len(prompt)
+        return done
+
+    async def assert_settles(self):
+        await asyncio.sleep(20)
+        for pod in self.pods.values():
+            load = pod.driver.scheduler.load()
+            assert (load.running, load.waiting, load.pages.held, pod.pod._listeners) == (0, 0, 0, {})
+            assert_only_snapshots_hold_states(pod.driver.scheduler.pages)
+        for router in self.routers.values():
+            assert (router._prompts, router._suspects_turn.locked()) == ({}, False)
+            for view in router.registry.pods:
+                assert (view.ready, view.assignments, view.num_sequences, view.backlog_tokens) == (
+                    True,
+                    {},
+                    0,
+                    0,
+                )
+                assert view.cached == self.pods[view.address].pod._cached
