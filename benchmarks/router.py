@@ -56,7 +56,7 @@ def _placing_us(num_pods: int) -> float:
     hashes = PageHashes(prompt, 16)
     roles: list[Role] = ["prefill", "decode"]
     for role in roles * (num_pods // 2):
-        info = PodInfo(role, "", Identity("", "", "", 16, "", "", ""), 4096)
+        info = PodInfo(role, str(len(registry.pods)), Identity("", "", "", 16, "", "", ""), 4096)
         registry.apply(
             registry.add(role, ""), Report(0, Load(), tuple(hashes[page] for page in range(64)), info=info)
         )

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from kvrelay_core.deep_stack import DeepStack
 from kvrelay_core.errors import InvalidRequestError
@@ -53,7 +53,7 @@ class Request:
         if start.timeout_s is not None:
             self._expiry = asyncio.get_running_loop().call_later(start.timeout_s, self._expire)
         if start.rules.grammar:
-            self._compiling = asyncio.create_task(self._compile())
+            self._compiling = self._start_task(self._compile())
         else:
             self._submit(self._job(None))
 
@@ -86,6 +86,19 @@ class Request:
         if self._submitted:
             self._pod.release(self._id)
             self._submitted = False
+
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """An error that nobody expected must still end the request."""
+
+        def check(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                log.error("A request failed", exc_info=error, extra=about(self._id))
+                self._stop()
+                self._on_event(Failure(f"the decode pod met an unexpected {type(error).__name__}"))
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(check)
+        return task
 
     def _expire(self) -> None:
         self._stop()
@@ -130,7 +143,7 @@ class Request:
                 self._emit(Output(self._id, failure=event))
             case Reserved():
                 self._transfer = Transfer(self._pod.memory, event, self._lease(event), self._policy)
-                self._receiving = asyncio.create_task(self._receive(self._transfer))
+                self._receiving = self._start_task(self._receive(self._transfer))
             case Recalled() if self._transfer and self._receiving and self._receiving.cancel():
                 message = "Stopped a transfer, because live streams need its pages (--kv-cache-tokens)"
                 log.warning(message, extra=about(self._id))

@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import re
+import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import fields
@@ -21,6 +23,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import DRAIN_SECONDS, LogSettings, PodSettings, Role, RouterSettings
 
 _LOOPBACK = "127.0.0.1"
+_SERVICE_LINK = re.compile(r"KVRELAY_\w*PORT=tcp://.*")
 
 app = typer.Typer(
     help="A language-model server that splits prefill from decode.",
@@ -126,9 +129,16 @@ _add_pod_command("decode", 50071)
 @app.command()
 def router(
     model: flags.Model,
-    decode: Annotated[list[str], option("--decode", "A decode pod. Repeat for more.", metavar="HOST:PORT")],
+    decode: Annotated[
+        list[str],
+        option(
+            "--decode",
+            "A decode pod, or dns:///NAME:PORT for all of a name's. Repeatable.",
+            metavar="HOST:PORT",
+        ),
+    ],
     prefill: Annotated[
-        list[str] | None, option("--prefill", "A prefill pod. Repeat for more.", metavar="HOST:PORT")
+        list[str] | None, option("--prefill", "The same for prefill pods.", metavar="HOST:PORT")
     ] = None,
     host: flags.Host = _LOOPBACK,
     port: flags.Port = 50051,
@@ -175,7 +185,7 @@ def generate(
     from kvrelay.terminal import Endpoint, print_answer
 
     print_answer(
-        Endpoint(flags.check_address("--address", address), api_key, tls_ca or tls),
+        Endpoint(flags.check_address("--address", address), _first(api_key), tls_ca or tls),
         prompt if raw or not prompt else [{"role": "user", "content": prompt}],
         Sampling(max_tokens=max_tokens, temperature=temperature),
         as_json=as_json,
@@ -196,7 +206,7 @@ def chat(
     from kvrelay.terminal import Endpoint, converse
 
     converse(
-        Endpoint(flags.check_address("--address", address), api_key, tls_ca or tls),
+        Endpoint(flags.check_address("--address", address), _first(api_key), tls_ca or tls),
         system,
         Sampling(max_tokens=max_tokens, temperature=temperature),
     )
@@ -212,7 +222,7 @@ def status(
     """Show a router's pods. Without --watch, exits with 1 unless the router is ready."""
     from kvrelay.status import Source, print_status, watch_status
 
-    source = Source(url, api_key, tls_ca)
+    source = Source(url, _first(api_key), tls_ca)
     if watch:
         watch_status(source)
     elif not print_status(source):
@@ -220,6 +230,10 @@ def status(
 
 
 app.command()(bench)
+
+
+def _first(keys: str | None) -> str | None:
+    return keys and keys.partition(",")[0]
 
 
 def _pod_settings(arguments: dict[str, Any]) -> PodSettings:
@@ -242,6 +256,11 @@ def _logging(service: str, settings: LogSettings) -> Iterator[None]:
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each peer's orderly shutdown
+    # Kubernetes sets KVRELAY_PORT=tcp://... beside a Service named kvrelay. Such a value is no setting.
+    for name in [name for name, value in os.environ.items() if _SERVICE_LINK.fullmatch(f"{name}={value}")]:
+        del os.environ[name]
+    # As a container's first process, it would otherwise not hear this signal until it serves.
+    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     try:
         app(prog_name="kvrelay")
     except (SetupError, RequestError) as error:

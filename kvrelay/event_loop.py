@@ -50,5 +50,3 @@ def run_until_signal(
         if isinstance(group.exceptions[0], SetupError):
             raise group.exceptions[0] from None
         raise
-    finally:
-        gc.unfreeze()

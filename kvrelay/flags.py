@@ -57,7 +57,7 @@ def secret(flag: str, description: str, **details: Any) -> Any:
 
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face id, or a checkpoint's folder.", metavar="MODEL")]
-Host = Annotated[str, option("--host", "The address to listen on.")]
+Host = Annotated[str, option("--host", "The address to listen on. :: is all, in IPv4 and IPv6.")]
 Port = Annotated[int, count("--port", "The gRPC port. 0 takes a free one.", 0, 65535)]
 HttpPort = Annotated[int, count("--http-port", "The HTTP port. 0 takes a free one.", 0, 65535)]
 PodHttpPort = Annotated[
@@ -75,7 +75,7 @@ TlsCert = Annotated[
 TlsKey = Annotated[
     Path | None, option("--tls-key", "Its private key.", metavar="FILE", rich_help_panel=_ACCESS)
 ]
-ApiKey = Annotated[str | None, secret("--api-key", "The router's API key.")]
+ApiKey = Annotated[str | None, secret("--api-key", "The router's API key. Of several, the first is sent.")]
 UseTls = Annotated[bool, option("--tls", "Connect with TLS.", rich_help_panel=_ACCESS)]
 TlsCa = Annotated[
     Path | None,
@@ -259,10 +259,11 @@ def router_settings(given: Mapping[str, Any], environment: Mapping[str, str]) ->
     return settings.RouterSettings(chunk_size, itl_target_ms, **others)
 
 
-def check_address(flag: str, address: str) -> str:
-    match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", address)
+def check_address(flag: str, address: str, *, may_be_name: bool = False) -> str:
+    prefix = f"(?:{settings.DNS_PREFIX})?" * may_be_name
+    match = re.fullmatch(prefix + r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", address)
     if not match or not 0 < int(match[2]) < 65536:
-        raise SetupError(f"{flag} takes HOST:PORT, not {address!r}")
+        raise SetupError(f"{flag} takes HOST:PORT{' or dns:///NAME:PORT' * may_be_name}, not {address!r}")
     return address
 
 
@@ -270,7 +271,7 @@ def pod_addresses(prefill: list[str], decode: list[str]) -> list[tuple[settings.
     """A value may list several addresses, with commas between."""
     given: dict[settings.Role, list[str]] = {"prefill": prefill, "decode": decode}
     pods = [
-        (role, check_address(f"--{role}", address))
+        (role, check_address(f"--{role}", address, may_be_name=True))
         for role, values in given.items()
         for value in values
         for address in value.strip(",").split(",")

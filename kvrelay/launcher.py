@@ -52,10 +52,11 @@ class PodProcess:
         self.role = role
         self._recipe = recipe
         self._share = share
+        self._delay_s = 0.0
         self._spawn()
 
     def _spawn(self) -> None:
-        recipe, share = self._recipe, self._share
+        recipe, share, self._spawned_at = self._recipe, self._share, time.monotonic()
         values = asdict(replace(recipe.settings, threads=share.threads)) | asdict(recipe.logs)
         values |= {"host": "127.0.0.1", "port": 0, "drain_seconds": recipe.drain_seconds}
         options = [
@@ -97,19 +98,19 @@ class PodProcess:
                 return str(outcome["address"])
         raise SetupError(f"a {self.role} pod ended while it was starting, {await self.ended()}")
 
-    async def restart_once_ended(self) -> str:
-        """Return the new address. It keeps trying, at growing intervals."""
-        log.error("A %s pod ended, %s. Starting it again", self.role, await self.ended())
-        delay_s = 1.0
+    async def restart(self) -> str:
+        """Once it has ended. It keeps trying, and waits longer each time until the pod has lasted a while."""
+        if time.monotonic() - self._spawned_at > 2 * _MAX_RESTART_DELAY_S:
+            self._delay_s = 0.0
         while True:
-            self._spawn()
+            await asyncio.sleep(self._delay_s)
+            self._delay_s = min(max(1, 2 * self._delay_s), _MAX_RESTART_DELAY_S)
             try:
+                self._spawn()
                 return await self.started()
-            except SetupError as error:
-                log.error("Starting the %s pod again in %g s: %s", self.role, delay_s, error)
+            except (SetupError, OSError) as error:
+                log.error("Starting the %s pod again in %g s: %s", self.role, self._delay_s, error)
             await self.ended()
-            await asyncio.sleep(delay_s)
-            delay_s = min(2 * delay_s, _MAX_RESTART_DELAY_S)
 
     async def ended(self) -> str:
         await self._output.read()

@@ -17,10 +17,11 @@ class Ports:
     guard: Guard = field(default_factory=Guard)  # a router's
 
     def check(self) -> None:
+        """Fail before a model loads, and with the system's reason, which gRPC would only log."""
         if self.grpc == self.http != 0:
             raise SetupError(f"--port and --http-port are both {self.grpc}; they must differ")
         if self.guard.tls:
             self.guard.tls.ssl_context()
-        rpc.check_can_listen(self.host, self.grpc, "--port")
+        rpc.bind(self.host, self.grpc, "--port").close()
         if self.http is not None:
-            rpc.check_can_listen(self.host, self.http, "--http-port")
+            rpc.bind(self.host, self.http, "--http-port").close()

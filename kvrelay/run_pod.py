@@ -33,6 +33,7 @@ def run_pod(
     # These take seconds to import, so they come after the quick checks.
     from decode_service import servicer as decode
     from pod_engine.loader import load_model
+    from pod_engine.loop_watch import exit_if_loop_hangs
     from pod_engine.pod import Pod
     from pod_engine.server import http_app, serve_pod
     from prefill_service import servicer as prefill
@@ -42,6 +43,7 @@ def run_pod(
 
     def announce(address: str) -> None:
         log.info("Listening on %s: %s", address, loaded.description)
+        exit_if_loop_hangs()
         on_ready(address)
 
     async def serve() -> None:

@@ -12,11 +12,12 @@ from kvrelay.ports import Ports
 from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.rpc import Dialer
 from kvrelay_core.settings import LogSettings, PodSettings, Role, RouterSettings
-from router_service.fleet import Fleet
 from router_service.registry import PodView
 from router_service.router import Router
 from router_service.served_model import ServedModel
 from router_service.server import Addresses, listen
+
+_MAX_SECONDS_AWAY = 20
 
 log = logging.getLogger(__name__)
 
@@ -60,16 +61,25 @@ def run_local(
                     )
                     _announce(model, addresses, ports)
                     for pod, view in zip(pods, router.registry.pods, strict=True):
-                        tasks.create_task(_keep_running(pod, view, router.fleet))
+                        tasks.create_task(_keep_running(pod, view, router))
 
     run_until_signal(serve(), router.drain, ports.drain_seconds)
 
 
-async def _keep_running(pod: launcher.PodProcess, view: PodView, fleet: Fleet) -> None:
+async def _keep_running(pod: launcher.PodProcess, view: PodView, router: Router) -> None:
     while True:
-        address = await pod.restart_once_ended()
-        fleet.remove(view)
-        view = fleet.add(pod.role, address)
+        ending, seconds_away = asyncio.ensure_future(pod.ended()), 0
+        while not (await asyncio.wait([ending], timeout=1))[0]:
+            seconds_away = 0 if view.info else seconds_away + 1
+            if seconds_away == _MAX_SECONDS_AWAY:
+                log.error("Killing the %s pod %s, which has stopped answering", pod.role, view.address)
+                pod.process.kill()
+        if router.admission.draining and pod.role == "prefill":  # the last streams can do without it
+            return
+        log.error("A %s pod ended, %s. Starting it again", pod.role, ending.result())
+        address = await pod.restart()
+        router.fleet.remove(view)
+        view = router.fleet.add(pod.role, address)
 
 
 def _listen(router: Router, ports: Ports) -> AbstractAsyncContextManager[Addresses]:

@@ -76,7 +76,7 @@ def _look(source: Source) -> tuple[bool, RenderableType]:
         if getattr(error, "code", None) == http.HTTPStatus.UNAUTHORIZED:
             reason = "the API key is missing or wrong (--api-key)"
         if isinstance(error, http.client.BadStatusLine):
-            reason = "the answer is not HTTP; this may be the gRPC port"
+            reason = "the answer is not HTTP; this may be the gRPC port, or need https://"
         raise SetupError(f"no status from a router's HTTP port at {url} (--url): {reason}") from None
 
 

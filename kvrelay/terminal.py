@@ -121,7 +121,10 @@ def _connect(endpoint: Endpoint) -> Iterator[Client]:
             yield client
     except RequestError as error:
         if error.code is grpc.StatusCode.UNAVAILABLE:
-            raise SetupError(f"no answer from a router at {endpoint.address} (--address): {error}") from None
+            hint = "; if it uses TLS, add --tls or --tls-ca" * ("closed" in str(error) and not endpoint.tls)
+            raise SetupError(
+                f"no answer from a router at {endpoint.address} (--address): {error}{hint}"
+            ) from None
         if error.code is grpc.StatusCode.UNAUTHENTICATED:
             raise SetupError("the router's API key is missing or wrong (--api-key)") from None
         raise

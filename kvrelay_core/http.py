@@ -8,8 +8,7 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from kvrelay_core.access import Tls
-from kvrelay_core.errors import SetupError
-from kvrelay_core.rpc import join_address
+from kvrelay_core.rpc import bind, join_address
 
 
 @contextlib.asynccontextmanager
@@ -19,13 +18,8 @@ async def listen(app: web.Application, host: str, port: int, tls: Tls | None = N
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
     await runner.setup()
     try:
-        try:
-            await web.TCPSite(
-                runner, host, port, backlog=1024, ssl_context=tls.ssl_context() if tls else None
-            ).start()
-        except OSError as error:
-            address = join_address(host, port)
-            raise SetupError(f"cannot listen on {address} (--host, --http-port): {error.strerror}") from None
+        listener, context = bind(host, port, "--http-port"), tls.ssl_context() if tls else None
+        await web.SockSite(runner, listener, backlog=1024, ssl_context=context).start()
         yield join_address(host, runner.addresses[0][1])
     finally:
         await runner.cleanup()

@@ -66,6 +66,8 @@ def load_metrics(pods: Sequence[tuple[dict[str, str], Load]]) -> Iterator[Metric
         if state != "total"
     ]
     yield family("kvrelay_pod_pages", "KV pages that are free, cached or held.", pages)
+    uses = [(own, load.pages.held / max(1, load.pages.total)) for own, load in pods]
+    yield family("kvrelay_pod_page_use", "The share of pages that sequences hold, from 0 to 1.", uses)
     pauses = [(own, load.pauses) for own, load in pods]
     yield family("kvrelay_pod_pauses_total", "Sequences paused for lack of pages.", pauses)
     for name, description in TOTALS.items():

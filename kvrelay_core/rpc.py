@@ -92,15 +92,15 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def check_can_listen(host: str, port: int, flag: str) -> None:
-    """Fail before a model loads, and with the system's reason, which gRPC would only log."""
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    """As in gRPC, :: means both families, or IPv4 alone on a machine without IPv6."""
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(address)
+        is_dual = host == "::" and socket.has_dualstack_ipv6()
+        name = "0.0.0.0" if host == "::" and not is_dual else host
+        family, *_, address = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, dualstack_ipv6=is_dual)
     except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", error)
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise SetupError(f"cannot listen on {join_address(host, port)} (--host, {flag}): {reason}") from None
 
 

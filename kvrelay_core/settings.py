@@ -15,6 +15,7 @@ LogFormat = Literal["text", "json"]
 LogLevel = Literal["info", "warning", "error"]
 
 DRAIN_SECONDS = 30.0
+DNS_PREFIX = "dns:///"  # before a name that stands for any number of pods
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Engine:
     def __init__(
         self, scheduler: Scheduler, runner: Runner, meters: Meters, publish: Callable[[Update], object]
     ) -> None:
-        self.step_started: float | None = None  # of the one that is running
+        self.busy_since: float | None = None  # the start of its command or step; None while it waits for one
         self._scheduler = scheduler
         self._runner = runner
         self._meters = meters
@@ -63,15 +63,14 @@ class Engine:
         return bool(plan.spans)
 
     def _run(self, plan: Plan) -> None:
-        started = self.step_started = time.perf_counter()
+        started = self.busy_since = time.perf_counter()
         for done, more in run_steps(self._scheduler, self._runner, plan, self._commands.empty):
             elapsed, num_prefill = time.perf_counter() - started, done.num_prefill
-            started = self.step_started = started + elapsed
+            started = self.busy_since = started + elapsed
             self._cost.record(1000 * elapsed, num_prefill)
             self._meters.record_step(elapsed, num_prefill)
             if more:
                 self._publish_changes()
-        self.step_started = None
 
     def _warm_up(self, num_rows: int) -> None:
         """Record the forward and touch its buffers, and measure step costs for the first request."""
@@ -85,7 +84,9 @@ class Engine:
     def apply_commands(self, *, wait: bool) -> bool:
         """Return False once told to stop."""
         while wait or not self._commands.empty():
+            self.busy_since = None
             command, wait = self._commands.get(), False
+            self.busy_since = time.perf_counter()
             if command is None:
                 return False
             command(self._scheduler)

@@ -11,6 +11,7 @@ from kvrelay_core.errors import SetupError
 from pod_engine.engine import Engine
 
 _STOP_WAIT_S = 2.0
+_IDLE_SHARE = 0.002  # of a core. A thread that waits for a stuck worker still wakes now and then
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,14 @@ class EngineThread:
     async def run(self) -> None:
         """Until cancelled. Raises what the engine raised, or SetupError if it stalls."""
         self._thread.start()
-        ended, seen, num_looks = asyncio.wrap_future(self._outcome), None, 0
+        ended, last, num_looks = asyncio.wrap_future(self._outcome), self._progress(), 0
         try:
             while not (await asyncio.wait([ended], timeout=self.patience.period_s))[0]:
-                progress = self._progress()
-                seen, num_looks = progress, num_looks + 1 if progress and progress == seen else 0
+                (was_busy_since, cpu_time), last = last, self._progress()
+                has_computed = last[1] - cpu_time > _IDLE_SHARE * self.patience.period_s
+                num_looks = (
+                    0 if last[0] is None or last[0] != was_busy_since or has_computed else num_looks + 1
+                )
                 if num_looks >= self.patience.looks:
                     seconds = num_looks * self.patience.period_s
                     raise SetupError(
@@ -60,15 +64,12 @@ class EngineThread:
             self._engine.stop()
             await asyncio.wait([ended], timeout=_STOP_WAIT_S)
 
-    def _progress(self) -> tuple[float, float] | None:
-        """None between steps."""
-        if (started := self._engine.step_started) is None:
-            return None
+    def _progress(self) -> tuple[float | None, float]:
         cpu_time = 0.0
         if self.patience.cpu_time_counts and self._thread.ident:
             with contextlib.suppress(OSError):  # it has just ended
                 cpu_time = time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident))
-        return started, cpu_time
+        return self._engine.busy_since, cpu_time
 
     def _main(self, warm_up_rows: int) -> None:
         try:

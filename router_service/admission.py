@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 from kvrelay_core.errors import OverloadedError, UnavailableError
 
@@ -20,15 +21,18 @@ class Admission:
         """Around a request, from before its body is read until its last byte is written."""
         if self.draining:
             raise UnavailableError("this router is shutting down")
-        if self.num_requests >= (limit := self._limit()):
-            message = f"the router has its limit of {limit} requests (--max-requests)"
-            raise OverloadedError(message, self._retry_after_s())
-        with self.hold_more(1):
+        with self._count(1, others=self.num_requests):
             yield
 
+    def hold_more(self, count: int) -> AbstractContextManager[None]:
+        """For a request's further prompts. Alone, it may pass the limit, or it could never run."""
+        return self._count(count, others=self.num_requests - 1)
+
     @contextlib.contextmanager
-    def hold_more(self, count: int) -> Iterator[None]:
-        """For the further prompts of a request that is in. They count against later requests."""
+    def _count(self, count: int, others: int) -> Iterator[None]:
+        if count and others and self.num_requests + count > (limit := self._limit()):
+            message = f"the router has its limit of {limit} requests (--max-requests)"
+            raise OverloadedError(message, self._retry_after_s())
         self.num_requests += count
         try:
             yield

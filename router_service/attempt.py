@@ -9,6 +9,7 @@ from router_service.placement import Placement
 
 # A request whose client is this far behind leaves its pod, and is resumed once the client has caught up.
 MAX_UNREAD_OUTPUTS = 4096
+_CHOICES_PER_ALLOWANCE = 8  # every step brings an output for each choice
 
 
 class Attempt:
@@ -31,12 +32,11 @@ class Attempt:
         self.has_token = self.closed = False
         self.in_prompt = True
         self.loss: Loss | None = None
+        self._max_unread = MAX_UNREAD_OUTPUTS * -(-start.rules.n // _CHOICES_PER_ALLOWANCE)
         self._stream = stream
         self._on_progress = on_progress
         self._unread: asyncio.Queue[Output | None] = asyncio.Queue()
-        self._assignment = placement.decode.assign(
-            attempt_id, 0 if placement.prefill else placement.num_prefill
-        )
+        placement.decode.assign(attempt_id, 0 if placement.prefill else placement.num_prefill)
         if placement.prefill:
             placement.prefill.assign(attempt_id, placement.num_prefill)
         stream.start(attempt_id, start, self._hear)
@@ -68,13 +68,13 @@ class Attempt:
             return
         self._unread.put_nowait(news)
         if news.prompt:
-            self._assignment.streaming = True
+            self.placement.decode.streaming.add(self.id)
             self._end_prompt()
         elif news.token and not self.has_token:
             self.has_token = True
             self._on_progress(self)
         # Not within the prompt, whose scores would only come again.
-        if self.has_token and self._unread.qsize() >= MAX_UNREAD_OUTPUTS:
+        if self.has_token and self._unread.qsize() >= self._max_unread:
             self.close()
 
     def _end_prompt(self) -> None:

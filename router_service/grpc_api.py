@@ -8,9 +8,9 @@ from kvrelay_core import rpc
 from kvrelay_core.api import Chat, Sampling
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import inference_pb2 as pb
-from router_service.grpc_calls import check_lengths, errors_as_status, origin_of, parse
+from router_service.grpc_calls import errors_as_status, origin_of, parse
 from router_service.router import Router
-from router_service.served_model import Prompt, check_messages
+from router_service.served_model import Prompt, check_lengths, check_messages
 
 
 def add_service(router: Router, server: grpc.aio.Server) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Sized
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
 import grpc
@@ -27,8 +27,6 @@ _STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
-# More than any vocabulary has. Copying a much longer list would hold up every stream.
-_MAX_ENTRIES = 1 << 18
 
 
 def parse(message_type: type[M], data: bytes) -> M:
@@ -45,14 +43,6 @@ def origin_of(context: rpc.Context, api: str, client_id: str = "") -> Origin:
     remaining = context.time_remaining()
     client_id = client_id or str(dict(context.invocation_metadata() or ()).get("x-request-id", ""))
     return Origin(api, client_id, None if remaining is None else time.monotonic() + remaining)
-
-
-def check_lengths(**lists: Sized) -> None:
-    for name, entries in lists.items():
-        if len(entries) > _MAX_ENTRIES:
-            raise InvalidRequestError(
-                f"{name} has {len(entries)} entries; no list may have over {_MAX_ENTRIES}"
-            )
 
 
 @contextlib.asynccontextmanager

@@ -71,6 +71,9 @@ class Monitor:
         self._placements = self._counter("placements", "Where prompts were sent.", "placement")
         self._chunk_decisions = self._counter("chunk_decisions", "Chunk sizes chosen or revised.", "size")
         self._migrations = self._counter("migrations", "Requests resumed after their decode pod had gone.")
+        self._slow_readers = self._counter(
+            "slow_readers", "Requests resumed after their client had fallen behind."
+        )
         self._last_first_token_s = 0.0
         self._tokens = {
             "prompt_tokens": self._counter("prompt_tokens", "Tokens of the prompts that got an answer."),
@@ -94,6 +97,10 @@ class Monitor:
             reason,
             extra=about(answer.id),
         )
+
+    def fell_behind(self, answer: Answer) -> None:
+        self._slow_readers.inc()
+        log.info("Resuming a request whose client had fallen behind", extra=about(answer.id))
 
     def retry_after_s(self) -> int:
         """About half of the queue will have moved on by then."""

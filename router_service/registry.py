@@ -18,7 +18,6 @@ class Assignment:
 
     num_prefill: int  # the tokens that the pod is expected to compute
     reported: bool = False  # the pod's own load has counted it
-    streaming: bool = False  # tokens can outrun the report that says so
 
 
 @dataclass(eq=False)
@@ -33,6 +32,7 @@ class PodView:
     report_number: int = 0
     cached: set[bytes] = field(default_factory=set)
     assignments: dict[str, Assignment] = field(default_factory=dict)
+    streaming: set[str] = field(default_factory=set)  # of those. Tokens can outrun the report that says so
     # Kept up to date, because every placement reads them for every pod.
     num_sequences: int = 0
     _backlog_tokens: int = 0
@@ -59,15 +59,15 @@ class PodView:
         """A late report may still count requests that have ended."""
         return self._backlog_tokens if self.num_sequences else 0
 
-    def assign(self, request_id: str, num_prefill: int) -> Assignment:
-        self.assignments[request_id] = assignment = Assignment(num_prefill)
+    def assign(self, request_id: str, num_prefill: int) -> None:
+        self.assignments[request_id] = Assignment(num_prefill)
         self.num_sequences += 1
         self.num_assigned += 1
         self._backlog_tokens += num_prefill
-        return assignment
 
     def unassign(self, request_id: str) -> None:
         assignment = self.assignments.pop(request_id)
+        self.streaming.discard(request_id)
         if not assignment.reported:
             self._backlog_tokens -= assignment.num_prefill
         self.num_sequences -= not assignment.reported or request_id in self.load.request_ids
@@ -83,10 +83,18 @@ class PodView:
         self._backlog_tokens = load.backlog_tokens + sum(assignment.num_prefill for assignment in unreported)
 
     def is_contended(self, request_id: str) -> bool:
-        """Whether any other request has live decode rows here, whichever router sent it."""
-        reported = (other for other in self.load.decoding_ids if not self._has_ended(other))
-        streaming = (other for other, own in self.assignments.items() if own.streaming)
-        return any(other != request_id for other in itertools.chain(reported, streaming))
+        """Whether any other request has live decode rows here."""
+        return bool(self.some_live_ids() - {request_id})
+
+    def some_live_ids(self) -> set[str]:
+        """Up to two of the requests with decode rows here, whichever router sent them."""
+        found = set[str]()
+        for request_id in itertools.chain(self.streaming, self.load.decoding_ids):
+            if not self._has_ended(request_id):
+                found.add(request_id)
+                if len(found) == 2:
+                    break
+        return found
 
     def num_cached_pages(self, depths: dict[bytes, int], hashes: list[bytes]) -> int:
         """Of a prompt's page hashes, in order, and with the number of pages up to each."""
@@ -101,12 +109,20 @@ class PodView:
         return request_id.startswith(self.own_prefix) and request_id not in self.assignments
 
 
+@dataclass(frozen=True)
+class _Standard:
+    role: Role
+    address: str
+    identity: Identity
+
+
 class Registry:
     def __init__(self, config_hash: str) -> None:
         self.pods: list[PodView] = []
         self._config_hash = config_hash
         self._connected: list[PodView] = []  # longest first
         self._ready: dict[Role, list[PodView]] = {"prefill": [], "decode": []}
+        self._absent: _Standard | None = None  # if its last decode pod was lost, and may come back
         self._own_prefix = f"{secrets.token_hex(6)}-"
         self._request_numbers = itertools.count()
 
@@ -130,6 +146,8 @@ class Registry:
         if not report.info and report.number != pod.report_number + 1:
             return False
         if report.info:
+            if self._absent and self._absent.address == pod.address:
+                self._absent = None
             pod.info, pod.cached = report.info, set()
             if pod not in self._connected:
                 self._connected.append(pod)
@@ -148,7 +166,14 @@ class Registry:
             log.log(level, "The %s pod %s is unreachable (%s)", pod.role, pod.address, reason)
         self._forget(pod, f"unreachable ({reason})")
 
+    def stop_expecting(self) -> None:
+        """Let a pod of another kind set the standard, in place of the last one, which was lost."""
+        self._absent = None
+        self._judge()
+
     def _forget(self, pod: PodView, problem: str) -> None:
+        if pod.info and self._ready["decode"] == [pod]:
+            self._absent = _Standard(pod.role, pod.address, pod.info.identity)
         pod.info, pod.cached, pod.draining, pod.problem = None, set(), False, problem
         pod.take_load(Load())
         if pod in self._connected:
@@ -157,11 +182,14 @@ class Registry:
 
     def _judge(self) -> None:
         """All pods in use must match the decode pod that has been connected longest, and isn't draining."""
-        leader: PodView | None = None
+        leader = self._absent
+        addresses: dict[str, str] = {}  # by boot id, because a name may give one pod's IPv4 and IPv6 address
         for pod in sorted(self._connected, key=lambda pod: pod.role != "decode"):
             problem = "draining" if pod.draining else self._mismatch(pod, leader)
-            if problem is None:
-                leader = leader or pod
+            if problem is None and pod.info:
+                leader = leader or _Standard(pod.role, pod.address, pod.info.identity)
+                first = addresses.setdefault(pod.info.boot_id, pod.address)
+                problem = None if first == pod.address else f"it is the same pod as {first}"
             if problem != pod.problem and problem in (None, "draining"):
                 log.info("The %s pod %s is %s", pod.role, pod.address, problem or "ready")
             elif problem != pod.problem:
@@ -170,13 +198,15 @@ class Registry:
         self._ready = {
             role: [pod for pod in self.pods if pod.role == role and pod.ready] for role in self._ready
         }
+        if self._ready["decode"]:
+            self._absent = None
 
-    def _mismatch(self, pod: PodView, leader: PodView | None) -> str | None:
+    def _mismatch(self, pod: PodView, leader: _Standard | None) -> str | None:
         assert pod.info is not None
         if pod.info.role != pod.role:
             return f"it is a {pod.info.role} pod, but was given as --{pod.role}"
         if pod.info.identity.config != self._config_hash:
             return "it runs another model: its config.json differs from the router's"
-        if leader and leader.info and (difference := pod.info.identity.difference(leader.info.identity)):
+        if leader and (difference := pod.info.identity.difference(leader.identity)):
             return f"it does not match the {leader.role} pod {leader.address}: {difference}"
         return None

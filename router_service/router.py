@@ -6,7 +6,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from kvrelay_core import rpc
 from kvrelay_core.api import Chat, Delta, ModelInfo, Sampling
@@ -29,17 +29,25 @@ from router_service.workers import Workers, size_of
 _REQUESTS_PER_DECODE_POD = 1024  # four times what one runs at once
 
 
+@dataclass
+class _Prompts:
+    """The attempts on one decode pod that are still in their prompts, so that their policies matter."""
+
+    attempts: dict[str, Attempt] = field(default_factory=dict)
+    basis: object = None  # of their last revision
+
+
 class Router:
     def __init__(self, model: ServedModel, settings: RouterSettings, dialer: rpc.Dialer) -> None:
         self.model = model
         self.registry = Registry(model.checkpoint.config_hash)
-        self.fleet = Fleet(self.registry, dialer, self._revise)
+        self.fleet = Fleet(self.registry, dialer, settings.failover_seconds, self._revise)
         self.monitor = Monitor()
         self.admission = Admission(self._max_requests, self.monitor.retry_after_s)
         self.workers = Workers()
         self._settings = settings
         self._deep_stack = DeepStack()
-        self._prompts: defaultdict[PodView, dict[str, Attempt]] = defaultdict(dict)  # by their decode pod
+        self._prompts = defaultdict[PodView, _Prompts](_Prompts)
         self._suspects_turn = asyncio.Lock()
         self._suspect: Attempt | None = None
 
@@ -109,6 +117,8 @@ class Router:
                 if attempt.loss:
                     answer.migrations += 1
                     self.monitor.moved(answer, attempt.loss.reason, orderly=attempt.loss.orderly)
+                else:
+                    self.monitor.fell_behind(answer)
 
     async def _start(
         self, attempt_id: str, answer: Answer, origin: Origin, identity: Identity | None, *, alone: bool
@@ -122,7 +132,7 @@ class Router:
         async with contextlib.AsyncExitStack() as turn:
             if alone:
                 await turn.enter_async_context(self._suspects_turn)
-            decode_pods = await self.fleet.wait_for_decode_pods(fits, self._settings.failover_seconds)
+            decode_pods = await self.fleet.wait_for_decode_pods(fits)
             attempt = self._place(
                 attempt_id, answer, origin, decode_pods, [] if alone else self.registry.ready("prefill")
             )
@@ -159,7 +169,7 @@ class Router:
             timeout_s=None if origin.deadline is None else origin.deadline - time.monotonic(),
         )
         attempt = Attempt(attempt_id, placement, self.fleet.links[decode].stream, start, self._on_progress)
-        self._prompts[decode][attempt_id] = attempt
+        self._prompts[decode].attempts[attempt_id] = attempt
         return attempt
 
     def _on_progress(self, attempt: Attempt) -> None:
@@ -167,13 +177,27 @@ class Router:
         if attempt is self._suspect and (attempt.has_token or attempt.closed):
             self._suspect = None
             self._suspects_turn.release()
-        self._prompts[decode].pop(attempt.id, None)
-        if not self._prompts[decode]:
+        if (
+            (prompts := self._prompts.get(decode))
+            and prompts.attempts.pop(attempt.id, None)
+            and not prompts.attempts
+        ):
             del self._prompts[decode]
         self._revise(decode)
 
     def _revise(self, pod: PodView) -> None:
-        for attempt in self._prompts.get(pod, {}).values():
+        if (prompts := self._prompts.get(pod)) is None:
+            return
+        # A queue may be long, so it is gone through only when what its policies depend on has changed.
+        live = pod.some_live_ids()
+        basis = (
+            self.chunk_policy(pod),
+            [each for each in live if len(live) == 1 and each in prompts.attempts],
+        )
+        if basis == prompts.basis:
+            return
+        prompts.basis = basis
+        for attempt in prompts.attempts.values():
             if (policy := self.chunk_policy(pod, attempt.id)) != attempt.policy:
                 if policy.size != attempt.policy.size:
                     self.monitor.chose(policy)

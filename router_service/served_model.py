@@ -16,6 +16,8 @@ from router_service.chat.template import ChatTemplate
 
 Prompt: TypeAlias = str | Chat | Sequence[int]
 
+# More than any vocabulary has. Copying a much longer list would hold up every stream.
+_MAX_ENTRIES = 1 << 18
 _MAX_MESSAGES = 10_000
 _MAX_STOP_STRINGS = 32
 _MAX_STOP_LENGTH = 256
@@ -115,6 +117,14 @@ def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
     except InvalidRequestError as error:
         raise SetupError(f"{path}: {error}") from None
     return Sampling(**values)
+
+
+def check_lengths(**lists: Sized) -> None:
+    for name, entries in lists.items():
+        if len(entries) > _MAX_ENTRIES:
+            raise InvalidRequestError(
+                f"{name} has {len(entries)} entries; no list may have over {_MAX_ENTRIES}"
+            )
 
 
 def check_messages(messages: Sized) -> None:

@@ -32,7 +32,7 @@ def occupancy(readings: Sequence[Reading]) -> Occupancy:
     """The deployment as one worker. Every request holds its place on a decode pod from start to end."""
     decode = [(each.pod, each.load) for each in readings if each.pod.role == "decode" and not each.problem]
     on_their_way = sum(
-        not (own.reported or own.streaming or request_id in load.request_ids)
+        not (own.reported or request_id in pod.streaming or request_id in load.request_ids)
         for pod, load in decode
         for request_id, own in pod.assignments.items()
     )

@@ -51,6 +51,7 @@ void copy_kv(KvStorage storage, Ints slots, Array<nb::ndim<5>> rows) {
 }  // namespace
 
 NB_MODULE(_core, m) {
+  nb::set_leak_warnings(false);  // a pod keeps its model until the process ends
   m.attr("STRIP") = kStrip;
   m.attr("PANEL") = kPanel;
   m.attr("GROUP_STEPS") = kGroupSteps;

@@ -1,19 +1,24 @@
 """The JSON bodies that the OpenAI routes take: each field's name and type, and what is refused."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic
 import pydantic_core
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, FailFast, Field, model_validator
 
 from kvrelay_core.errors import InvalidRequestError
-from router_service.served_model import check_messages
+from router_service.served_model import check_lengths, check_messages
 
 JsonObject = dict[str, Any]
 
 # Parsing holds the GIL, for a time that goes by the number of values. Commas and brackets bound that.
 _MAX_VALUES = 1 << 20
+# pydantic also holds it while it collects errors, so an object has few fields, and a list stops at its first.
+_MAX_FIELDS = 100
+_LISTS = ("logit_bias", "stop_token_ids", "stop", "choice", "guided_choice", "content")
+T = TypeVar("T")
+List = Annotated[list[T], FailFast()]
 
 
 class BodyError(InvalidRequestError):
@@ -34,6 +39,9 @@ class _Object(pydantic.BaseModel):
     def _drop_what_means_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > _MAX_FIELDS:
+            raise ValueError(f"has {len(given)} fields, and so some that are not supported")
+        check_lengths(**{name: given[name] for name in _LISTS if isinstance(given.get(name), list | dict)})
         return {
             name: value
             for name, value in given.items()
@@ -137,7 +145,7 @@ class StructuredOutputs(_Object):
     json_schema: JsonText | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = Field(default=None, min_length=1)
+    choice: List[str] | None = Field(default=None, min_length=1)
 
 
 class Body(_Object):
@@ -167,14 +175,14 @@ class Body(_Object):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[Annotated[int, BeforeValidator(_token_id)], float] = {}
+    logit_bias: Annotated[dict[Annotated[int, BeforeValidator(_token_id)], float], FailFast()] = {}
     seed: int | None = None
     min_tokens: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: list[int] = []
-    stop: Annotated[list[str], BeforeValidator(_listed)] = []
+    stop_token_ids: List[int] = []
+    stop: Annotated[List[str], BeforeValidator(_listed)] = []
     prompt_logprobs: int | None = None
     n: int | None = None
     cache_salt: str | None = None
@@ -183,7 +191,7 @@ class Body(_Object):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: JsonText | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = Field(default=None, min_length=1)
+    guided_choice: List[str] | None = Field(default=None, min_length=1)
 
 
 class CompletionBody(Body):
@@ -212,7 +220,7 @@ class Message(_Object):
     content: Annotated[str | None, BeforeValidator(_text)] = None
     reasoning: str = ""
     reasoning_content: str = ""
-    tool_calls: list[Call] = []
+    tool_calls: List[Call] = []
     tool_call_id: str = ""
     name: str = ""
 
@@ -258,8 +266,8 @@ class ChatBody(Body):
         "add_special_tokens": False,
         "include_reasoning": True,
     }
-    messages: list[Message]
-    tools: list[Tool] = []
+    messages: List[Message]
+    tools: List[Tool] = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(_tool_choice)] = ToolChoice()
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: JsonObject = {}

@@ -16,11 +16,13 @@ _MAX_CHOICES = 1024  # over all the prompts of one body
 
 
 def prompts(body: ChatBody | CompletionBody, model: ServedModel) -> list[Prompt]:
-    if isinstance(body, ChatBody):
-        return [_chat(body, model)]
+    return [_chat(body, model)] if isinstance(body, ChatBody) else body.prompt
+
+
+def num_prompts(body: CompletionBody) -> int:
     if (count := len(body.prompt) * max(body.n or 1, 1)) > _MAX_CHOICES and len(body.prompt) > 1:
         raise BodyError("prompt", f"prompt and n ask for {count} choices; the limit is {_MAX_CHOICES}")
-    return body.prompt
+    return len(body.prompt)
 
 
 def sampling(body: ChatBody | CompletionBody) -> Sampling:

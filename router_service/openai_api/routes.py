@@ -89,13 +89,14 @@ async def _complete(
     router: Router, kind: type[ChatBody | CompletionBody], request: web.Request
 ) -> web.StreamResponse:
     origin = Origin("openai", request.headers.get("X-Request-Id", ""))
-    with router.admit(origin):
+    with router.admit(origin), contextlib.ExitStack() as places:
         with router.monitor.refusals(origin):
             body: ChatBody | CompletionBody = await router.workers.read(await _read_body(request), kind.parse)
-        with router.admission.hold_more(len(body.prompt) - 1 if isinstance(body, CompletionBody) else 0):
-            return await _answer(
-                router, body, replace(origin, client_id=body.request_id or origin.client_id), request
-            )
+            if isinstance(body, CompletionBody):
+                places.enter_context(router.admission.hold_more(requests.num_prompts(body) - 1))
+        return await _answer(
+            router, body, replace(origin, client_id=body.request_id or origin.client_id), request
+        )
 
 
 async def _answer(

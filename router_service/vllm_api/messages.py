@@ -9,8 +9,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from kvrelay_core.api import Delta, Sampling, TokenLogprobs
 from kvrelay_core.errors import InvalidRequestError
 from router_service.answer import Answer
-from router_service.grpc_calls import check_lengths
-from router_service.served_model import Prompt
+from router_service.served_model import Prompt, check_lengths
 
 _REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
 _SAME_NAME = {

@@ -1,6 +1,7 @@
 """Frozen processes, silent networks, restarts and drains, with real processes and signals."""
 
 import asyncio
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -99,3 +100,21 @@ def test_a_rolling_restart_under_load_fails_no_request(processes, tiny, drain_se
             next(stream)
             server.terminate()
             assert (len(list(stream)), server.wait()) == (2999, 0)
+
+
+def test_a_pod_whose_event_loop_hangs_exits_and_serve_replaces_a_frozen_one(processes, tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import signal, time\nsignal.signal(signal.SIGUSR1, lambda *_: time.sleep(999))\n"
+        "import kvrelay.run_router\nkvrelay.run_router._MAX_SECONDS_AWAY = 1\n"
+    )
+    server = processes.start("serve", tiny, env={"PYTHONPATH": str(tmp_path)})
+    with Client(server.address()) as client:
+        stream = client.stream([5], LONG)
+        next(stream)
+        prefill, decode = sorted(server.children(), key=lambda pod: "decode" in pod.cmdline())
+        decode.send_signal(signal.SIGUSR1)
+        prefill.suspend()
+        assert list(stream)[-1].trace.migrations == 1
+    server.logged("The event loop has stalled")
+    server.logged("Killing the prefill pod")
+    wait_until(lambda: [pod["ready"] for pod in server.pods()] == [True, True])

@@ -235,3 +235,31 @@ async def test_a_second_prefill_pod_goes_on_from_the_last_whole_frame(cluster, r
     await cluster.assert_undisturbed(
         await router.client.generate(PROMPT, PLAIN), PROMPT, PLAIN
     )  # from its cache
+
+
+async def test_a_short_outage_does_not_hand_the_deployment_to_other_weights(cluster, tmp_path):
+    good = await cluster.pod("decode")
+    router = await cluster.router(good)
+    odd = await cluster.pod("decode", folder=make_tiny(tmp_path, dtype="bfloat16", seed=1))
+    view = router.router.fleet.add("decode", odd.address)
+    await until(lambda: view.info)
+    asking = await start_on(good, router)
+    await good.stop()
+    await until(lambda: not router.view(good).info)
+    assert not view.ready
+    back = await cluster.pod("decode", port=good.port)
+    await cluster.assert_undisturbed(await asking, PROMPT, PLAIN)
+
+    router.router.fleet._patience_s = 0
+    await back.stop()
+    await until(lambda: view.ready)
+
+
+async def test_an_unexpected_error_in_a_transfer_fails_its_request_and_frees_its_pages(cluster, caplog):
+    _, decode, router = await cluster.pair()
+    decode.pod.memory.pool.write = None
+    decode.pages.allocator.__dict__.pop("free")
+    with pytest.raises(RequestError, match="unexpected TypeError"):
+        await router.client.generate(PROMPT, PLAIN)
+    await cluster.idle()
+    caplog.clear()

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import aiohttp
 import grpc
+import pydantic
 import pytest
 from smg_grpc_proto.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
 
@@ -16,6 +17,7 @@ from kvrelay_protos.v1 import inference_pb2, inference_pb2_grpc
 from router_service import attempt
 from router_service.chat.shape import Shape
 from router_service.monitor import Origin
+from router_service.openai_api.bodies import ChatBody
 from support.chats import CHAT, TEXT
 from support.cluster import until
 
@@ -170,3 +172,45 @@ async def test_grpc_has_the_same_limits_on_size_and_messages(cluster):
     for prompt, words in (("a" * (17 << 20), "16777216"), ([MESSAGE] * 10_001, "the limit is 10000")):
         with pytest.raises(RequestError, match=words):
             await router.client.generate(prompt, SHORT)
+
+
+async def test_a_list_of_prompts_passes_the_bound_only_alone(cluster):
+    decode = await cluster.pod("decode")
+    router = await cluster.router(decode, max_requests=4)
+    assert (await router.post(TEXT, prompt=["a"] * 9, max_tokens=1))[0] == 200
+    gate, held = decode.hold_at(0), asyncio.create_task(router.client.generate([5], SHORT))
+    await until(lambda: decode.is_held)
+    assert (await router.post(TEXT, prompt=["a"] * 4, max_tokens=1))[0] == 429
+    gate.set()
+    await held
+    await cluster.idle()
+
+
+async def test_dropping_a_long_queue_takes_work_in_proportion(cluster, monkeypatch):
+    decode = await cluster.pod("decode")
+    router, gate, calls = await cluster.router(decode), decode.hold_at(0), []
+    asking = asyncio.create_task(router.post(TEXT, prompt=["a"] * 1000, max_tokens=1))
+    await until(lambda: len(router.view(decode).assignments) == 1000)
+    policy = router.router.chunk_policy
+    monkeypatch.setattr(router.router, "chunk_policy", lambda *given: calls.append(1) or policy(*given))
+    asking.cancel()
+    await until(lambda: not router.view(decode).assignments)
+    gate.set()
+    assert len(calls) < 5000
+    await cluster.idle()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {str(at): 1 for at in range(5000)},
+        {"stop_token_ids": ["a"] * 5000},
+        {"logit_bias": {str(at): "a" for at in range(5000)}},
+        {"messages": [MESSAGE | {"odd": 1}] * 5000},
+    ],
+    ids=["fields", "list", "dict", "objects"],
+)
+def test_a_body_full_of_errors_is_given_up_at_the_first(fields):
+    with pytest.raises(pydantic.ValidationError) as caught:
+        ChatBody.model_validate({"messages": [MESSAGE]} | fields)
+    assert caught.value.error_count() == 1

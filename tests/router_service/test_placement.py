@@ -16,7 +16,7 @@ def registry():
 
 def add(registry, role, cached_tokens=0, max_tokens=4096, **load):
     pod, hashes = registry.add(role, f"pod:{len(registry.pods)}"), PageHashes(PROMPT, 16)
-    info = PodInfo(role, "boot", Identity("config", "float32", "none", 16, "", "", ""), max_tokens)
+    info = PodInfo(role, pod.address, Identity("config", "float32", "none", 16, "", "", ""), max_tokens)
     registry.apply(
         pod, Report(0, Load(**load), tuple(hashes[p] for p in range(cached_tokens // 16)), info=info)
     )
@@ -72,7 +72,8 @@ def test_a_request_counts_once_from_when_it_is_sent_until_it_ends(registry):
 def test_a_request_is_contention_for_others_and_never_for_itself(registry):
     pod = add(registry, "decode", decoding_ids=("itself",))
     assert (pod.is_contended("itself"), pod.is_contended("other")) == (False, True)
-    pod.assign("other", 0).streaming = True  # ahead of the pod's report
+    pod.assign("other", 0)
+    pod.streaming.add("other")  # ahead of the pod's report
     assert pod.is_contended("itself")
 
 

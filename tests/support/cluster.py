@@ -82,17 +82,17 @@ class RunningPod:
         self.before_step, self._gate = hold, gate
         return gate
 
-    async def start(self, port, secret):
+    async def start(self, host, port, secret):
         address = asyncio.Future()
         add_service = (
             partial(decode.add_service, secret=secret) if self.role == "decode" else self._add_prefill_service
         )
         self._task = asyncio.create_task(
-            serve_pod(self.pod, "127.0.0.1", port, add_service, address.set_result, secret)
+            serve_pod(self.pod, host, port, add_service, address.set_result, secret)
         )
         await until(lambda: address.done() or self._task.done())
         self.address = address.result() if address.done() else self._task.result()
-        self.port = int(self.address.split(":")[1])
+        self.port = int(self.address.rpartition(":")[2])
 
     async def stop(self):
         self._task.cancel()
@@ -161,9 +161,9 @@ class Cluster(contextlib.AsyncExitStack):
         self.folder = folder
         self._pods, self._routers = [], []
 
-    async def pod(self, role, *, port=0, folder=None, secret=None, **settings):
+    async def pod(self, role, *, host="127.0.0.1", port=0, folder=None, secret=None, **settings):
         pod = RunningPod(role, load(folder or self.folder, **settings))
-        await pod.start(port, secret)
+        await pod.start(host, port, secret)
         self.push_async_callback(pod.stop)
         self._pods.append(pod)
         return pod

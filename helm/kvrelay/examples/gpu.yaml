@@ -1,0 +1,22 @@
+# A GPU for each pod, a gated model, an API key and TLS. The image is the Dockerfile's cuda target.
+model: meta-llama/Llama-3.1-8B-Instruct
+image: { tag: 0.1.0-cuda }
+
+hubToken: { secret: hugging-face }
+apiKey: { secret: kvrelay-api-key }
+tls: { secret: kvrelay-tls }
+
+podArgs: [--device=cuda]
+cacheVolume:
+  emptyDir: { sizeLimit: 40Gi }
+
+prefill: &gpu
+  replicas: 2
+  resources:
+    limits: { cpu: 4, memory: 32Gi, ephemeral-storage: 41Gi, nvidia.com/gpu: 1 }
+  tolerations:
+    - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+  # So that an upgrade needs no spare GPU.
+  maxSurge: 0
+  maxUnavailable: 1
+decode: *gpu

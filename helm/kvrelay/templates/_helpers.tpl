@@ -1,0 +1,86 @@
+{{/* Short enough for a Service with "-prefill" after it. */}}
+{{- define "kvrelay.name" -}}
+{{- $name := contains "kvrelay" .Release.Name | ternary .Release.Name (printf "%s-kvrelay" .Release.Name) -}}
+{{- $name | replace "." "-" | trunc 55 | trimSuffix "-" -}}
+{{- end -}}
+
+{{/* The roles that have pods, with spaces between. */}}
+{{- define "kvrelay.podRoles" -}}
+{{- if or .Values.prefill.replicas .Values.prefill.autoscaling.enabled }}prefill {{ end }}decode
+{{- end -}}
+
+{{/* These two take a list of the root and a component. */}}
+{{- define "kvrelay.selector" -}}
+app.kubernetes.io/name: kvrelay
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end -}}
+
+{{- define "kvrelay.labels" -}}
+{{ include "kvrelay.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end -}}
+
+{{/* What every pod's spec has, for the `restricted` level. */}}
+{{- define "kvrelay.podBasics" -}}
+automountServiceAccountToken: false
+# A Service named kvrelay would give every container KVRELAY_PORT=tcp://...
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: { type: RuntimeDefault }
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ . | quote }}
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "kvrelay.containerBasics" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: { drop: [ALL] }
+{{- end -}}
+
+{{/* Takes a list of a variable's name and a {secret, key}. */}}
+{{- define "kvrelay.fromSecret" -}}
+{{- if (last .).secret -}}
+- name: {{ first . }}
+  valueFrom:
+    secretKeyRef: { name: {{ (last .).secret | quote }}, key: {{ (last .).key | quote }} }
+{{- end -}}
+{{- end -}}
+
+{{/* Takes a list of the root and a path under /models, and gives the path that a pod opens. */}}
+{{- define "kvrelay.localPath" -}}
+{{- if and (first .).Values.copyToCache (hasPrefix "/models" (last .)) -}}
+/cache/{{ base (last .) }}
+{{- else -}}
+{{ last . }}
+{{- end -}}
+{{- end -}}
+
+{{/* What values.schema.json can't say. */}}
+{{- define "kvrelay.checks" -}}
+{{- $fromVolume := or (hasPrefix "/models" .Values.model) .Values.ngramTable -}}
+{{- if not .Values.model -}}
+{{- fail "model is required: a Hugging Face id, or a folder under /models" -}}
+{{- else if and $fromVolume (not .Values.modelVolume) -}}
+{{- fail "a path under /models needs modelVolume" -}}
+{{- else if and (or .Values.modelVolume .Values.copyToCache) (not $fromVolume) -}}
+{{- fail "modelVolume and copyToCache need model or ngramTable to be a path under /models" -}}
+{{- else if lt (int .Values.router.drainSeconds) (max .Values.prefill.drainSeconds .Values.decode.drainSeconds) -}}
+{{- fail "router.drainSeconds must be at least that of the pods, whose streams pass through it" -}}
+{{- else if and .Values.podSecret.secret (not .Values.podSecret.enabled) -}}
+{{- fail "podSecret.secret is set, but podSecret.enabled is false" -}}
+{{- end -}}
+{{- end -}}

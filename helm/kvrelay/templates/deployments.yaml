@@ -1,0 +1,166 @@
+{{- include "kvrelay.checks" . }}
+{{- $name := include "kvrelay.name" . }}
+{{- $podRoles := include "kvrelay.podRoles" . | splitList " " }}
+{{- $podSecret := dict "secret" (.Values.podSecret.secret | default (printf "%s-pods" $name)) "key" .Values.podSecret.key }}
+{{- range $role := prepend $podRoles "router" }}
+{{- $own := index $.Values $role }}
+{{- $isRouter := eq $role "router" }}
+{{- $hasTls := and $isRouter $.Values.tls.secret }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}-{{ $role }}
+  labels: {{- include "kvrelay.labels" (list $ $role) | nindent 4 }}
+spec:
+  {{- if not ($own.autoscaling).enabled }}
+  replicas: {{ $own.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $own.startupSeconds 600 }}
+  strategy:
+    rollingUpdate: { maxSurge: {{ $own.maxSurge | toJson }}, maxUnavailable: {{ $own.maxUnavailable | toJson }} }
+  selector:
+    matchLabels: {{- include "kvrelay.selector" (list $ $role) | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "kvrelay.labels" (list $ $role) | fromYaml) $own.podLabels | toYaml | nindent 8 }}
+      {{- with $own.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "kvrelay.podBasics" $ | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $own.preStopSeconds $own.drainSeconds 10 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "kvrelay.selector" (list $ $role) | nindent 14 }}
+      {{- range $key := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+      {{- with index $own $key }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      {{- if and $.Values.copyToCache (not $isRouter) }}
+      initContainers:
+        - name: copy
+          {{- include "kvrelay.containerBasics" $ | nindent 10 }}
+          command: [cp, --recursive, --dereference, --update, --no-preserve=mode]
+          args:
+            {{- range list $.Values.model $.Values.ngramTable }}
+            {{- if hasPrefix "/models" . }}
+            - {{ quote . }}
+            {{- end }}
+            {{- end }}
+            - /cache
+          resources: {{- toYaml $own.resources | nindent 12 }}
+          volumeMounts:
+            - { name: models, mountPath: /models, readOnly: true }
+            - { name: cache, mountPath: /cache }
+      {{- end }}
+      containers:
+        - name: {{ $role }}
+          {{- include "kvrelay.containerBasics" $ | nindent 10 }}
+          command: [kvrelay, {{ $role }}]
+          args:
+            {{- if $isRouter }}
+            - {{ quote $.Values.model }}
+            {{- range $podRoles }}
+            - --{{ . }}=dns:///{{ $name }}-{{ . }}.{{ $.Release.Namespace }}.svc:50051
+            {{- end }}
+            {{- else }}
+            - {{ include "kvrelay.localPath" (list $ $.Values.model) | quote }}
+            {{- with $.Values.ngramTable }}
+            - {{ printf "--ngram-table=%s" (include "kvrelay.localPath" (list $ .)) | quote }}
+            {{- end }}
+            {{- end }}
+            - --port=50051
+            - --http-port=8000
+            - --drain-seconds={{ $own.drainSeconds }}
+            - --log-format={{ $.Values.logFormat }}
+            {{- if $hasTls }}
+            - --tls-cert=/tls/tls.crt
+            - --tls-key=/tls/tls.key
+            {{- end }}
+            {{- range concat ($isRouter | ternary list $.Values.podArgs) $own.args }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: KVRELAY_HOST
+              {{- if $isRouter }}
+              # Every address, because `kubectl port-forward` comes in on loopback.
+              value: "::"
+              {{- else }}
+              valueFrom:
+                fieldRef: { fieldPath: status.podIP }
+              {{- end }}
+            - { name: HOME, value: /cache }
+            - { name: HF_HUB_DISABLE_PROGRESS_BARS, value: "1" }
+            {{- include "kvrelay.fromSecret" (list "HF_TOKEN" $.Values.hubToken) | nindent 12 }}
+            {{- if $.Values.podSecret.enabled }}
+            {{- include "kvrelay.fromSecret" (list "KVRELAY_POD_SECRET" $podSecret) | nindent 12 }}
+            {{- end }}
+            {{- if $isRouter }}
+            {{- include "kvrelay.fromSecret" (list "KVRELAY_API_KEY" $.Values.apiKey) | nindent 12 }}
+            {{- end }}
+            {{- with $own.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - { name: grpc, containerPort: 50051 }
+            - { name: http, containerPort: 8000 }
+          {{- $alive := dict "grpc" (dict "port" 50051 "service" "liveness") }}
+          {{- $ready := dict "grpc" (dict "port" 50051) }}
+          {{- if $isRouter }}
+          {{- /* The kubelet's gRPC probes can't speak TLS. */}}
+          {{- $scheme := empty $hasTls | ternary "HTTP" "HTTPS" }}
+          {{- $alive = dict "httpGet" (dict "port" 8000 "path" "/healthz" "scheme" $scheme) }}
+          {{- $ready = dict "httpGet" (dict "port" 8000 "path" "/readyz" "scheme" $scheme) }}
+          {{- end }}
+          startupProbe:
+            {{- toYaml $alive | nindent 12 }}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: {{ div (add $own.startupSeconds 1) 2 }}
+          livenessProbe:
+            {{- toYaml $alive | nindent 12 }}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          readinessProbe:
+            {{- toYaml $ready | nindent 12 }}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            # A router holds requests for a minute while a decode pod restarts, so it stays in its Service.
+            failureThreshold: {{ $isRouter | ternary 12 2 }}
+          {{- with $own.preStopSeconds }}
+          lifecycle:
+            preStop:
+              sleep: { seconds: {{ . }} }
+          {{- end }}
+          resources: {{- toYaml $own.resources | nindent 12 }}
+          volumeMounts:
+            - { name: cache, mountPath: /cache }
+            - { name: tmp, mountPath: /tmp }
+            - { name: shm, mountPath: /dev/shm }
+            {{- if $.Values.modelVolume }}
+            - { name: models, mountPath: /models, readOnly: true }
+            {{- end }}
+            {{- if $hasTls }}
+            - { name: tls, mountPath: /tls, readOnly: true }
+            {{- end }}
+      volumes:
+        - name: cache
+          {{- $isRouter | ternary dict $.Values.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        - { name: tmp, emptyDir: {} }
+        - name: shm
+          emptyDir: { medium: Memory, sizeLimit: {{ $.Values.sharedMemory | quote }} }
+        {{- with $.Values.modelVolume }}
+        - name: models
+          {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- if $hasTls }}
+        - name: tls
+          secret: { secretName: {{ $.Values.tls.secret | quote }} }
+        {{- end }}
+{{- end }}

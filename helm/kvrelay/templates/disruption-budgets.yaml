@@ -1,0 +1,16 @@
+{{- if .Values.disruptionBudget.enabled }}
+{{- range $role := prepend (include "kvrelay.podRoles" . | splitList " ") "router" }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "kvrelay.name" $ }}-{{ $role }}
+  labels: {{- include "kvrelay.labels" (list $ $role) | nindent 4 }}
+spec:
+  # Not minAvailable, which at one replica would block a node's drain for ever.
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "kvrelay.selector" (list $ $role) | nindent 6 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,26 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- range $role := include "kvrelay.podRoles" . | splitList " " }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "kvrelay.name" $ }}-{{ $role }}
+  labels: {{- include "kvrelay.labels" (list $ $role) | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "kvrelay.selector" (list $ $role) | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{ port: 50051 }]
+      from:
+        {{- range eq $role "prefill" | ternary (list "router" "decode") (list "router") }}
+        - podSelector:
+            matchLabels: {{- include "kvrelay.selector" (list $ .) | nindent 14 }}
+        {{- end }}
+    {{- /* A rule with no peers would let everyone in. */}}
+    {{- if and $.Values.serviceMonitor.enabled $.Values.networkPolicy.metricsFrom }}
+    - ports: [{ port: 8000 }]
+      from: {{- toYaml $.Values.networkPolicy.metricsFrom | nindent 8 }}
+    {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,125 @@
+# A Hugging Face id, or a folder under /models if modelVolume is set. It is also the served model's name.
+model: ""
+
+# No image is published. docs/kubernetes.md says how to build one.
+image:
+  repository: kvrelay
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Any volume source, such as {persistentVolumeClaim: {claimName: models}}. It is mounted read-only at /models.
+modelVolume: {}
+# A GGUF file under /models, for --ngram-table.
+ngramTable: ""
+# Pods first copy the model's folder and the table from modelVolume to cacheVolume. An n-gram table is read at
+# random, so it needs a local disk.
+copyToCache: false
+# Any volume source, for downloads, copies and compiled kernels. The default is an emptyDir.
+cacheVolume: {}
+sharedMemory: 1Gi
+
+# Each names a Secret that exists, and a key in it.
+hubToken: { secret: "", key: token }
+apiKey: { secret: "", key: api-key }
+# With no Secret named, the chart makes one up at install and keeps it through upgrades.
+podSecret: { enabled: true, secret: "", key: pod-secret }
+# A kubernetes.io/tls Secret for the router's ports. `helm test` and Prometheus trust its caKey, or with "" the
+# usual authorities, and expect it to name NAME.NAMESPACE.svc.
+tls: { secret: "", caKey: ca.crt }
+
+logFormat: json
+# Flags for both kinds of pod, such as [--dtype=bfloat16]. Those that shape the pages must be the same on both.
+podArgs: []
+
+router:
+  replicas: 2
+  args: []
+  env: []
+  startupSeconds: 300
+  # The pause lets Services drop it first. It must drain for at least as long as the pods.
+  preStopSeconds: 10
+  drainSeconds: 120
+  resources:
+    requests: { cpu: 500m, memory: 512Mi }
+    limits: { memory: 2Gi }
+  maxSurge: 1
+  maxUnavailable: 0
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+
+prefill:
+  # 0 has the decode pods compute every prompt.
+  replicas: 1
+  args: []
+  env: []
+  # To download and load the model.
+  startupSeconds: 3600
+  preStopSeconds: 3
+  drainSeconds: 30
+  # The CPU limit sets the number of kernel threads.
+  resources:
+    limits: { cpu: 2, memory: 8Gi }
+  maxSurge: 1
+  maxUnavailable: 0
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+  # Needs the custom metrics API. The target is the tokens that a pod has yet to compute.
+  autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, target: 4096 }
+
+decode:
+  replicas: 1
+  args: []
+  env: []
+  startupSeconds: 3600
+  preStopSeconds: 3
+  drainSeconds: 60
+  resources:
+    limits: { cpu: 2, memory: 8Gi }
+  maxSurge: 1
+  maxUnavailable: 0
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+  # The target is the share of a pod's pages that requests hold.
+  autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, target: 0.7 }
+
+service:
+  type: ClusterIP
+  grpcPort: 50051
+  httpPort: 8000
+  annotations: {}
+
+disruptionBudget: { enabled: true }
+
+networkPolicy:
+  enabled: true
+  # Who may reach the pods' metrics port, if serviceMonitor is on.
+  metricsFrom:
+    - namespaceSelector:
+        matchLabels: { kubernetes.io/metadata.name: monitoring }
+
+# These two need the Prometheus operator. The labels are those that it selects by.
+serviceMonitor: { enabled: false, interval: 15s, labels: {} }
+alerts: { enabled: false, firstTokenSeconds: 10, tokenGapSeconds: 0.5, labels: {} }
+# A ConfigMap for Grafana's sidecar.
+dashboard: { enabled: false, labels: { grafana_dashboard: "1" } }
+
+# Gateway API routes. Each is made if it has parentRefs. The two kinds can't share a hostname.
+routes:
+  http: { parentRefs: [], hostnames: [] }
+  grpc: { parentRefs: [], hostnames: [] }

@@ -1,0 +1,114 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from support.charts import CHART, EXAMPLES, helm, render, selects
+from support.processes import program
+
+MODEL = {"model": "a/b"}
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_every_example_passes_lint(example):
+    done = helm("lint", CHART, "--strict", "--kube-version=1.34.0", "--values", example)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"model": ""}, "model is required"),
+        ({"model": "/data/llama"}, "does not match pattern"),
+        ({"modle": "a/b"}, "modle"),
+        ({"decode": {"replica": 2}}, "replica"),
+        ({"decode": {"replicas": 0}}, "/decode/replicas"),
+        ({"decode": {"resources": {"limits": {"memory": "8GB"}}}}, "memory"),
+        ({"decode": {"autoscaling": {"target": 70}}}, "/decode/autoscaling/target"),
+        ({"decode": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above its maxReplicas"),
+        ({"router": {"autoscaling": {"enabled": True}}}, "autoscaling"),
+        ({"router": {"drainSeconds": 5}}, "at least that of the pods"),
+        ({"podArgs": ["--dtype", "float32"]}, "/podArgs/1"),
+        ({"model": "/models/a"}, "needs modelVolume"),
+        ({"copyToCache": True}, "a path under /models"),
+        ({"routes": {"http": {"hostnames": ["a.example.com"]}}}, "no parentRefs"),
+    ],
+)
+def test_a_bad_or_unknown_value_is_refused(values, words):
+    done = helm("template", CHART, "--kube-version=1.34.0", values=MODEL | values)
+    assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+
+
+def test_only_routers_reach_a_decode_pod_and_only_they_and_decode_pods_a_prefill_pod():
+    objects = render(values=MODEL)
+    pods = {name: each["spec"]["template"] for (kind, name), each in objects.items() if kind == "Deployment"}
+    labels = {
+        name: pod["metadata"]["labels"]
+        for name, pod in (pods | {"test": objects["Pod", "kvrelay-test"]}).items()
+    }
+    labels["another release"] = labels["kvrelay-router"] | {"app.kubernetes.io/instance": "other"}
+
+    def chosen(selector):
+        return [name for name, own in labels.items() if selects(selector["podSelector"]["matchLabels"], own)]
+
+    allowed = {
+        target: sorted(
+            source for rule in each["spec"]["ingress"] for peer in rule["from"] for source in chosen(peer)
+        )
+        for (kind, _), each in objects.items()
+        if kind == "NetworkPolicy"
+        for target in chosen(each["spec"])
+    }
+    assert allowed == {
+        "kvrelay-prefill": ["kvrelay-decode", "kvrelay-router"],
+        "kvrelay-decode": ["kvrelay-router"],
+    }
+
+
+def test_each_grace_period_covers_its_pause_and_its_drain_and_the_routers_is_the_longest():
+    graces = {}
+    for (kind, name), each in render(values=MODEL).items():
+        if kind == "Deployment":
+            spec = each["spec"]["template"]["spec"]
+            (container,), graces[name] = spec["containers"], spec["terminationGracePeriodSeconds"]
+            (drain,) = (
+                int(word.partition("=")[2]) for word in container["args"] if "--drain-seconds" in word
+            )
+            assert graces[name] > container["lifecycle"]["preStop"]["sleep"]["seconds"] + drain
+            assert (
+                spec["automountServiceAccountToken"],
+                container["securityContext"]["readOnlyRootFilesystem"],
+            ) == (False, True)
+    assert max(graces, key=graces.get) == "kvrelay-router"
+
+
+def test_the_rules_and_the_dashboards_queries_pass_promtool_and_an_outage_fires(tmp_path):
+    objects = render("--values", CHART / "examples/cpu.yaml")
+    rules = objects["PrometheusRule", "kvrelay"]["spec"]
+    (dashboard,) = objects["ConfigMap", "kvrelay-dashboard"]["data"].values()
+    queries = [target["expr"] for panel in json.loads(dashboard)["panels"] for target in panel["targets"]]
+    rules["groups"].append(
+        {"name": "panels", "rules": [{"record": f"q{at}", "expr": q} for at, q in enumerate(queries)]}
+    )
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
+
+    series = 'kvrelay_router_pod_ready{namespace="llm", job="kvrelay", role="decode", address="a"}'
+    (rule,) = (each for each in rules["groups"][0]["rules"] if each["alert"] == "KvrelayNoDecodePod")
+    firing = [{"exp_labels": rule["labels"], "exp_annotations": rule["annotations"]}]
+    checks = [
+        {"eval_time": at, "alertname": rule["alert"], "exp_alerts": alerts}
+        for at, alerts in (("9m", []), ("19m", firing))
+    ]
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": series, "values": "1+0x10 0+0x10"}],
+        "alert_rule_test": checks,
+    }
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": [test]}))
+    for command in (["check", "rules", "rules.yaml"], ["test", "rules", "test.yaml"]):
+        done = subprocess.run([program("promtool"), *command], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert len(queries) > 15
