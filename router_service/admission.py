@@ -17,9 +17,12 @@ class Admission:
         self._emptied = asyncio.Event()
 
     @contextlib.contextmanager
-    def hold(self) -> Iterator[None]:
-        """Around a request, from before its body is read until its last byte is written."""
-        if self.draining:
+    def hold(self, *, is_straggler: bool) -> Iterator[None]:
+        """Around a request, from before its body is read until its last byte is written.
+
+        A straggler came on a connection from before the drain, which no load balancer could steer away.
+        """
+        if self.draining and not is_straggler:
             raise UnavailableError("this router is shutting down")
         with self._count(1, others=self.num_requests):
             yield

@@ -146,8 +146,12 @@ class Registry:
         if not report.info and report.number != pod.report_number + 1:
             return False
         if report.info:
-            if self._absent and self._absent.address == pod.address:
-                self._absent = None
+            if (
+                self._absent
+                and self._absent.address == pod.address
+                and self._absent.identity != report.info.identity
+            ):
+                self._absent = None  # it was replaced on purpose
             pod.info, pod.cached = report.info, set()
             if pod not in self._connected:
                 self._connected.append(pod)
@@ -198,6 +202,7 @@ class Registry:
         self._ready = {
             role: [pod for pod in self.pods if pod.role == role and pod.ready] for role in self._ready
         }
+        self._connected.sort(key=lambda pod: not pod.ready)  # time out of use earns no seniority
         if self._ready["decode"]:
             self._absent = None
 

@@ -75,11 +75,11 @@ class Router:
         return choose_chunk_policy(self._settings, pod.load, contended=pod.is_contended(attempt_id))
 
     @contextlib.contextmanager
-    def admit(self, origin: Origin) -> Iterator[None]:
-        """Around all that is done for a request."""
+    def admit(self, origin: Origin, *, is_straggler: bool = True) -> Iterator[None]:
+        """Around all that is done for a request. A draining router's gRPC port takes no new connections."""
         with contextlib.ExitStack() as stack:
             with self.monitor.refusals(origin):
-                stack.enter_context(self.admission.hold())
+                stack.enter_context(self.admission.hold(is_straggler=is_straggler))
             yield
 
     async def tokenize(self, prompt: str | Chat) -> list[int]:

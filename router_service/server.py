@@ -11,6 +11,7 @@ from kvrelay_core import http, rpc
 from kvrelay_core.access import Guard
 from router_service import grpc_api, http_api, vllm_api
 from router_service.http_access import require_key
+from router_service.http_drain import shed_connections
 from router_service.openai_api import routes as openai_routes
 from router_service.router import Router
 
@@ -39,6 +40,7 @@ async def listen(
 
         middlewares = [openai_routes.shape_errors, require_key(guard)]
         app = web.Application(client_max_size=_MAX_REQUEST_BYTES, middlewares=middlewares)
+        shed_connections(app, router.admission)
         app.add_routes([*http_api.routes(router), *openai_routes.routes(router)])
         yield Addresses(
             server.address, await stack.enter_async_context(http.listen(app, host, http_port, guard.tls))
@@ -47,9 +49,11 @@ async def listen(
 
 async def _follow_readiness(router: Router, server: rpc.Server) -> None:
     ready = False
-    while True:
+    while not router.admission.draining:
         if ready == router.ready:
             await router.fleet.next_change()
         else:
             ready = router.ready
             await server.set_ready(ready)
+    # This tells clients to connect anew, and lets their calls run on until `listen` stops it for good.
+    await server.stop(grace_s=86400)

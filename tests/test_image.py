@@ -48,7 +48,10 @@ def test_the_cpu_targets_install_steps_give_a_server(processes, tiny, tmp_path):
     shutil.copytree(ROOT, tmp_path / "src", ignore=shutil.ignore_patterns(*ignored))
     venv, steps = tmp_path / "opt/kvrelay", [*stages()["wheel"], *stages()["cpu"]]
     script = "\nhash -r\n".join(
-        [f"PATH={venv}/bin:{KVRELAY.parent}:$PATH", *(rest for word, rest in steps if word == "RUN")]
+        [
+            f"export PATH={venv}/bin:{KVRELAY.parent}:$PATH PIP_COMPILE=0",
+            *(rest for word, rest in steps if word == "RUN"),
+        ]
     )
     # No user is added to this machine, and torch comes from wherever its pip finds it.
     script = re.sub(r'useradd .*? && |--index-url "\$TORCH_INDEX"', "", script)

@@ -52,9 +52,10 @@ router:
   podAnnotations: {}
   priorityClassName: ""
   runtimeClassName: ""
+  serviceAccountName: ""
 
 prefill:
-  # 0 has the decode pods compute every prompt.
+  # 0, without autoscaling, has the decode pods compute every prompt.
   replicas: 1
   args: []
   env: []
@@ -74,6 +75,7 @@ prefill:
   podAnnotations: {}
   priorityClassName: ""
   runtimeClassName: ""
+  serviceAccountName: ""
   # Needs the custom metrics API. The target is the tokens that a pod has yet to compute.
   autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, target: 4096 }
 
@@ -95,6 +97,7 @@ decode:
   podAnnotations: {}
   priorityClassName: ""
   runtimeClassName: ""
+  serviceAccountName: ""
   # The target is the share of a pod's pages that requests hold.
   autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, target: 0.7 }
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic
 import pydantic_core
-from pydantic import BeforeValidator, ConfigDict, FailFast, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from kvrelay_core.errors import InvalidRequestError
 from router_service.served_model import check_lengths, check_messages
@@ -18,7 +18,7 @@ _MAX_VALUES = 1 << 20
 _MAX_FIELDS = 100
 _LISTS = ("logit_bias", "stop_token_ids", "stop", "choice", "guided_choice", "content")
 T = TypeVar("T")
-List = Annotated[list[T], FailFast()]
+List = Annotated[list[T], Field(fail_fast=True)]
 
 
 class BodyError(InvalidRequestError):
@@ -175,7 +175,7 @@ class Body(_Object):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Annotated[dict[Annotated[int, BeforeValidator(_token_id)], float], FailFast()] = {}
+    logit_bias: Annotated[dict[Annotated[int, BeforeValidator(_token_id)], float], Field(fail_fast=True)] = {}
     seed: int | None = None
     min_tokens: int | None = None
     max_tokens: int | None = None

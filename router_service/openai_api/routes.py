@@ -20,6 +20,7 @@ from kvrelay_core.errors import (
     UnavailableError,
 )
 from router_service.answer import Answer
+from router_service.http_drain import IS_STRAGGLER
 from router_service.monitor import Origin
 from router_service.openai_api import requests
 from router_service.openai_api.bodies import BodyError, ChatBody, CompletionBody, JsonObject
@@ -89,7 +90,7 @@ async def _complete(
     router: Router, kind: type[ChatBody | CompletionBody], request: web.Request
 ) -> web.StreamResponse:
     origin = Origin("openai", request.headers.get("X-Request-Id", ""))
-    with router.admit(origin), contextlib.ExitStack() as places:
+    with router.admit(origin, is_straggler=request[IS_STRAGGLER]), contextlib.ExitStack() as places:
         with router.monitor.refusals(origin):
             body: ChatBody | CompletionBody = await router.workers.read(await _read_body(request), kind.parse)
             if isinstance(body, CompletionBody):

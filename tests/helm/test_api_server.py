@@ -134,6 +134,9 @@ def test_install_upgrade_and_uninstall_where_restricted_is_enforced(api, example
     router = api.items(f"{apps}/deployments")["kvrelay-router"]["spec"]
     assert (router["replicas"], router["template"]["spec"]["containers"][0]["image"]) == (3, "kvrelay:next")
     assert api.items(f"{core}/secrets")["kvrelay-pods"]["data"] == secret
+    run("upgrade", "kvrelay", *values, "--set=decode.autoscaling.enabled=false,decode.replicas=6")
+    run("upgrade", "kvrelay", *values, "--set=decode.autoscaling.enabled=true")
+    assert api.items(f"{apps}/deployments")["kvrelay-decode"]["spec"]["replicas"] == 6
     run("uninstall", "kvrelay")
     assert [api.items(path) for path in (f"{apps}/deployments", f"{core}/services", f"{core}/secrets")] == [
         {}

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
+import aiohttp
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvrelay import RequestError, Sampling
+from benchmarks.relay import Relay
+from kvrelay import AsyncClient, RequestError, Sampling
 from kvrelay_core import rpc
 from pod_engine.engine_thread import Patience
 from router_service.retries import MAX_LOSSES_IN_A_ROW
@@ -138,12 +140,46 @@ async def test_a_draining_router_refuses_new_requests_and_finishes_its_streams(c
         (503, {"status": "draining"}),
         200,
     ]
-    with pytest.raises(RequestError, match="shutting down") as caught:
-        await router.client.generate([5], PLAIN)
+    assert (await router.post("/v1/completions", prompt="a"))[0] == 503
+    async with AsyncClient(router.addresses.grpc) as newcomer:
+        with pytest.raises(RequestError) as caught:
+            await newcomer.generate([5], PLAIN)
     assert (caught.value.code, draining.done()) == (grpc.StatusCode.UNAVAILABLE, False)
     decode._gate.set()
     await draining
     await cluster.assert_undisturbed(await asking, PROMPT, PLAIN)
+
+
+async def test_clients_that_keep_their_connections_move_from_a_draining_router_to_the_next(cluster):
+    held, free = await cluster.pod("decode"), await cluster.pod("decode")
+    old, new = await cluster.router(held), await cluster.router(free)
+
+    def port(router, api):
+        return int(getattr(router.addresses, api).rpartition(":")[2])
+
+    # Like a Service, these steer only new connections.
+    relays = {
+        api: await cluster.enter_async_context(Relay(port(old, api)).listening()) for api in ("grpc", "http")
+    }
+    client = await cluster.enter_async_context(AsyncClient(relays["grpc"].address))
+    session = await cluster.enter_async_context(aiohttp.ClientSession(f"http://{relays['http'].address}"))
+
+    async def pods_that_answer():
+        async with session.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}) as reply:
+            over_http = (await reply.json())["kvrelay"]["decode_pod"]
+        return over_http, (await client.generate([5], Sampling(max_tokens=1))).trace.decode_pod
+
+    assert await pods_that_answer() == (held.address, held.address)
+    stream = client.stream([5], Sampling(max_tokens=2000, ignore_eos=True))
+    await anext(stream)
+    with old.router.admission.hold(is_straggler=False):
+        for api, relay in relays.items():
+            relay.target_port = port(new, api)
+        draining = asyncio.create_task(old.router.drain())
+        answers = [await pods_that_answer() for _ in range(5)]
+    assert (answers[0][0], answers[-1]) == (held.address, (free.address, free.address))
+    assert len([delta async for delta in stream]) == 1999
+    await draining
 
 
 async def test_a_stalled_engine_ends_its_pod_and_a_long_step_does_not(cluster, caplog):

@@ -7,8 +7,6 @@ apiKey: { secret: kvrelay-api-key }
 tls: { secret: kvrelay-tls }
 
 podArgs: [--device=cuda]
-cacheVolume:
-  emptyDir: { sizeLimit: 40Gi }
 
 prefill: &gpu
   replicas: 2

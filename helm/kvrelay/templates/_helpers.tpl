@@ -1,6 +1,7 @@
-{{/* Short enough for a Service with "-prefill" after it. */}}
+{{/* Fit for a Service, also with "-prefill" after it. */}}
 {{- define "kvrelay.name" -}}
 {{- $name := contains "kvrelay" .Release.Name | ternary .Release.Name (printf "%s-kvrelay" .Release.Name) -}}
+{{- $name = regexMatch "^[0-9]" $name | ternary (printf "kvrelay-%s" .Release.Name) $name -}}
 {{- $name | replace "." "-" | trunc 55 | trimSuffix "-" -}}
 {{- end -}}
 
@@ -82,5 +83,18 @@ securityContext:
 {{- fail "router.drainSeconds must be at least that of the pods, whose streams pass through it" -}}
 {{- else if and .Values.podSecret.secret (not .Values.podSecret.enabled) -}}
 {{- fail "podSecret.secret is set, but podSecret.enabled is false" -}}
+{{- else if eq (int .Values.service.grpcPort) (int .Values.service.httpPort) -}}
+{{- fail "service.grpcPort and service.httpPort must differ" -}}
+{{- end -}}
+{{- range $role := list "router" "prefill" "decode" -}}
+{{- $own := index $.Values $role -}}
+{{- if regexMatch "^0%? 0%?$" (printf "%v %v" $own.maxSurge $own.maxUnavailable) -}}
+{{- fail (printf "%s.maxSurge and %s.maxUnavailable can't both be 0" $role $role) -}}
+{{- end -}}
+{{- range concat $own.args $.Values.podArgs -}}
+{{- if regexMatch "^--(host|port|http-port|drain-seconds)(=|$)" . -}}
+{{- fail (printf "%s is the chart's own to set" .) -}}
+{{- end -}}
+{{- end -}}
 {{- end -}}
 {{- end -}}

@@ -13,10 +13,21 @@ metadata:
   name: {{ $name }}-{{ $role }}
   labels: {{- include "kvrelay.labels" (list $ $role) | nindent 4 }}
 spec:
-  {{- if not ($own.autoscaling).enabled }}
+  {{- if ($own.autoscaling).enabled }}
+  {{- /* Left out, it would fall to 1 in the upgrade that turns autoscaling on. */}}
+  {{- $installed := lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s" $name $role) }}
+  {{- with $installed }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
+  {{- else }}
   replicas: {{ $own.replicas }}
   {{- end }}
-  progressDeadlineSeconds: {{ add $own.startupSeconds 600 }}
+  {{- /* A router is ready only once a decode pod is. */}}
+  progressDeadlineSeconds: {{ add (max $own.startupSeconds $.Values.decode.startupSeconds) 600 }}
+  {{- if not $isRouter }}
+  # Cluster DNS may keep an answer for 30 s, and routers must know this pod before the one it replaces goes.
+  minReadySeconds: 35
+  {{- end }}
   strategy:
     rollingUpdate: { maxSurge: {{ $own.maxSurge | toJson }}, maxUnavailable: {{ $own.maxUnavailable | toJson }} }
   selector:
@@ -36,7 +47,7 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "kvrelay.selector" (list $ $role) | nindent 14 }}
-      {{- range $key := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+      {{- range $key := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "serviceAccountName" }}
       {{- with index $own $key }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
@@ -45,7 +56,7 @@ spec:
       initContainers:
         - name: copy
           {{- include "kvrelay.containerBasics" $ | nindent 10 }}
-          command: [cp, --recursive, --dereference, --update, --no-preserve=mode]
+          command: [cp, --recursive, --dereference, --no-preserve=mode]
           args:
             {{- range list $.Values.model $.Values.ngramTable }}
             {{- if hasPrefix "/models" . }}

@@ -42,6 +42,7 @@ metadata:
 spec:
   {{- .Files.Get "files/alerts.yaml"
     | replace "OURS" (printf "namespace=%q, job=%q" .Release.Namespace .Release.Name)
+    | replace "WHOSE" (printf "namespace: %q, release: %q" .Release.Namespace .Release.Name)
     | replace "FIRST_TOKEN_SECONDS" (toString .Values.alerts.firstTokenSeconds)
     | replace "TOKEN_GAP_SECONDS" (toString .Values.alerts.tokenGapSeconds)
     | nindent 2 }}

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from kvrelay_kernels.device import Device
 from kvrelay_kernels.kv_pool import KVPool, KVShape
-from kvrelay_kernels.triton.launch import launch, tiles
+from kvrelay_kernels.triton.launch import INTERPRETED, launch, tiles
 
-_TILE_VALUES = 1024
+_TILE_VALUES = 65536 if INTERPRETED else 1024  # the interpreter's time goes by the number of programs
 
 
 class TritonPool(KVPool):
