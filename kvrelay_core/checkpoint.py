@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay_core.errors import SetupError
+from kvrelay_core.quantization import Quantization, read_quantization
 
 # By model_type. Of a multimodal checkpoint, only the text model runs.
 ARCHITECTURES = {
@@ -19,7 +20,10 @@ ARCHITECTURES = {
     "qwen4_exp": ["Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"],
 }
 
-_UNUSED_TENSORS = re.compile(r"^(model\.)?(mtp|visual)\.|rotary_emb\.inv_freq$")
+# The last are a quantized checkpoint's scales for activations and the KV cache, which stay unquantized here.
+_UNUSED_TENSORS = re.compile(
+    r"^(model\.)?(mtp|visual)\.|rotary_emb\.inv_freq$|\.(input|input_global|[qkv])_scale$"
+)
 _ATTENTION_LAYERS = ("full_attention", "qwen_sparse_attention", "indexed_attention")
 
 TEXT_FILES = [
@@ -29,6 +33,7 @@ TEXT_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "hf_quant_config.json",
     "model.safetensors.index.json",
 ]
 
@@ -127,6 +132,16 @@ class Checkpoint:
             raise SetupError(f"{self.config_path}: {key} must be a positive number, not {value!r}")
         return float(value)
 
+    def quantization(self) -> Quantization | None:
+        """ModelOpt may describe it in a file of its own."""
+        path, config = self.config_path, self.config.get("quantization_config")
+        if not config:
+            path, config = self.folder / "hf_quant_config.json", self.read_optional("hf_quant_config.json")
+        try:
+            return read_quantization(config) if config else None
+        except ValueError as error:
+            raise SetupError(f"{path}: kvrelay does not support {error}") from None
+
     def skips(self, tensor: str) -> bool:
         return bool(_UNUSED_TENSORS.search(tensor)) or (not self.own_table and ".ngram_embedding." in tensor)
 
@@ -156,8 +171,7 @@ def open_checkpoint(model: str, *, weights: bool, own_table: bool = True) -> Che
             f"{model} has the architecture {classes or ''} (model_type {model_type!r}); "
             f"kvrelay runs {', '.join(names[0] for names in ARCHITECTURES.values())}"
         )
-    if checkpoint.config.get("quantization_config"):
-        raise SetupError(f"{model} is quantized (quantization_config); kvrelay reads unquantized weights")
+    checkpoint.quantization()
     missing = [path.name for path in checkpoint.weight_files() if not path.exists()] if weights else []
     if missing and not local.is_dir():
         _download(model, missing, revision=folder.name, progress=True)

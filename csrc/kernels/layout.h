@@ -20,7 +20,18 @@ struct q8 {
   int8_t value;
 };
 
-enum class Dtype { kFloat32, kBfloat16, kInt8 };  // only matrices may be int8
+// A byte of a strip of packed floats.
+template <int Bits, int Exponent>
+struct SmallFloat {
+  static constexpr int kBits = Bits, kExponent = Exponent;
+  uint8_t byte;
+};
+using fp8 = SmallFloat<8, 4>;
+using fp4 = SmallFloat<4, 2>;
+template <class T>
+constexpr bool kIsPacked = std::is_same_v<T, fp8> || std::is_same_v<T, fp4>;
+
+enum class Dtype { kFloat32, kBfloat16, kInt8, kFp8, kFp4 };  // the last three are only for matrices
 
 // Calls body(T{}) with the element type that `dtype` names.
 template <class Body>
@@ -29,8 +40,13 @@ void with_type(Dtype dtype, const Body& body) {
 }
 
 template <class Body>
-void with_matrix_type(Dtype dtype, const Body& body) {
+void with_table_type(Dtype dtype, const Body& body) {
   dtype == Dtype::kInt8 ? body(q8{}) : with_type(dtype, body);
+}
+
+template <class Body>
+void with_matrix_type(Dtype dtype, const Body& body) {
+  dtype == Dtype::kFp8 ? body(fp8{}) : dtype == Dtype::kFp4 ? body(fp4{}) : with_table_type(dtype, body);
 }
 
 inline float widen(float x) { return x; }
@@ -67,8 +83,14 @@ constexpr size_t strip_offset(int step, int column, int depth) {
 constexpr int kGroupSteps = 64;
 constexpr int kGroupBytes = kStrip * (kGroupSteps + sizeof(float));
 
+// A packed strip is a line of row scales, and then groups. Each is a line of scales, and then its steps, four
+// or eight to a column's word. A column's scales are one float for FP8, and four E4M3 for NVFP4.
+template <class T>
+constexpr int kPackedGroupBytes = 64 + kStrip * kGroupSteps * T::kBits / 8;
+
 template <class T>
 constexpr size_t strip_size(int depth) {
+  if constexpr (kIsPacked<T>) return 64 + size_t(depth) / kGroupSteps * kPackedGroupBytes<T>;
   return std::is_same_v<T, q8> ? size_t(depth) / kGroupSteps * kGroupBytes : size_t(depth) * kStrip;
 }
 
@@ -91,7 +113,7 @@ struct Matrix {
   const float* bias;  // in the strips' column order, or null
   Dtype dtype;
   int num_panels;
-  int depth;  // inputs, rounded up to a strip, or for int8 to a group
+  int depth;  // inputs, rounded up to a strip, or for int8 and packed weights to a group
 };
 
 // One layer's keys and values: [head][tile][keys, values][kStrip * depth]. Slot s is entry s % 16 of tile

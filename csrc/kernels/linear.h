@@ -6,6 +6,7 @@
 
 #include "kernels/kernel_set.h"
 #include "kernels/multiply_int8.h"
+#include "kernels/multiply_packed.h"
 
 namespace kvrelay::KVRELAY_ISA {
 
@@ -27,6 +28,7 @@ inline void finish_panel(const LinearArgs& args, int row, int panel, const float
 constexpr int kPanelStrips = kPanel / kStrip, kPassPanels = 2;
 
 template <class T>
+  requires(!kIsPacked<T>)
 void multiply_panels(const LinearArgs& args, const Operand<T>* block, int first_row, int num_rows,
                      int first_panel, int end_panel) {
   const int depth = args.matrix.depth, num_tiles = ceil_div(num_rows, kTileRows<T>);
@@ -61,6 +63,22 @@ void multiply_panels(const LinearArgs& args, const Operand<T>* block, int first_
   }
 }
 
+constexpr int kMaxBlockRows = 192;
+
+template <class T>
+  requires kIsPacked<T>
+void multiply_panels(const LinearArgs& args, const Operand<T>* block, int first_row, int num_rows,
+                     int first_panel, int end_panel) {
+  alignas(64) float sums[round_up(kMaxBlockRows, kTileRows<T>)][kPanel];
+  const int depth = args.matrix.depth;
+  for (int panel = first_panel; panel < end_panel; ++panel) {
+    const T* weights =
+        static_cast<const T*>(args.matrix.strips) + panel * kPanelStrips * strip_size<T>(depth);
+    multiply_packed(block, num_rows, weights, depth, sums[0]);
+    for (int row = 0; row < num_rows; ++row) finish_panel(args, first_row + row, panel, sums[row]);
+  }
+}
+
 // Consecutive output rows, and which of several matrices that lie end to end gives them.
 struct RowBlock {
   int first_row, num_rows, matrix;
@@ -70,7 +88,7 @@ struct RowBlock {
 template <class T>
 int max_block_rows(const Matrix& matrix) {
   constexpr int kBlockBytes = 256 << 10;
-  return std::clamp<int>(kBlockBytes / (matrix.depth * sizeof(Operand<T>)), 48, 192);
+  return std::clamp<int>(kBlockBytes / (matrix.depth * sizeof(Operand<T>)), 48, kMaxBlockRows);
 }
 
 // A task is a block of rows times a run of panels. Output row r comes from row input_of(r) of args.x.

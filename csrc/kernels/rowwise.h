@@ -19,7 +19,7 @@ void for_each_row(int rows, ThreadPool& pool, size_t scratch_floats, const Body&
 // Reads rows out of a packed matrix, so that a tied output layer needs no second copy.
 inline void embed(const EmbedArgs& args, int rows, ThreadPool& pool) {
   check_indexes(args.token_ids, rows, 0, args.vocab_size, "a token id is outside the vocabulary");
-  with_matrix_type(args.table.dtype, [&]<class T>(T) {
+  with_table_type(args.table.dtype, [&]<class T>(T) {
     const T* table = static_cast<const T*>(args.table.strips);
     for_each_row(rows, pool, 0, [&](size_t row, float*) {
       for (int i = 0; i < args.width; ++i) {

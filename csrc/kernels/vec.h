@@ -82,7 +82,8 @@ inline void accumulate(Vec& sum, Vec a, Vec b) {
 // Operand<T> is the type of the rows that multiply strips of T.
 #if defined(__AVX512BF16__)
 template <class T>
-using Operand = std::conditional_t<std::is_same_v<T, q8>, int16_t, T>;
+using Operand =
+    std::conditional_t<std::is_same_v<T, q8>, int16_t, std::conditional_t<kIsPacked<T>, float, T>>;
 
 inline void store(bf16* to, Vec v) {
   const auto rounded = _mm512_cvtneps_pbh(v);

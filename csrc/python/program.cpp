@@ -33,14 +33,18 @@ const float* vector_of(nb::handle owner, const char* name, size_t size) {
 Matrix matrix_of(nb::handle matrix, int count = 1) {
   const auto strips = field<Strips>(matrix, "data");
   const int columns = field<int>(matrix, "outputs") * (1 + field<bool>(matrix, "gated"));
-  const bool is_int8 = strips.dtype() == nb::dtype<int8_t>();
+  const nb::object packing = matrix.attr("packing");
+  const Dtype dtype = !packing.is_none() ? (packing.equal(nb::str("fp8")) ? Dtype::kFp8 : Dtype::kFp4)
+                      : strips.dtype() == nb::dtype<int8_t>() ? Dtype::kInt8
+                                                              : dtype_of(strips);
+  const bool is_plain = dtype == Dtype::kFloat32 || dtype == Dtype::kBfloat16;
   const int num_panels = ceil_div(columns, kPanel);
-  const int depth = round_up(field<int>(matrix, "inputs"), is_int8 ? kGroupSteps : kStrip);
-  const size_t size = is_int8 ? strip_size<q8>(depth) : strip_size<float>(depth);
-  require(strips.size() == size * count * num_panels * (kPanel / kStrip),
-          "the packed matrix has the wrong size");
-  return {strips.data(), vector_of(matrix, "bias", num_panels * kPanel),
-          is_int8 ? Dtype::kInt8 : dtype_of(strips), num_panels, depth};
+  const int depth = round_up(field<int>(matrix, "inputs"), is_plain ? kStrip : kGroupSteps);
+  with_matrix_type(dtype, [&]<class T>(T) {
+    require(strips.nbytes() == strip_size<T>(depth) * sizeof(T) * count * num_panels * (kPanel / kStrip),
+            "the packed matrix has the wrong size");
+  });
+  return {strips.data(), vector_of(matrix, "bias", num_panels * kPanel), dtype, num_panels, depth};
 }
 
 Batch batch_of(const Program& program, nb::handle batch) {
@@ -83,6 +87,7 @@ int query_heads(const Rows& queries, const KvLayer& kv) {
 
 void embed(Program& program, nb::handle table, Ints token_ids, Rows out) {
   const int width = field<int>(table, "inputs");
+  require(table.attr("packing").is_none(), "an embedding can't be packed");
   program.add(&KernelSet::embed, {matrix_of(table), one_per_row(program, token_ids),
                                   rows_of(program, out, width), field<int>(table, "outputs"), width});
 }

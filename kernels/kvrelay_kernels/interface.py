@@ -10,6 +10,7 @@ from torch import Tensor
 from kvrelay_kernels.device import Device
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane
+from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
 
 
@@ -125,6 +126,9 @@ class Backend(Protocol):
 
         A gated one is the gate's rows followed by the up rows. A quantized one is rounded as in int8.py.
         """
+
+    def packed_matrix(self, weight: Packed, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """The same for weights that stay packed. They can't be an embedding."""
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool: ...
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kvrelay_kernels.packed import Packing
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -14,6 +16,9 @@ class Matrix:
     inputs: int
     outputs: int
     gated: bool
+    packing: Packing | None = None
+    scales: Tensor | None = None  # those of packed weights, unless `data` has them
+    row_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.weights import Experts, Matrix
-from pod_engine.models.parts import Memory, Parts
+from pod_engine.models.parts import Memory, Parts, Weight
 
 
 @dataclass(frozen=True)
@@ -40,24 +39,24 @@ class Mixture:
         top_k, width = config.size("num_experts_per_tok"), config.size("moe_intermediate_size")
         parts.require(top_k <= count, "num_experts_per_tok above the number of experts")
 
-        def stack(fused: str, outputs: dict[str, int], inputs: int) -> Tensor:
+        def stack(fused: str, outputs: dict[str, int], inputs: int) -> Weight:
             if f"{prefix}.experts.{fused}" in parts.weights:
                 return parts.weights.take(f"{prefix}.experts.{fused}", count, sum(outputs.values()), inputs)
-            return torch.stack(
-                [parts.stacked(f"{prefix}.experts.{i}", outputs, inputs)[0] for i in range(count)]
-            )
+            names = (f"{prefix}.experts.{index}" for index in range(count))
+            return parts.joined({name: parts.stacked(name, outputs, inputs)[0][None] for name in names})
 
         gate_up = parts.matrix(
             stack("gate_up_proj", {"gate_proj": width, "up_proj": width}, hidden), gated=True
         )
         down = parts.matrix(stack("down_proj", {"down_proj": hidden}, width))
+        parts.require_one_packing({f"{prefix}.experts gate_proj": gate_up, "down_proj": down})
         parts.expert_values += 3 * hidden * width * top_k * (1 - top_k / count)
         shared = None
         if is_qwen4:
             mlp = Mlp.load(parts, f"{prefix}.shared_expert", config.size("shared_expert_intermediate_size"))
             shared = mlp, parts.linear(prefix, {"shared_expert_gate": 1}, hidden)
         experts = Experts(gate_up, down, top_k, normalize=config.flag("norm_topk_prob", default=is_qwen4))
-        return cls(parts.chooser(parts.weights.take(f"{prefix}.gate.weight", count, hidden)), experts, shared)
+        return cls(parts.chooser(parts.weight(f"{prefix}.gate", count, hidden)), experts, shared)
 
     def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor:
         out = ops.experts(x, ops.linear(x, self.router), self.experts)

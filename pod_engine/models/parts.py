@@ -1,5 +1,7 @@
 """What layers are built from, and what they run against."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,8 +14,12 @@ from kvrelay_kernels.device import Device
 from kvrelay_kernels.interface import Backend, Batch, Ops
 from kvrelay_kernels.kv_pool import KVPool
 from kvrelay_kernels.lane import Lane
+from kvrelay_kernels.packed import Packed, join
 from kvrelay_kernels.weights import Matrix
+from pod_engine.models.packed_weights import take_packed
 from pod_engine.models.weights import Weights
+
+Weight = Tensor | Packed
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,9 @@ class Parts:
         self.expert_values = 0.0  # of those that one row reads, and most likely no other in a small batch
         self._backend = backend
         self._quantized = quantized
+        self._scheme = checkpoint.quantization()
+        if quantized and self._scheme:
+            raise SetupError("--quantize is for unquantized checkpoints, and this one is quantized already")
 
     def require(self, condition: bool, feature: str) -> None:
         if not condition:
@@ -98,21 +107,43 @@ class Parts:
 
     def stacked(
         self, prefix: str, outputs: dict[str, int], inputs: int, *, bias: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
-        take, names = self.weights.take, {f"{prefix}.{name}": size for name, size in outputs.items()}
-        weight = torch.cat(
-            [take(f"{name}.weight", size, inputs).to(self.dtype) for name, size in names.items()]
-        )
+    ) -> tuple[Weight, Tensor | None]:
+        names = {f"{prefix}.{name}": size for name, size in outputs.items()}
+        weight = self.joined({name: self.weight(name, size, inputs) for name, size in names.items()})
         return weight, torch.cat(
-            [take(f"{name}.bias", size) for name, size in names.items()]
+            [self.weights.take(f"{name}.bias", size) for name, size in names.items()]
         ) if bias else None
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        self.dense_values += weight.numel() * (weight.ndim == 2)
+    def weight(self, name: str, outputs: int, inputs: int) -> Weight:
+        packed = take_packed(self.weights, self._scheme, name, outputs, inputs) if self._scheme else None
+        return (
+            self.weights.take(f"{name}.weight", outputs, inputs).to(self.dtype) if packed is None else packed
+        )
+
+    def joined(self, weights: dict[str, Weight]) -> Weight:
+        """Along the first dimension. They are given by name."""
+        self.require_one_packing(weights)
+        packed = [each for each in weights.values() if isinstance(each, Packed)]
+        return (
+            join(packed)
+            if packed
+            else torch.cat([each for each in weights.values() if isinstance(each, Tensor)])
+        )
+
+    def require_one_packing(self, weights: Mapping[str, object]) -> None:
+        names = {getattr(each, "packing", None) or "unquantized": name for name, each in weights.items()}
+        self.require(len(names) == 1, " beside ".join(f"{kind} {name}" for kind, name in names.items()))
+
+    def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        self.dense_values += math.prod(weight.shape) * (len(weight.shape) == 2)
+        if isinstance(weight, Packed):
+            return self._backend.packed_matrix(weight, bias, gated=gated)
         return self._backend.matrix(weight.to(self.dtype), bias, gated=gated, quantized=self._quantized)
 
-    def chooser(self, weight: Tensor) -> Matrix:
-        """A small matrix that picks experts or keys. It is never quantized, which would change its picks."""
+    def chooser(self, weight: Weight) -> Matrix:
+        """A small matrix that picks experts or keys. int8 leaves it alone, or its picks would change."""
+        if isinstance(weight, Packed):
+            return self.matrix(weight)
         self.dense_values += weight.numel()
         return self._backend.matrix(weight.to(self.dtype))
 
@@ -122,9 +153,11 @@ class Parts:
         embedding = self.matrix(table)
         # Some tied checkpoints store the head as well. If it differs, transformers uses it, and so do we.
         tied = self.config.flag("tie_word_embeddings")
-        if tied and "lm_head.weight" not in self.weights:
+        if tied and "lm_head.weight" not in self.weights and "lm_head.weight_packed" not in self.weights:
             return embedding, embedding
-        head = self.weights.take("lm_head.weight", *shape)
-        if tied and torch.equal(head, table):
+        head = self.weight("lm_head", *shape)
+        if isinstance(head, Packed):
+            return embedding, self._backend.packed_matrix(head)
+        if tied and torch.equal(head, table.to(self.dtype)):
             return embedding, embedding
-        return embedding, self._backend.matrix(head.to(self.dtype), quantized=self._quantized)
+        return embedding, self._backend.matrix(head, quantized=self._quantized)

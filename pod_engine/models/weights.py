@@ -13,7 +13,14 @@ from torch import Tensor
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
 
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "I64": torch.int64}
+_DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "I64": torch.int64,
+    "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
 
 
 @dataclass(frozen=True)
@@ -69,10 +76,14 @@ class Weights:
         self._hash.update(data)
         return tensor
 
-    def locate(self, name: str) -> Stored:
-        """Take a tensor without reading it."""
+    def peek(self, name: str) -> Stored:
         if name not in self._untaken:
             raise SetupError(f"the weights in {self.folder} lack the tensor {name}")
+        return self._untaken[name]
+
+    def locate(self, name: str) -> Stored:
+        """Take a tensor without reading it."""
+        self.peek(name)
         return self._untaken.pop(name)
 
     def finish(self) -> str:

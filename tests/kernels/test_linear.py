@@ -3,6 +3,7 @@ import torch
 
 from kvrelay_kernels.native.backend import NativeBackend
 from kvrelay_kernels.reference.backend import ReferenceBackend
+from support.packed import random_packed
 
 
 def linear(backend, x, weight, bias=None, gated=False, quantized=False):
@@ -63,3 +64,19 @@ def test_a_rows_bits_depend_on_neither_batch_nor_threads(isa, dtype, gated, quan
 def test_an_instruction_set_that_the_cpu_lacks_is_refused():
     with pytest.raises(ValueError, match="can't run the instruction set 'vax'"):
         NativeBackend(1, "vax")
+
+
+@pytest.mark.parametrize("packing", ["fp8", "nvfp4"])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "gated"), [(1, 576, 960, False), (7, 16, 2, True), (401, 208, 130, True)]
+)
+def test_packed_weights_give_the_bits_of_their_float32_values(isa, packing, rows, inputs, outputs, gated):
+    x, weight, bias, backend = (
+        torch.randn(rows, inputs),
+        random_packed(packing, outputs, inputs),
+        torch.randn(outputs),
+        NativeBackend(2, isa),
+    )
+    matrix = backend.packed_matrix(weight, bias, gated=gated)
+    ours = backend.compile(lambda ops: ops.linear(x, matrix), rows)(rows)
+    assert torch.equal(ours, linear(NativeBackend(1, isa), x, weight.unpacked(), bias, gated))

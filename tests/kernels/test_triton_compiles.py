@@ -13,7 +13,15 @@ from support.processes import missing
 
 ROOT = Path(__file__).parents[2]
 OLDEST_TRITON = Path(sys.prefix) / "triton-3.6"
-TENSOR_CORE_KERNELS = {"_chunks", "_rows", "_multiply", "_score_groups", "_solve_blocks", "_by_block"}
+TENSOR_CORE_KERNELS = {
+    "_chunks",
+    "_rows",
+    "_multiply",
+    "_score_groups",
+    "_solve_blocks",
+    "_by_block",
+    "_packed_linear",
+}
 
 
 @pytest.fixture(scope="module", params=[(80, OLDEST_TRITON), (90, None)], ids=["sm_80, Triton 3.6", "sm_90"])

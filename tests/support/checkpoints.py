@@ -111,7 +111,7 @@ def make_tiny(
     return folder
 
 
-def make_small(folder, family):
+def make_small(folder, family, **overrides):
     """Smaller still, for Triton's interpreter, whose time goes by the number of layers and heads."""
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32, "num_hidden_layers": 2}
     if family == "qwen4_exp_text":
@@ -122,7 +122,7 @@ def make_small(folder, family):
             "num_experts": 3,
             "indexer_budget": 8,
         }
-    return make_tiny(folder, family, **sizes)
+    return make_tiny(folder, family, **sizes | overrides)
 
 
 def _save_tokenizer(folder):

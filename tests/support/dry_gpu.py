@@ -20,6 +20,11 @@ from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.device import Device, Gpu
 from kvrelay_kernels.lane import RowFormat
+from kvrelay_kernels.packed import SCALE_SPANS, Packed
+from kvrelay_kernels.triton.backend import TritonBackend
+from kvrelay_kernels.triton.launch import Extent
+from kvrelay_kernels.triton.ops import TritonOps
+from kvrelay_kernels.weights import Experts
 from pod_engine import loader
 from pod_engine.hardware import gpu_hardware
 from support.checkpoints import random_prompt
@@ -103,6 +108,31 @@ def exercise(model):
         pool.write(slots := np.arange(count, dtype=np.int32), pool.read(slots))
 
 
+def compile_packed_weights():
+    backend = TritonBackend(DryGpu())
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def matrix(packing, *shape, gated=False):
+        *rows, inputs = shape
+        scales = empty(
+            *rows, inputs // SCALE_SPANS[packing], dtype=torch.float32 if packing == "fp8" else torch.uint8
+        )
+        codes = empty(*rows, inputs if packing == "fp8" else inputs // 2, dtype=torch.uint8)
+        return backend.packed_matrix(
+            Packed(packing, inputs, codes, scales, empty(*rows, 1, dtype=torch.float32)), gated=gated
+        )
+
+    for packing, num_chunks in (("fp8", 0), ("nvfp4", 0), ("nvfp4", 1)):
+        ops = TritonOps(torch.bfloat16, Extent(empty(8, dtype=torch.int32), 0, 0, num_chunks, 8))
+        experts = Experts(
+            matrix(packing, 512, 1280, 2560, gated=True), matrix(packing, 512, 2560, 640), 10, True
+        )
+        ops.experts(empty(8, 2560), empty(8, 512), experts)
+        ops.linear(empty(8, 4096), matrix(packing, 6144, 4096))
+
+
 def main(architecture):
     compiled, run, late = {}, triton.JITFunction.run, []
 
@@ -134,6 +164,7 @@ def main(architecture):
             if "head_dim" not in settings or settings is hybrid:
                 exercise(model)
         late += [compiled[key] for key in compiled.keys() - at_start]
+    compile_packed_weights()
     json.dump({"kernels": list(compiled.values()), "late": late}, sys.stdout)
 
 

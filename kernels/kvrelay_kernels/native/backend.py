@@ -15,8 +15,9 @@ from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.kv_pool import HostPool, KVPool, KVShape
 from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
-from kvrelay_kernels.native._core import PANEL, STRIP
+from kvrelay_kernels.native._core import GROUP_STEPS, PANEL, STRIP
 from kvrelay_kernels.native.recorder import Recording
+from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.weights import Matrix
 
 # Small matrices share arenas, or most of them would be too short for a huge page.
@@ -56,9 +57,16 @@ class NativeBackend(HostBackend):
             for slab, words in zip(slabs, torch.split(target, num_strips), strict=True):
                 words.copy_(pack(slab))
         strips = packed.flatten(0, 1).view(torch.int8 if quantized else weight.dtype)
-        if bias is not None:
-            bias = _in_panel_order(bias[:, None], gated).flatten().to(torch.float32, copy=True)
-        return Matrix(strips, bias, inputs, rows // 2 if gated else rows, gated)
+        return Matrix(strips, _bias(bias, gated), inputs, rows // 2 if gated else rows, gated)
+
+    def packed_matrix(self, weight: Packed, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        stack, (rows, inputs) = weight if len(weight.shape) == 3 else weight[None], weight.shape[-2:]
+        first = _packed_words(stack[0], gated)
+        words = self._allocate(len(stack) * first.numel()).view(-1, *first.shape)
+        for index, target in enumerate(words):
+            target.copy_(_packed_words(stack[index], gated) if index else first)
+        outputs = rows // 2 if gated else rows
+        return Matrix(words.flatten(0, 1), _bias(bias, gated), inputs, outputs, gated, weight.packing)
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
         tile_size = 2 * STRIP * math.ceil(shape.head_dim / STRIP) * STRIP
@@ -98,6 +106,25 @@ def _int8_words(weight: Tensor) -> Tensor:
     pairs = values.view(torch.int16).permute(0, 2, 3, 1).flatten(2).contiguous()
     groups = torch.cat([pairs.view(torch.int32), scales[..., 0].transpose(1, 2).view(torch.int32)], dim=2)
     return groups.view(len(groups), -1, STRIP)
+
+
+def _packed_words(weight: Packed, gated: bool) -> Tensor:
+    num_groups = math.ceil(weight.inputs / GROUP_STEPS)
+
+    def by_group(columns: Tensor, group_size: int) -> Tensor:
+        return _pad(columns, 1, group_size).contiguous().view(torch.int32).view(len(columns), num_groups, -1)
+
+    is_fp8 = weight.packing == "fp8"
+    codes = by_group(weight.codes, GROUP_STEPS if is_fp8 else GROUP_STEPS // 2)
+    groups = torch.cat([by_group(weight.scales, 1 if is_fp8 else 4), codes], dim=2)
+    columns = torch.cat([weight.row_scales.view(torch.int32), groups.flatten(1)], dim=1)
+    return _in_strips(_in_panel_order(columns, gated)).transpose(1, 2)
+
+
+def _bias(bias: Tensor | None, gated: bool) -> Tensor | None:
+    return (
+        None if bias is None else _in_panel_order(bias[:, None], gated).flatten().to(torch.float32, copy=True)
+    )
 
 
 def _in_strips(columns: Tensor) -> Tensor:

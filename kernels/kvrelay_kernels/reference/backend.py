@@ -12,6 +12,7 @@ from kvrelay_kernels.host_backend import Compiled, HostBackend
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.kv_pool import HostPool, KVPool, KVShape
 from kvrelay_kernels.memory import lazy_zeros
+from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.reference.ops import ReferenceOps
 from kvrelay_kernels.weights import Matrix
 
@@ -36,6 +37,9 @@ class ReferenceBackend(HostBackend):
         bias = None if bias is None else bias.to(torch.float32, copy=True)
         data = int8.rounded(weight) if quantized else weight.to(torch.float32, copy=True)
         return Matrix(data, bias, inputs, rows // 2 if gated else rows, gated)
+
+    def packed_matrix(self, weight: Packed, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return self.matrix(weight.unpacked(), bias, gated=gated)
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
         storage = lazy_zeros((shape.num_layers, num_slots, *shape.dims[1:]), shape.dtype)

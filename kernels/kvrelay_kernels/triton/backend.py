@@ -10,8 +10,10 @@ from torch.nn import functional
 
 from kvrelay_kernels.device import Device
 from kvrelay_kernels.kv_pool import KVPool, KVShape
+from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.triton import rowwise, sampling
 from kvrelay_kernels.triton.launch import INTERPRETED
+from kvrelay_kernels.triton.packed import packed_linear
 from kvrelay_kernels.triton.pool import TritonPool
 from kvrelay_kernels.weights import Matrix
 
@@ -33,11 +35,21 @@ class TritonBackend:
         bias = None if bias is None else bias.to(where, weight.dtype)
         return Matrix(weight.to(where).contiguous(), bias, inputs, rows // 2 if gated else rows, gated)
 
+    def packed_matrix(self, weight: Packed, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        (rows, inputs), where = weight.shape[-2:], self.device.torch
+        codes, scales, row_scales = (
+            each.to(where).contiguous() for each in (weight.codes, weight.scales, weight.row_scales)
+        )
+        bias, outputs = None if bias is None else bias.to(where), rows // 2 if gated else rows
+        return Matrix(codes, bias, inputs, outputs, gated, weight.packing, scales, row_scales)
+
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
         return TritonPool(self.device, shape, num_slots)
 
     def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
-        return functional.linear(hidden, head.data).float()
+        return (
+            packed_linear(hidden, head, 16) if head.packing else functional.linear(hidden, head.data)
+        ).float()
 
     def pick_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         return rowwise.pick_rows(x, self._share(np.array(rows, np.int32)), x.new_empty(len(rows), x.shape[1]))

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
+from kvrelay_kernels.triton.packed import load_weights, weights_of
 from kvrelay_kernels.triton.rowwise import load_floats, silu
 from kvrelay_kernels.weights import Experts, Matrix
 
@@ -31,11 +32,12 @@ def mix_experts(x: Tensor, logits: Tensor, mixture: Experts, extent: Extent) -> 
     launch(_group, (count,), chosen, order, starts, num_choices, BLOCK=1024)
 
     def multiply(inputs: Tensor, matrix: Matrix) -> Tensor:
-        out, tile = x.new_empty(num_choices, matrix.outputs), 64 if extent.num_chunks else 16
+        out, tile = x.new_empty(num_choices, matrix.outputs), extent.tile_rows
         launch(
             _multiply,
             (tiles(matrix.outputs, 64), min(num_choices, num_choices // tile + count)),
-            *(inputs, matrix.data, out, order, starts, None if matrix.gated else weights),
+            *(inputs, *weights_of(matrix), out, order, starts, None if matrix.gated else weights),
+            PACKING=matrix.packing,
             EXPERTS=count,
             ALL=padded(count),
             CHOICES_PER_INPUT=mixture.top_k if matrix.gated else 1,
@@ -93,7 +95,7 @@ def _group(chosen, order, starts, num_choices, BLOCK: tl.constexpr):
 
 @triton.jit
 def _multiply(
-    x, stack, out, order, starts, weights,
+    x, data, scales, row_scales, out, order, starts, weights, PACKING: tl.constexpr,
     EXPERTS: tl.constexpr, ALL: tl.constexpr, CHOICES_PER_INPUT: tl.constexpr, INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
@@ -108,20 +110,21 @@ def _multiply(
     at = tl.load(starts + expert) + tile * ROWS + tl.arange(0, ROWS)[:, None]
     live = at < tl.load(starts + expert + 1)
     choice = tl.load(order + at, live, 0).to(tl.int64)
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
 
     HEIGHT: tl.constexpr = 2 * OUTPUTS if weights is None else OUTPUTS
-    matrix = stack + expert.to(tl.int64) * (HEIGHT * INPUTS) + column * INPUTS
+    output, exists = expert.to(tl.int64) * HEIGHT + column, column < OUTPUTS
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     up = total
     for first in range(0, INPUTS, STEP):
-        step = first + tl.arange(0, STEP)
-        own = tl.load(
-            x + choice // CHOICES_PER_INPUT * INPUTS + step[None, :], live & (step < INPUTS)[None, :], 0
-        )
-        cells, exists = matrix + step[:, None], (column < OUTPUTS) & (step < INPUTS)[:, None]
-        total = tl.dot(own, tl.load(cells, exists, 0), total, input_precision="ieee")
+        step = first + tl.arange(0, STEP)[None, :]
+        own = tl.load(x + choice // CHOICES_PER_INPUT * INPUTS + step, live & (step < INPUTS), 0)
+        part = load_weights(data, scales, row_scales, output, exists, first, PACKING, INPUTS, STEP)
+        total = tl.dot(own, tl.trans(part.to(own.dtype)), total, input_precision="ieee")
         if weights is None:
-            up = tl.dot(own, tl.load(cells + OUTPUTS * INPUTS, exists, 0), up, input_precision="ieee")
+            part = load_weights(
+                data, scales, row_scales, output + OUTPUTS, exists, first, PACKING, INPUTS, STEP
+            )
+            up = tl.dot(own, tl.trans(part.to(own.dtype)), up, input_precision="ieee")
     result = silu(total) * up if weights is None else total * tl.load(weights + choice, live, 0)
-    tl.store(out + choice * OUTPUTS + column, result, live & (column < OUTPUTS))
+    tl.store(out + choice * OUTPUTS + column[None, :], result, live & exists[None, :])

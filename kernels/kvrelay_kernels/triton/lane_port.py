@@ -9,6 +9,7 @@ from kvrelay_kernels.device import Device
 from kvrelay_kernels.interface import Batch
 from kvrelay_kernels.lane import IQ4_LEVELS, LANE_OUTCOMES, Lane, LaneError, RowFormat, row_bytes
 from kvrelay_kernels.triton.launch import INTERPRETED, launch, tiles
+from kvrelay_kernels.triton.packed import e4m3, float16
 
 _TILE_VALUES = 2048
 _VIEWS = {
@@ -143,10 +144,9 @@ def _dequantize(
         block = raw + cell // 32 * 18
         bits = _byte(block, live) | _byte(block + 1, live) << 8
         level = _byte(block + 2 + cell % 16, live) >> (cell % 32 // 16 * 4) & 15
-        value = _float16(bits) * tl.load(levels + level)
-    elif FORMAT == "FP8":  # sm_80 has no such type, but as a float16's bits it is 256 times too small
-        byte = _byte(raw + cell, live)
-        value = _float16((byte & 128) << 8 | (byte & 127) << 7) * 256 * scale
+        value = float16(bits) * tl.load(levels + level)
+    elif FORMAT == "FP8":
+        value = e4m3(_byte(raw + cell, live)) * scale
     else:
         value = tl.load(raw + cell, live).to(tl.float32)
     tl.store(out + cell, value, live)
@@ -155,8 +155,3 @@ def _dequantize(
 @triton.jit
 def _byte(at, mask):
     return tl.load(at, mask, 0).to(tl.int32)
-
-
-@triton.jit
-def _float16(bits):
-    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)

@@ -30,6 +30,11 @@ class Extent:
     def num_rows(self) -> int:
         return len(self.row_sequences)
 
+    @property
+    def tile_rows(self) -> int:
+        """For a product that is a kernel of our own."""
+        return 64 if self.num_chunks else 16
+
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
     """A number that varies between steps must be in `do_not_specialize`, or a step would have to compile."""

@@ -14,6 +14,7 @@ from kvrelay_kernels.triton.experts import mix_experts
 from kvrelay_kernels.triton.indexer import select_groups
 from kvrelay_kernels.triton.lane_port import LanePort
 from kvrelay_kernels.triton.launch import Extent
+from kvrelay_kernels.triton.packed import packed_linear
 from kvrelay_kernels.triton.rope import rope_store
 from kvrelay_kernels.triton.window import conv
 from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
@@ -31,7 +32,10 @@ class TritonOps:
         return rowwise.pick_rows(table.data, token_ids, self._new(table.inputs, torch.float32))
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = functional.linear(x, matrix.data, matrix.bias)
+        if matrix.packing:
+            out = packed_linear(x, matrix, self._extent.tile_rows)
+        else:
+            out = functional.linear(x, matrix.data, matrix.bias)
         return rowwise.pointwise("SILU_TIMES_UP", out, self._new(matrix.outputs)) if matrix.gated else out
 
     def experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:

@@ -3,6 +3,7 @@ import torch
 
 from kvrelay_kernels.weights import Experts
 from support.batches import make_batch
+from support.packed import random_packed
 from support.sides import TritonSide, assert_sides_agree
 
 OPS = {
@@ -73,3 +74,18 @@ def test_a_row_of_nan_routes_within_the_experts_and_spoils_no_other():
     logits[1] = torch.nan
     out = mix(TritonSide(torch.float32), logits, 2, True, None)
     assert out.isnan().sum(1).tolist() == [0, 70, 0]
+
+
+@pytest.mark.parametrize("packing", ["fp8", "nvfp4"])
+def test_packed_linears_and_experts_match_the_reference(dtype, packing):
+    def run(side):
+        pack, x = side.backend.packed_matrix, side.activation(torch.randn(19, 144))
+        matrix = pack(random_packed(packing, 70, 144), torch.randn(70), gated=True)
+        gate_up, down = (
+            pack(random_packed(packing, 3, 96, 144), gated=True),
+            pack(random_packed(packing, 3, 144, 48)),
+        )
+        ops, logits = side.rows(19), side.activation(torch.randn(19, 3))
+        return ops.linear(x, matrix), ops.experts(x, logits, Experts(gate_up, down, 2, True))
+
+    assert_sides_agree(dtype, run)

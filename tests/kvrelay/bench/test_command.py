@@ -119,7 +119,7 @@ def save(name, *records):
 def test_a_variable_gives_way_to_a_flag_and_is_ignored_where_it_does_not_apply(bench):
     both = {"URL": "web:1", "ADDRESS": "router:1", "API_KEY": "key", "RATES": "1"}
     assert bench("single --address=router:2 --timeout=7 --json=a.json", **both).exit_code == 0
-    assert bench.connected == ("router:2", 7)
+    assert bench.connected == ("router:2", 7, "key")
     assert bench("single --url=web:2 --timeout=8", **both).exit_code == 0
     assert bench.connected == ("web:2", None, "key", {}, 8)
     assert bench("--compare=a.json", JSON="b.json", **both).exit_code == 0

@@ -1,0 +1,100 @@
+"""Products with FP8 and NVFP4 weights, which are unpacked in registers, a tile at a time."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.packed import SCALE_SPANS
+from kvrelay_kernels.triton.launch import launch, tiles
+from kvrelay_kernels.weights import Matrix
+
+_FP8_SPAN, _NVFP4_SPAN = (tl.constexpr(SCALE_SPANS[name]) for name in ("fp8", "nvfp4"))
+
+
+def packed_linear(x: Tensor, matrix: Matrix, tile_rows: int) -> Tensor:
+    out = x.new_empty(len(x), len(matrix.data))
+    launch(
+        _packed_linear,
+        (tiles(len(x), tile_rows), tiles(out.shape[1], 64)),
+        *(x, *weights_of(matrix), matrix.bias, out, len(x)),
+        PACKING=matrix.packing,
+        INPUTS=matrix.inputs,
+        OUTPUTS=out.shape[1],
+        ROWS=tile_rows,
+        COLUMNS=64,
+        STEP=128 // x.itemsize,
+    )
+    return out
+
+
+def weights_of(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The first arguments of `load_weights`."""
+    return matrix.data, matrix.scales, matrix.row_scales
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _packed_linear(
+    x, codes, scales, row_scales, bias, out, num_rows,
+    PACKING: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    total, exists = tl.zeros([ROWS, COLUMNS], tl.float32), column < OUTPUTS
+    for first in range(0, INPUTS, STEP):
+        step = first + tl.arange(0, STEP)[None, :]
+        own = tl.load(x + row * INPUTS + step, (row < num_rows) & (step < INPUTS), 0)
+        weights = load_weights(codes, scales, row_scales, column, exists, first, PACKING, INPUTS, STEP)
+        total = tl.dot(own, tl.trans(weights.to(own.dtype)), total, input_precision="ieee")
+    if bias is not None:
+        total += tl.load(bias + column, exists, 0).to(tl.float32)[None, :]
+    tl.store(out + row * OUTPUTS + column[None, :], total, (row < num_rows) & exists[None, :])
+
+
+@triton.jit
+def load_weights(
+    data, scales, row_scales, output, exists, first,
+    PACKING: tl.constexpr, INPUTS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """[outputs, STEP] from the input `first` on, with zeros beyond the matrix. PACKING may be None."""
+    output, exists, step = output[:, None], exists[:, None], first + tl.arange(0, STEP)[None, :]
+    if PACKING is None:
+        weights = tl.load(data + output * INPUTS + step, exists & (step < INPUTS), 0)
+    elif PACKING == "fp8":
+        scale = tl.load(
+            scales + output * ((INPUTS + _FP8_SPAN - 1) // _FP8_SPAN) + first // _FP8_SPAN, exists, 0
+        )
+        codes = tl.load(data + output * INPUTS + step, exists & (step < INPUTS), 0)
+        weights = e4m3(codes) * (scale * tl.load(row_scales + output, exists, 0))
+    else:
+        pair = first // 2 + tl.arange(0, STEP // 2)[None, :]
+        codes = tl.load(data + output * (INPUTS // 2) + pair, exists & (pair < INPUTS // 2), 0).to(tl.int32)
+        values = tl.reshape(
+            tl.join(_e2m1(codes), _e2m1(codes >> 4)), [output.shape[0], STEP // _NVFP4_SPAN, _NVFP4_SPAN]
+        )
+        span = first // _NVFP4_SPAN + tl.arange(0, STEP // _NVFP4_SPAN)[None, :]
+        scale = e4m3(
+            tl.load(
+                scales + output * (INPUTS // _NVFP4_SPAN) + span, exists & (span < INPUTS // _NVFP4_SPAN), 0
+            )
+        )
+        scale *= tl.load(row_scales + output, exists, 0)
+        weights = tl.reshape(values * scale[:, :, None], [output.shape[0], STEP])
+    return weights
+
+
+@triton.jit
+def e4m3(codes):
+    """sm_80 has no such type. As the bits of a float16, it is 256 times too small."""
+    codes = codes.to(tl.int32)
+    return float16((codes & 128) << 8 | (codes & 127) << 7) * 256
+
+
+@triton.jit
+def _e2m1(codes):
+    return float16((codes & 8) << 12 | (codes & 7) << 9) * 16384
+
+
+@triton.jit
+def float16(bits):
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)

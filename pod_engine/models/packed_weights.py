@@ -1,0 +1,67 @@
+"""Takes one linear layer's FP8 or NVFP4 tensors from a checkpoint, under any layout's names."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kvrelay_core.errors import SetupError
+from kvrelay_core.quantization import Quantization
+from kvrelay_kernels.packed import SCALE_SPANS, Packed
+from pod_engine.models.weights import Weights
+
+
+def take_packed(
+    weights: Weights, scheme: Quantization, name: str, outputs: int, inputs: int
+) -> Packed | None:
+    """None if this layer was left unquantized."""
+    codes_name = f"{name}.weight_packed" if f"{name}.weight_packed" in weights else f"{name}.weight"
+    match weights.peek(codes_name).dtype:
+        case "F8_E4M3":
+            codes = _bytes(weights, codes_name, outputs, inputs)
+            scales = _fp8_scales(weights, scheme, name, outputs, inputs)
+            return Packed("fp8", inputs, codes, scales, torch.ones(outputs, 1))
+        case "U8":
+            if inputs % (span := SCALE_SPANS["nvfp4"]):
+                raise SetupError(
+                    f"{codes_name} in {weights.folder} is NVFP4, so its {inputs} inputs must be whole 16s"
+                )
+            codes = weights.take(codes_name, outputs, inputs // 2, dtypes=("U8",))
+            scales = _bytes(weights, f"{name}.weight_scale", outputs, inputs // span)
+            # compressed-tensors divides by its scale for the whole tensor, and ModelOpt multiplies.
+            divides = codes_name.endswith("_packed")
+            whole_name = f"{name}.weight_global_scale" if divides else f"{name}.weight_scale_2"
+            whole = _checked(weights, whole_name, weights.take(whole_name).float() ** (-1 if divides else 1))
+            return Packed("nvfp4", inputs, codes, scales, whole.expand(outputs, 1).contiguous())
+    return None
+
+
+def _bytes(weights: Weights, name: str, *shape: int) -> Tensor:
+    """The kernels would read E4M3's NaN as a number."""
+    codes = weights.take(name, *shape, dtypes=("F8_E4M3",)).view(torch.uint8)
+    if ((codes & 127) == 127).any():
+        raise SetupError(f"the tensor {name} in {weights.folder} has a NaN")
+    return codes
+
+
+def _fp8_scales(weights: Weights, scheme: Quantization, name: str, outputs: int, inputs: int) -> Tensor:
+    # Despite its name, the first is a factor like the second.
+    name += ".weight_scale_inv" if f"{name}.weight_scale_inv" in weights else ".weight_scale"
+    shape, span = weights.peek(name).shape, SCALE_SPANS["fp8"]
+    whole_row = math.ceil(inputs / span) * span
+    for block in ((outputs, whole_row), (1, whole_row), *scheme.blocks):
+        grid = (math.ceil(outputs / block[0]), math.ceil(inputs / block[1]))
+        if [size for size in shape if size != 1] == [size for size in grid if size != 1]:
+            scales = _checked(weights, name, weights.take(name, *shape).float()).view(grid)
+            by_span = scales[:, torch.arange(0, inputs, span) // block[1]]
+            return by_span[torch.arange(outputs) // block[0]]
+    raise SetupError(
+        f"the tensor {name} in {weights.folder} has the shape {shape}, which is no scale for the tensor, "
+        f"for each of its {outputs} outputs, or for the config's blocks"
+    )
+
+
+def _checked(weights: Weights, name: str, scales: Tensor) -> Tensor:
+    if not scales.isfinite().all():
+        raise SetupError(f"the tensor {name} in {weights.folder} gives a scale that is NaN or infinite")
+    return scales
