@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from kvrelay_core.deep_stack import DeepStack
@@ -12,7 +13,8 @@ from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.logs import about
 from kvrelay_core.request import ChunkPolicy, Failure, Output, PromptReport, Scores, Start, Token
 from kvtransfer.messages import LeaseStart
-from kvtransfer.receiver import Channels, Transfer, TransferError
+from kvtransfer.receiver import Channels, Transfer
+from kvtransfer.transport import TransferError, Transport
 from pod_engine.guide import Guide, Guides
 from pod_engine.pod import Pod
 from pod_engine.scheduler.plan import Event, Recalled, Reserved
@@ -26,6 +28,7 @@ class Shared:
     """What the requests of one pod share."""
 
     pod: Pod
+    transport: Transport
     channels: Channels
     guides: Guides
     deep_stack: DeepStack = field(default_factory=DeepStack)
@@ -83,9 +86,11 @@ class Request:
         for pending in (self._expiry, self._compiling, self._receiving):
             if pending:
                 pending.cancel()  # first: the slots may be another request's from the release on
-        if self._submitted:
+        was_submitted, self._submitted = self._submitted, False
+        if was_submitted and self._transfer:
+            self._transfer.after_writes(partial(self._pod.release, self._id))
+        elif was_submitted:
             self._pod.release(self._id)
-            self._submitted = False
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """An error that nobody expected must still end the request."""
@@ -142,12 +147,17 @@ class Request:
             case Failure():
                 self._emit(Output(self._id, failure=event))
             case Reserved():
-                self._transfer = Transfer(self._pod.memory, event, self._lease(event), self._policy)
+                self._transfer = Transfer(self._shared.transport, event, self._lease(event), self._policy)
                 self._receiving = self._start_task(self._receive(self._transfer))
             case Recalled() if self._transfer and self._receiving and self._receiving.cancel():
                 message = "Stopped a transfer, because live streams need its pages (--kv-cache-tokens)"
                 log.warning(message, extra=about(self._id))
-                self._pod.end_transfer(self._id, self._transfer.end, whole=self._transfer.is_whole)
+                self._end_transfer(self._transfer)
+
+    def _end_transfer(self, transfer: Transfer) -> None:
+        transfer.after_writes(
+            partial(self._pod.end_transfer, self._id, transfer.end, whole=transfer.is_whole)
+        )
 
     def _time_token(self, choice: int) -> None:
         now, meters = time.monotonic(), self._pod.meters
@@ -194,7 +204,7 @@ class Request:
                 transfer_received_bytes=transfer.num_bytes,
                 transfer_receive_seconds=time.monotonic() - started,
             )
-        self._pod.end_transfer(self._id, transfer.end, whole=transfer.is_whole)
+        self._end_transfer(transfer)
 
     async def _receive_from(self, address: str, transfer: Transfer) -> None:
         num_bytes, now = transfer.num_bytes, asyncio.get_running_loop().time()

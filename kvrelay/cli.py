@@ -55,6 +55,8 @@ def serve(
     ngram_cache_mib: flags.NgramCacheMib = None,
     state_cache_mib: flags.StateCacheMib = None,
     gpu_memory_share: flags.GpuMemoryShare = None,
+    tensor_parallel: flags.TensorParallel = PodSettings.tensor_parallel,
+    transfer: flags.Transfer = PodSettings.transfer,
     prefill_chunk_size: flags.PrefillChunkSize = None,
     batch_size: flags.BatchSize = None,
     itl_target_ms: flags.ItlTargetMs = None,
@@ -105,6 +107,8 @@ def _add_pod_command(role: Role, default_port: int) -> None:
         ngram_cache_mib: flags.NgramCacheMib = None,
         state_cache_mib: flags.StateCacheMib = None,
         gpu_memory_share: flags.GpuMemoryShare = None,
+        tensor_parallel: flags.TensorParallel = PodSettings.tensor_parallel,
+        transfer: flags.Transfer = PodSettings.transfer,
         pod_secret: flags.PodSecret = None,
         drain_seconds: flags.DrainSeconds = DRAIN_SECONDS,
         log_format: flags.LogFormat = LogSettings.log_format,
@@ -116,9 +120,9 @@ def _add_pod_command(role: Role, default_port: int) -> None:
         from kvrelay.run_pod import run_pod, run_supervised_pod
 
         settings = _pod_settings(locals())
-        with _logging(role, LogSettings(log_format, log_level)):
+        with _logging(role, log_settings := LogSettings(log_format, log_level)):
             (run_supervised_pod if supervised else run_pod)(
-                role, model, settings, Ports(host, port, http_port, drain_seconds, pod_secret)
+                role, model, settings, Ports(host, port, http_port, drain_seconds, pod_secret), log_settings
             )
 
 

@@ -180,6 +180,22 @@ GpuMemoryShare = Annotated[
         rich_help_panel=_POD,
     ),
 ]
+TensorParallel = Annotated[
+    int,
+    count(
+        "--tensor-parallel",
+        "Run each pod as N ranks: processes with a GPU, or a share of the threads, and a slice of the model.",
+        1,
+        settings.MAX_RANKS,
+        rich_help_panel=_POD,
+    ),
+]
+Transfer = Annotated[
+    settings.Transport,
+    option(
+        "--transfer", "How pages travel between pods. nixl needs kvrelay's nixl extra.", rich_help_panel=_POD
+    ),
+]
 
 PrefillChunkSize = Annotated[
     int | None,

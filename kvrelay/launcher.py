@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from kvrelay.followers import ending
 from kvrelay_core import machine
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import LogSettings, PodSettings, Role
@@ -117,7 +118,7 @@ class PodProcess:
         code = await asyncio.to_thread(self.process.wait)
         if self.process.stdin:
             self.process.stdin.close()
-        return f"killed by signal {-code}" if code < 0 else f"with exit code {code}"
+        return ending(code)
 
 
 @contextlib.contextmanager

@@ -1,21 +1,25 @@
 """The life of a pod's process: load the model, then serve until told to stop."""
 
 import contextlib
+import ipaddress
 import json
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable
 from functools import partial
 
 from kvrelay.event_loop import run_until_signal
+from kvrelay.followers import start_followers
 from kvrelay.ports import Ports
 from kvrelay_core import http
-from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
 from kvrelay_core.errors import SetupError
-from kvrelay_core.settings import PodSettings, Role
+from kvrelay_core.ranks import Ranks
+from kvrelay_core.settings import LogSettings, PodSettings, Role
 
 log = logging.getLogger(__name__)
 
@@ -25,21 +29,45 @@ def run_pod(
     model: str,
     settings: PodSettings,
     ports: Ports,
+    logs: LogSettings,
     on_ready: Callable[[str], None] = lambda address: None,
 ) -> None:
     ports.check()
     checkpoint = open_checkpoint(model, weights=True, own_table=not settings.ngram_table)
+    if settings.transfer == "nixl":
+        _confine_ucx(ports.host)
+    with start_followers(role, checkpoint, settings, logs) as followers:
+        followers.exit_if_one_ends()
+        _load_and_serve(role, checkpoint, settings, ports, followers.ranks, on_ready)
 
+
+def _confine_ucx(host: str) -> None:
+    """NIXL's library listens on every interface unless it is told otherwise. The ranks inherit this."""
+    if ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback:
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+
+
+def _load_and_serve(
+    role: Role,
+    checkpoint: Checkpoint,
+    settings: PodSettings,
+    ports: Ports,
+    ranks: Ranks,
+    on_ready: Callable[[str], None],
+) -> None:
     # These take seconds to import, so they come after the quick checks.
     from decode_service import servicer as decode
+    from kvtransfer.opening import check_transport, open_transport
     from pod_engine.loader import load_model
     from pod_engine.loop_watch import exit_if_loop_hangs
     from pod_engine.pod import Pod
     from pod_engine.server import http_app, serve_pod
     from prefill_service import servicer as prefill
 
-    loaded = load_model(checkpoint, settings)
+    check_transport(settings)
+    loaded = load_model(checkpoint, settings, ranks)
     pod = Pod(role, loaded)
+    transport = open_transport(role, settings, pod.memory, loaded.spread, ranks)
 
     def announce(address: str) -> None:
         log.info("Listening on %s: %s", address, loaded.description)
@@ -48,7 +76,9 @@ def run_pod(
 
     async def serve() -> None:
         add_service = (
-            prefill.add_service if role == "prefill" else partial(decode.add_service, secret=ports.pod_secret)
+            partial(prefill.add_service, transport=transport)
+            if role == "prefill"
+            else partial(decode.add_service, transport=transport, secret=ports.pod_secret)
         )
         async with contextlib.AsyncExitStack() as stack:
             if ports.http is not None:
@@ -66,7 +96,9 @@ def run_pod(
             os._exit(bool(error))
 
 
-def run_supervised_pod(role: Role, model: str, settings: PodSettings, ports: Ports) -> None:
+def run_supervised_pod(
+    role: Role, model: str, settings: PodSettings, ports: Ports, logs: LogSettings
+) -> None:
     """Under `kvrelay serve`: report how the start went in one line of JSON, and never outlive the parent."""
 
     def stop_with_parent() -> None:
@@ -78,7 +110,7 @@ def run_supervised_pod(role: Role, model: str, settings: PodSettings, ports: Por
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
     try:
-        run_pod(role, model, settings, ports, lambda address: report(address=address))
+        run_pod(role, model, settings, ports, logs, lambda address: report(address=address))
     except SetupError as error:
         report(error=str(error))
         sys.exit(1)

@@ -40,11 +40,14 @@ def read_quantization(config: Any) -> Quantization:
 
 def _modelopt(config: dict[str, Any]) -> Quantization:
     is_mixed = config.get("quant_algo") == "MIXED_PRECISION"
+    blocks: tuple[tuple[int, int], ...] = ()
     for each in config["quantized_layers"].values() if is_mixed else [config]:
-        _require("quant_algo", str(each.get("quant_algo")).upper(), _MODELOPT_ALGORITHMS)
-        if "NVFP4" in each["quant_algo"].upper():
+        _require("quant_algo", algorithm := str(each.get("quant_algo")).upper(), _MODELOPT_ALGORITHMS)
+        if "NVFP4" in algorithm:
             _require("group_size", each.get("group_size", 16), (16,))
-    return Quantization(((128, 128),))
+        if algorithm == "FP8_PB_WO":
+            blocks = ((128, 128),)
+    return Quantization(blocks)
 
 
 def _compressed_tensors(config: dict[str, Any]) -> Quantization:

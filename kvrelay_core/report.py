@@ -15,6 +15,7 @@ class Identity:
     slot_layout: str
     ngram_table: str  # its format, and a hash of some rows
     weights: str  # a hash of every other tensor
+    transport: str = "grpc"  # with NIXL, also how pages lie in the pool
 
     def difference(self, other: "Identity") -> str | None:
         """Name the first field that differs, with this side's value first."""

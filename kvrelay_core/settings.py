@@ -10,11 +10,13 @@ Dtype = Literal["auto", "bfloat16", "float32"]
 Kernels = Literal["auto", "native", "triton", "reference"]
 Isa = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "portable"]
 Quantize = Literal["none", "int8"]
+Transport = Literal["grpc", "nixl"]
 TokenIndexMode = Literal["token", "page", "device"]
 LogFormat = Literal["text", "json"]
 LogLevel = Literal["info", "warning", "error"]
 
 DRAIN_SECONDS = 30.0
+MAX_RANKS = 64
 DNS_PREFIX = "dns:///"  # before a name that stands for any number of pods
 
 
@@ -34,6 +36,8 @@ class PodSettings:
     ngram_cache_mib: int | None = None
     state_cache_mib: int | None = None
     gpu_memory_share: float | None = None
+    tensor_parallel: int = 1
+    transfer: Transport = "grpc"
     # `serve` starts so many pods, which take the machine's GPUs in turn.
     pod_index: int = 0
     pod_count: int = 1

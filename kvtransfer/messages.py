@@ -27,25 +27,34 @@ class LeaseMessage:
 
 
 @dataclass(frozen=True)
+class Offer:
+    """In place of a frame's bytes: where NIXL can read them. With no tokens, it is of the whole state."""
+
+    sources: bytes  # each rank's agent, and the addresses of its pools
+    num_tokens: int
+    places: tuple[int, ...]  # the pages' numbers, or the state's
+    checksums: tuple[int, ...]  # of what all heads have in common, and then of each head
+
+
+@dataclass(frozen=True)
 class Frame:
-    """Keys and values for the positions from `start`. No physical slot ever leaves its pod."""
+    """Keys and values for the positions from `start`."""
 
     start: int
-    kv: bytes  # [tokens, one slot]
+    kv: bytes = b""  # [tokens, one slot]
     logprobs: tuple[TokenLogprobs, ...] = ()  # if asked for: of the token after each of these positions
     chunks: tuple[int, ...] = ()  # the forwards since the last frame
     cached_tokens: int = 0  # the prefill pod's hits so far, beyond `num_cached`
     state: bytes = b""  # after all pages: the next piece of a hybrid model's recurrent state
+    offer: Offer | None = None
     checksum: int = 0
-
-    @property
-    def num_bytes(self) -> int:
-        return len(self.kv) + len(self.state)
 
     def sealed(self) -> "Frame":
         """With the checksum of all its other fields."""
         digest = xxhash.xxh3_64(
-            repr((self.start, self.logprobs, self.chunks, self.cached_tokens, len(self.kv))).encode()
+            repr(
+                (self.start, self.logprobs, self.chunks, self.cached_tokens, len(self.kv), self.offer)
+            ).encode()
         )
         digest.update(self.kv)
         digest.update(self.state)

@@ -1,5 +1,6 @@
 """The decode pod's end of a transfer: holds the lease, and writes frames into the reserved memory."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
@@ -7,23 +8,18 @@ from functools import partial
 from typing import Any
 
 import grpc
-import torch
 
 from kvrelay_core import rpc
 from kvrelay_core.request import ChunkPolicy, Scores
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from kvtransfer.messages import Frame, LeaseMessage, LeaseStart
-from pod_engine.models.parts import Memory
+from kvtransfer.transport import TransferError, Transport
 from pod_engine.scheduler.plan import Reserved
 
 _MAX_IDLE_CHANNELS = 64
 
 LeaseMethod = Callable[..., Any]
-
-
-class TransferError(Exception):
-    """A transfer ended early. What arrived before that is whole."""
 
 
 class Channels:
@@ -48,20 +44,23 @@ class Channels:
 
 
 class Transfer:
-    """Frames are written on the asyncio loop, so none is written once `run` has been cancelled.
+    """Once `run` has been cancelled, no write begins. `after_writes` waits for any that has.
 
     After a failure it may run again, with another prefill pod, from where it has come to.
     """
 
-    def __init__(self, memory: Memory, reserved: Reserved, start: LeaseStart, policy: ChunkPolicy) -> None:
+    def __init__(
+        self, transport: Transport, reserved: Reserved, start: LeaseStart, policy: ChunkPolicy
+    ) -> None:
         self.num_received = 0  # tokens
         self.num_bytes = 0
         self.chunks: tuple[int, ...] = ()
         self._num_hits = 0  # of the first lease that brought anything
-        self._pool = memory.pool
+        self._transport = transport
         self._slots = reserved.slots
-        self._device = memory.device
-        self._state = self._unwritten_state = memory.states[reserved.state].view(torch.uint8)
+        self._state = reserved.state
+        self._state_lacking = transport.state_bytes
+        self._writing: asyncio.Future[None] | None = None
         self._start = start
         self._outbox: rpc.Outbox[pod_pb2.LeaseMessage] | None = None
         self._policy = policy
@@ -73,17 +72,31 @@ class Transfer:
 
     @property
     def is_whole(self) -> bool:
-        return self.num_received == len(self._slots) and not len(self._unwritten_state)
+        return self.num_received == len(self._slots) and not self._state_lacking
 
     @property
     def num_cached(self) -> int:
         """The hits in the prefill pod's cache that the decode pod now need not compute."""
-        return 0 if len(self._unwritten_state) else min(self._num_hits, self.end - self._start.num_cached)
+        return 0 if self._state_lacking else min(self._num_hits, self.end - self._start.num_cached)
 
     def revise(self, policy: ChunkPolicy) -> None:
         self._policy = policy
         if self._outbox:
             self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy)))
+
+    def after_writes(self, callback: Callable[[], None]) -> None:
+        """Call it once the reserved memory may be used for other things: at once, if it can be."""
+
+        def call(ended: asyncio.Future[None] | None = None) -> None:
+            if ended and not ended.cancelled():
+                ended.exception()  # it no longer matters how
+            self._transport.fence()
+            callback()
+
+        if self._writing and not self._writing.done():
+            self._writing.add_done_callback(call)
+        else:
+            call()
 
     async def run(
         self, lease: LeaseMethod, on_scores: Callable[[Scores], None], timeout_s: float | None = None
@@ -92,9 +105,9 @@ class Transfer:
         start = replace(
             self._start,
             num_held=self.end,
-            num_cached=self._start.num_cached if len(self._state) else self.end,
+            num_cached=self._start.num_cached if self._transport.state_bytes else self.end,
         )
-        self._unwritten_state, is_first = self._state, not self.num_bytes
+        self._state_lacking, is_first = self._transport.state_bytes, not self.num_bytes
         self._outbox = outbox = rpc.Outbox[pod_pb2.LeaseMessage]()
         outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(self._policy, start)))
         call = lease(aiter(outbox), timeout=timeout_s)
@@ -103,8 +116,7 @@ class Transfer:
                 frame = None if message is None else from_proto(Frame, message)  # gRPC gives None for garbage
                 if frame is None or frame.sealed().checksum != frame.checksum:
                     raise TransferError(f"the frame for position {self.end} is damaged: its checksum differs")
-                (self._store_state if frame.state else self._store_pages)(frame)
-                self.num_bytes += frame.num_bytes
+                await self._store(frame)
                 if is_first:
                     self._num_hits = frame.cached_tokens
                 self.chunks += frame.chunks
@@ -117,33 +129,29 @@ class Transfer:
         finally:
             call.cancel()
             outbox.close()
-        lacking = ", and without the whole state" * bool(len(self._unwritten_state))
+        lacking = ", and without the whole state" * bool(self._state_lacking)
         raise TransferError(f"it ended after {self.num_received} of {len(self._slots)} tokens{lacking}")
 
-    def _store_state(self, frame: Frame) -> None:
-        size = len(frame.state)
-        if (
-            self.num_received < len(self._slots)
-            or size > len(self._unwritten_state)
-            or frame.kv
-            or frame.logprobs
-        ):
-            raise TransferError(f"a frame of {size} bytes of state does not fit at position {self.end}")
-        self._device.upload(frame.state, self._unwritten_state[:size].copy_)
-        self._unwritten_state = self._unwritten_state[size:]
-
-    def _store_pages(self, frame: Frame) -> None:
-        shape = self._pool.shape
-        num_tokens, remainder = divmod(len(frame.kv), shape.slot_bytes)
+    async def _store(self, frame: Frame) -> None:
+        transport, (num_tokens, num_state_bytes) = self._transport, self._transport.measure(frame)
         slots = self._slots[self.num_received :][:num_tokens]
-        num_scores = 0 if self._start.prompt_logprobs is None else num_tokens
-        if frame.start != self.end or remainder or not 0 < num_tokens == len(slots):
-            raise TransferError(
-                f"a frame of {len(frame.kv)} bytes for position {frame.start} does not fit at {self.end}"
+        if num_state_bytes:
+            fits = (
+                self.num_received == len(self._slots)
+                and not num_tokens
+                and num_state_bytes <= self._state_lacking
             )
+        else:
+            fits = frame.start == self.end and 0 < num_tokens == len(slots)
+        if not fits:
+            what = f"{num_state_bytes} bytes of state" if num_state_bytes else f"{num_tokens} tokens"
+            raise TransferError(f"a frame of {what} for position {frame.start} does not fit at {self.end}")
+        num_scores = 0 if self._start.prompt_logprobs is None else num_tokens
         if len(frame.logprobs) != num_scores:
             raise TransferError(f"a frame has {len(frame.logprobs)} scores, not {num_scores}")
-        self._device.upload(
-            frame.kv, lambda data: self._pool.write(slots, data.view(shape.dtype).view(num_tokens, -1))
-        )
+        if writing := transport.store(frame, slots, self._state, transport.state_bytes - self._state_lacking):
+            self._writing = asyncio.ensure_future(writing)
+            await asyncio.shield(self._writing)
         self.num_received += num_tokens
+        self._state_lacking -= num_state_bytes
+        self.num_bytes += transport.num_bytes(frame)

@@ -7,6 +7,7 @@ import torch
 
 from kvrelay_kernels.interface import Batch
 from kvrelay_kernels.lane import Lane
+from pod_engine.cache.allocator import Slots
 from pod_engine.cache.request_table import RequestTable
 from pod_engine.cache.states import NO_STATE
 from pod_engine.scheduler.drafting import MAX_DRAFT_ROWS
@@ -82,6 +83,22 @@ class BatchBuilder:
             context += [lane.eos] * lane.context_length * num_padding
             buffers["ngram_context"][: len(context)] = context
         return num_rows
+
+    def written(self, num_rows: int) -> dict[str, Slots]:
+        """What the last `build` wrote, for another rank's builder."""
+        num_sequences, width = self._buffers["sizes"].tolist()
+        lengths = {
+            "query_starts": num_sequences + 1,
+            "block_table": num_sequences * width,
+            "state_sources": num_sequences,
+            "sizes": 2,
+        }
+        lengths |= dict.fromkeys(("token_ids", "positions", "slots", "state_targets"), num_rows)
+        return {name: self._buffers[name][:length] for name, length in lengths.items()}
+
+    def overwrite(self, written: dict[str, Slots]) -> None:
+        for name, values in written.items():
+            self._buffers[name][: len(values)] = values
 
     def _describe_states(self, spans: list[Span], num_padding: int, query_starts: list[int]) -> None:
         sources, targets, slots = (

@@ -31,7 +31,7 @@ def num_gpu_pages(settings: PodSettings, slot_bytes: int, spare_bytes: int) -> i
     if fitting < settings.page_size:
         raise SetupError(
             "the model leaves no room for a KV pool in this pod's share of the GPU (--gpu-memory-share); "
-            "with one GPU, try --prefill-pods 0"
+            "with one GPU, try --prefill-pods 0, and with several, --tensor-parallel"
         )
     return _num_pages(settings, slot_bytes, min(fitting, _MAX_GPU_TOKENS), fitting, "the GPU's spare memory")
 

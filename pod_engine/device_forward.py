@@ -9,49 +9,61 @@ import numpy as np
 from torch import Tensor
 
 from kvrelay_kernels.interface import Batch
+from kvrelay_kernels.lane import Lane
 from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.lane_port import LanePort
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.ops import TritonOps
 from kvrelay_kernels.triton.staging import Staging
 from pod_engine.batch import BatchBuilder
+from pod_engine.forward import JoinLogits, LocalForward
 from pod_engine.models.parts import Memory, Model
 from pod_engine.scheduler.plan import Span
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320)
 
 
-class DeviceForward:
+class DeviceForward(LocalForward):
     """A step with no chunk is padded up to a bucket's rows, and replays that bucket's graph."""
 
     runs_beside_host = True
 
-    def __init__(self, model: Model, backend: TritonBackend, memory: Memory, builder: BatchBuilder) -> None:
-        self.memory = memory  # its pool may be replaced until the first graph is captured
+    def __init__(
+        self,
+        model: Model,
+        backend: TritonBackend,
+        memory: Memory,
+        builder: BatchBuilder,
+        join: JoinLogits | None = None,
+    ) -> None:
+        super().__init__(memory, builder, join)  # the pool may be replaced until the first graph is captured
         self.buckets = [
             *(size for size in _BUCKETS if size < builder.max_decode_rows),
             builder.max_decode_rows,
         ]
         self._model = model
         self._backend = backend
-        self._builder = builder
         lane = memory.lane
         self._port = LanePort(backend.device, lane) if lane else None
-        self._staging = Staging(backend.device, builder.batch, lane.context_length if lane else 0)
+        self._staging = Staging(
+            backend.device, builder.batch, lane.context_length if isinstance(lane, Lane) else 0
+        )
         self._graphs: dict[int, Callable[[], Tensor]] = {}
         self._prepared: Callable[[], Tensor]
 
-    def prepare(self, spans: list[Span], padding: Sequence[int] = ()) -> None:
+    def build(self, spans: list[Span], padding: Sequence[int]) -> tuple[int, int | None]:
         """Spans with a chunk come last."""
         has_chunk = [bool(span.num_prefill) for span in spans] + [length > 1 for length in padding]
         if any(has_chunk):
-            batch, extent = self._staging.pack(self._builder.build(spans, padding), has_chunk.index(True))
-            self._prepared = partial(self._run_model, batch, extent)
-            return
+            return self.builder.build(spans, padding), has_chunk.index(True)
         num_rows = sum(span.end - span.start for span in spans)
         bucket = self.buckets[bisect.bisect_left(self.buckets, num_rows + len(padding))]
-        batch, extent = self._staging.pack(self._builder.build(spans, [1] * (bucket - num_rows)), None)
-        self._prepared = self._graphs.get(bucket) or partial(self._run_model, batch, extent)
+        return self.builder.build(spans, [1] * (bucket - num_rows)), None
+
+    def stage(self, num_rows: int, num_decoding: int | None) -> None:
+        batch, extent = self._staging.pack(num_rows, num_decoding)
+        graph = self._graphs.get(num_rows) if num_decoding is None else None
+        self._prepared = graph or partial(self._run_model, batch, extent)
 
     def launch(self, token_ids: Sequence[int] = (), *, stores_only: bool = False) -> Tensor:
         self._staging.upload(token_ids)
@@ -60,7 +72,7 @@ class DeviceForward:
         return self._prepared()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._backend.logits(hidden, self._model.head)
+        return self._join(self._backend.logits(hidden, self._model.head))
 
     def finish(self) -> None:
         self._backend.wait()
@@ -70,8 +82,8 @@ class DeviceForward:
     def rehearse(self, chunk: int) -> None:
         """Launch every kernel that a chunk, sampling or a transfer needs, which compiles it."""
         backend, pool = self._backend, self.memory.pool
-        self.prepare([], [1] * (self._builder.max_decode_rows - 1) + [chunk])
-        hidden = backend.pick_rows(self.launch(), list(range(self._builder.max_decode_rows)))
+        self.prepare([], [1] * (self.builder.max_decode_rows - 1) + [chunk])
+        hidden = backend.pick_rows(self.launch(), list(range(self.builder.max_decode_rows)))
         logits = self.logits(hidden)
         raw_logits = backend.pick_rows(logits, list(range(len(logits))))
         backend.edit(logits, np.zeros(1, np.int64), np.ones((2, 1), np.float32))

@@ -45,7 +45,7 @@ class Hardware:
         return device.spare_bytes(self.gpu_share) if isinstance(device, Gpu) else None
 
 
-def choose_hardware(settings: PodSettings, checkpoint: Checkpoint) -> Hardware:
+def choose_hardware(settings: PodSettings, checkpoint: Checkpoint, rank: int = 0) -> Hardware:
     # float32 holds float16 weights exactly, and bfloat16 would not.
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
     dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if stored == "bfloat16" else "float32"
@@ -54,8 +54,8 @@ def choose_hardware(settings: PodSettings, checkpoint: Checkpoint) -> Hardware:
         raise SetupError(f"--kernels {settings.kernels} runs on the CPU, not on --device cuda")
     for_cpu |= settings.kernels == "auto" and (settings.isa, settings.quantize) != ("auto", "none")
     if settings.device == "cuda" or (settings.device == "auto" and not for_cpu and torch.cuda.is_available()):
-        if (problem := _gpu_problem(settings)) is None:
-            return _gpu(settings, dtype)
+        if (problem := _gpu_problem(settings, rank)) is None:
+            return _gpu(settings, dtype, rank)
         if settings.device == "cuda":
             raise SetupError(f"--device cuda needs {problem}")
         log.warning("Running on the CPU, because --device cuda needs %s", problem)
@@ -64,7 +64,7 @@ def choose_hardware(settings: PodSettings, checkpoint: Checkpoint) -> Hardware:
     if settings.kernels == "triton":
         return _interpreter(settings)
 
-    threads = settings.threads or machine.num_usable_cores()
+    threads = _num_threads(settings)
     backend: HostBackend
     if settings.kernels == "reference":
         if settings.isa != "auto":
@@ -79,10 +79,10 @@ def choose_hardware(settings: PodSettings, checkpoint: Checkpoint) -> Hardware:
     return Hardware(backend, dtype, f"{backend.description}, {threads} thread{'s' * (threads > 1)}")
 
 
-def take_gpu(pod_index: int, pod_count: int, num_gpus: int) -> tuple[int, int]:
-    """This pod's GPU, and how many pods share it."""
-    index = pod_index % num_gpus
-    return index, len(range(index, pod_count, num_gpus))
+def take_gpu(seat: int, num_seats: int, num_gpus: int) -> tuple[int, int]:
+    """The GPU of one of a machine's ranks, and how many of them share it."""
+    index = seat % num_gpus
+    return index, len(range(index, num_seats, num_gpus))
 
 
 def gpu_hardware(device: Gpu, dtype: str, share: float) -> Hardware:
@@ -92,13 +92,22 @@ def gpu_hardware(device: Gpu, dtype: str, share: float) -> Hardware:
     return Hardware(backend, dtype, backend.description, rows_per_read=16, max_chunk=8192, gpu_share=share)
 
 
-def _gpu_problem(settings: PodSettings) -> str | None:
+def _seat(settings: PodSettings, rank: int) -> tuple[int, int]:
+    size = settings.tensor_parallel
+    return take_gpu(settings.pod_index * size + rank, settings.pod_count * size, torch.cuda.device_count())
+
+
+def _num_threads(settings: PodSettings) -> int:
+    return max(1, (settings.threads or machine.num_usable_cores()) // settings.tensor_parallel)
+
+
+def _gpu_problem(settings: PodSettings, rank: int) -> str | None:
     if not torch.cuda.is_available():
         why = (
             "torch finds none" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
         )
         return f"an NVIDIA GPU, and {why}"
-    index, _ = take_gpu(settings.pod_index, settings.pod_count, torch.cuda.device_count())
+    index, _ = _seat(settings, rank)
     if torch.version.hip or torch.cuda.get_device_capability(index) < _OLDEST_GPU:
         return f"an NVIDIA GPU of compute capability 8.0 or later, not {torch.cuda.get_device_name(index)}"
     has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
@@ -107,19 +116,21 @@ def _gpu_problem(settings: PodSettings) -> str | None:
     return None
 
 
-def _gpu(settings: PodSettings, dtype: str) -> Hardware:
+def _gpu(settings: PodSettings, dtype: str, rank: int) -> Hardware:
     _refuse_native_options(settings)
+    if (size := settings.tensor_parallel) > (count := torch.cuda.device_count()):
+        raise SetupError(f"--tensor-parallel {size} needs a GPU for each rank, and torch finds {count}")
     share = _USUAL_GPU_SHARE if settings.gpu_memory_share is None else settings.gpu_memory_share
     if not 0 < share <= 1:
         raise SetupError(f"--gpu-memory-share must be above 0 and at most 1, not {share}")
-    index, num_sharing = take_gpu(settings.pod_index, settings.pod_count, torch.cuda.device_count())
+    index, num_sharing = _seat(settings, rank)
     if os.environ.get("TRITON_INTERPRET", "0") != "0":
         raise SetupError("TRITON_INTERPRET is for --device cpu; unset it to use the GPU")
     if (settings.dtype, dtype) == ("auto", "float32"):
         log.warning(
             "This checkpoint runs in float32. --dtype bfloat16 takes half the memory, and is far faster"
         )
-    torch.set_num_threads(settings.threads or machine.num_usable_cores())  # for loading
+    torch.set_num_threads(_num_threads(settings))  # for loading
     return gpu_hardware(Gpu(index), dtype, share / num_sharing)
 
 

@@ -10,7 +10,7 @@ from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.report import Load, PodInfo, Report
 from kvrelay_core.request import ChunkPolicy, check_request
 from kvrelay_core.settings import Role
-from kvrelay_kernels.lane import LANE_COUNTERS
+from kvrelay_kernels.lane import LANE_COUNTERS, Lane
 from pod_engine.engine import Engine, Update
 from pod_engine.engine_thread import EngineThread
 from pod_engine.loader import LoadedModel
@@ -76,7 +76,6 @@ class Pod:
         self._send(lambda scheduler: scheduler.set_chunk_policy(job_id, policy))
 
     def end_transfer(self, job_id: str, num_tokens: int, *, whole: bool) -> None:
-        self.memory.device.fence()
         self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens, whole=whole))
 
     def stop_choice(self, job_id: str, choice: int) -> None:
@@ -85,11 +84,11 @@ class Pod:
     def release(self, job_id: str) -> None:
         """Cancel what is left of a job. The caller has stopped reading and writing its slots."""
         del self._listeners[job_id]
-        self.memory.device.fence()  # a write that is still on its way must not land on the slots' next owner
         self._send(lambda scheduler: scheduler.cancel(job_id))
 
     def load_with_counters(self) -> Load:
-        lane = self.memory.lane.counters() if self.memory.lane else dict.fromkeys(LANE_COUNTERS, 0)
+        own = self.memory.lane
+        lane = own.counters() if isinstance(own, Lane) else dict.fromkeys(LANE_COUNTERS, 0)
         return replace(self.load, lane=lane | vars(self._draft_counts), totals=dict(self.meters.totals))
 
     async def caught_up(self) -> None:

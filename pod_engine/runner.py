@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from kvrelay_kernels.interface import Backend
-from kvrelay_kernels.lane import LaneError
+from kvrelay_kernels.lane import Lane, LaneError
 from pod_engine import sampler
 from pod_engine.forward import Forward
 from pod_engine.models.parts import Memory
@@ -38,7 +38,7 @@ class Runner:
     def launch(self, plan: Plan, token_ids: Sequence[int] = ()) -> Tensor:
         """The forward must have been prepared for this plan."""
         for source, target in plan.copies:
-            self.memory.pool.write(target, self.memory.pool.read(source))
+            self.forward.copy_slots(source, target)
         needs_logits = any(span.decodes or span.scored_positions for span in plan.spans)
         return self.forward.launch(token_ids, stores_only=not needs_logits)
 
@@ -76,7 +76,7 @@ class Runner:
     def _finish(self) -> dict[int, str]:
         """Return the rows for which the lane had nothing sound."""
         self.forward.finish()
-        if (lane := self.memory.lane) is None:
+        if not isinstance(lane := self.memory.lane, Lane):
             return {}
         faults = lane.faults(0)
         lane.release(0)

@@ -16,6 +16,7 @@ from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from kvtransfer.messages import Frame, LeaseMessage, LeaseStart
 from kvtransfer.sender import cut_frames
+from kvtransfer.transport import Transport
 from pod_engine.pod import Pod
 from pod_engine.scheduler.plan import Computed, Event
 from pod_engine.scheduler.sequence import Job
@@ -28,8 +29,9 @@ log = logging.getLogger(__name__)
 
 
 class PrefillServicer(pod_pb2_grpc.PrefillServicer):
-    def __init__(self, pod: Pod) -> None:
+    def __init__(self, pod: Pod, transport: Transport) -> None:
         self._pod = pod
+        self._transport = transport
 
     async def Lease(  # type: ignore[override]
         self, messages: AsyncIterator[pod_pb2.LeaseMessage], context: rpc.Context
@@ -51,6 +53,8 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
         try:
             try:
                 await self._send(job, events, context)
+                if self._transport.lends_pages:
+                    await asyncio.wait([revisions])
             finally:
                 self._pod.release(job.id)
             await asyncio.wait([revisions], timeout=_LINGER_S)
@@ -75,9 +79,9 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
                         num_computed += sum(event.chunks)
                         if event.last:
                             meters.add(prompt_tokens=len(job.prompt), prefix_hit_tokens=event.cached_tokens)
-                        for frame in cut_frames(self._pod.memory, event, scores):
-                            num_bytes += frame.num_bytes
-                            if not await self._write(frame, context):
+                        for frame in cut_frames(self._transport, event, scores):
+                            num_bytes += (size := self._transport.num_bytes(frame))
+                            if not await self._write(frame, size, context):
                                 return
                         if event.last:
                             return
@@ -91,13 +95,13 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
             )
             log.info("Prefill ended", extra=fields)
 
-    async def _write(self, frame: Frame, context: rpc.Context) -> bool:
+    async def _write(self, frame: Frame, num_bytes: int, context: rpc.Context) -> bool:
         started = time.monotonic()
         try:
             return await rpc.try_write(context, to_proto(pod_pb2.Frame, frame))
         finally:  # the decode pod may end the lease before the last write returns
             self._pod.meters.add(
-                transfer_sent_bytes=frame.num_bytes, transfer_send_seconds=time.monotonic() - started
+                transfer_sent_bytes=num_bytes, transfer_send_seconds=time.monotonic() - started
             )
 
 
@@ -109,6 +113,6 @@ def _export_job(start: LeaseStart) -> Job:
     return Job(start.request_id, start.token_ids, rules, "export", held, cached)
 
 
-def add_service(pod: Pod, server: grpc.aio.Server) -> str:
-    pod_pb2_grpc.add_PrefillServicer_to_server(PrefillServicer(pod), server)
+def add_service(pod: Pod, server: grpc.aio.Server, transport: Transport) -> str:
+    pod_pb2_grpc.add_PrefillServicer_to_server(PrefillServicer(pod, transport), server)
     return str(pod_pb2.DESCRIPTOR.services_by_name["Prefill"].full_name)

@@ -15,8 +15,11 @@ from kvrelay_core.request import ChunkPolicy
 from kvrelay_core.wire import to_proto
 from kvrelay_kernels.lane import Lane, LaneError, RowFormat
 from kvrelay_protos.v1 import pod_pb2
+from kvtransfer.inline import InlineTransport
 from kvtransfer.messages import Frame, LeaseStart
-from kvtransfer.receiver import Transfer, TransferError
+from kvtransfer.receiver import Transfer
+from kvtransfer.shard import Shard, Shards
+from kvtransfer.transport import TransferError
 from pod_engine.scheduler.plan import Reserved
 from support.chats import CHAT, TEXT
 from support.cluster import Cluster
@@ -37,13 +40,14 @@ EDITS = st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 3), st.binary(m
 
 
 @pytest.fixture(scope="module")
-def memory(hybrid):
-    return load(hybrid, kv_cache_tokens=64, state_cache_mib=1).runner.memory
+def model(hybrid):
+    return load(hybrid, kv_cache_tokens=64, state_cache_mib=1)
 
 
 @settings(max_examples=400)
 @given(data=st.data())
-async def test_frames_write_only_their_own_slots_and_only_what_was_sealed(memory, data):
+async def test_frames_write_only_their_own_slots_and_only_what_was_sealed(model, data):
+    memory = model.runner.memory
     size, state = memory.pool.shape.slot_bytes, b"\x01" * memory.states[1].nbytes
     sound = [Frame(0, b"\x01" * 4 * size), Frame(4, b"\x01" * 2 * size), Frame(6, b"", state=state)]
     odd = st.builds(
@@ -69,7 +73,12 @@ async def test_frames_write_only_their_own_slots_and_only_what_was_sealed(memory
     for pool in (memory.pool.storage, memory.pool.index_keys, memory.states):
         pool.zero_()
     start = LeaseStart("id", None, tuple(range(7)), 0, 0)
-    transfer = Transfer(memory, Reserved(0, SLOTS, 0, 1), start, ChunkPolicy(0, 0))
+    transfer = Transfer(
+        InlineTransport(Shards(Shard(memory)), model.spread),
+        Reserved(0, SLOTS, 0, 1),
+        start,
+        ChunkPolicy(0, 0),
+    )
     try:
         await transfer.run(lambda *_, **__: Call(cancel=list), print)
     except TransferError:

@@ -51,6 +51,7 @@ struct EmbedArgs {
   const int32_t* token_ids;
   float* out;
   int vocab_size, width;
+  int first;  // the token of row 0, if the table is a slice and other tokens give zeros; or else -1
 };
 
 struct LinearArgs {

@@ -18,12 +18,16 @@ void for_each_row(int rows, ThreadPool& pool, size_t scratch_floats, const Body&
 
 // Reads rows out of a packed matrix, so that a tied output layer needs no second copy.
 inline void embed(const EmbedArgs& args, int rows, ThreadPool& pool) {
-  check_indexes(args.token_ids, rows, 0, args.vocab_size, "a token id is outside the vocabulary");
+  if (args.first < 0) {
+    check_indexes(args.token_ids, rows, 0, args.vocab_size, "a token id is outside the vocabulary");
+  }
   with_table_type(args.table.dtype, [&]<class T>(T) {
     const T* table = static_cast<const T*>(args.table.strips);
     for_each_row(rows, pool, 0, [&](size_t row, float*) {
+      const int own = args.token_ids[row] - std::max(args.first, 0);
+      const bool is_held = own >= 0 && own < args.vocab_size;
       for (int i = 0; i < args.width; ++i) {
-        args.out[row * args.width + i] = weight_at(table, i, args.token_ids[row], args.table.depth);
+        args.out[row * args.width + i] = is_held ? weight_at(table, i, own, args.table.depth) : 0;
       }
     });
   });

@@ -51,9 +51,8 @@ void Lane::share_buffers(size_t result_bytes) {
                                                           {&context_, num_sequences * context_length()}};
   size_t bytes = sizeof(Mailbox) + settings_.num_ranks * (64 + result_bytes);
   for (const auto& [list, length] : lists) bytes += whole_lines(length * sizeof(int32_t));
-  shared_ = lazy_zeros<std::byte>(bytes);
 
-  std::byte* next = shared_.get();
+  std::byte* next = shared_.emplace(bytes).bytes().data();
   const auto take = [&](size_t size) { return std::exchange(next, next + whole_lines(size)); };
   mail_ = new (take(sizeof(Mailbox))) Mailbox;
   for (const auto& [list, length] : lists) {
@@ -69,7 +68,7 @@ void Lane::share_buffers(size_t result_bytes) {
 std::map<std::string, std::pair<size_t, size_t>> Lane::layout(int rank) const {
   std::map<std::string, std::pair<size_t, size_t>> parts;
   const auto add = [&](const std::string& name, const void* start, size_t bytes) {
-    const size_t offset = static_cast<const std::byte*>(start) - shared_.get();
+    const size_t offset = static_cast<const std::byte*>(start) - shared_memory().data();
     parts[name] = {offset, offset + bytes};
   };
   add("requested", &mail_->requested, sizeof(uint64_t));

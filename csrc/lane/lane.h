@@ -4,11 +4,12 @@
 // `requested`. The lane copies it and raises `accepted`, waits until every rank has `released` the last
 // result, fills each rank's buffer and raises its `ready`. No wait is longer than the timeout.
 //
-// Those buffers and numbers lie in one block of memory, so that a GPU can map it and play the model's side.
+// Those buffers and numbers lie in one block of memory, which a GPU or another rank's process can map.
 #pragma once
 
 #include <array>
 #include <deque>
+#include <optional>
 #include <span>
 #include <thread>
 
@@ -58,7 +59,8 @@ class Lane {
   int max_tokens() const { return settings_.max_tokens; }
 
   // The shared block, and where each part that one rank uses starts and ends in it.
-  std::span<std::byte> shared_memory() const { return {shared_.get(), shared_.get_deleter().bytes}; }
+  std::span<std::byte> shared_memory() const { return shared_->bytes(); }
+  int shared_descriptor() const { return shared_->descriptor(); }
   std::map<std::string, std::pair<size_t, size_t>> layout(int rank) const;
 
   // These three are for one thread. `context` has the tokens just before each sequence's first, oldest first,
@@ -138,7 +140,7 @@ class Lane {
   std::deque<Rank> ranks_;
 
   // The request buffer.
-  Mapped<std::byte> shared_;
+  std::optional<SharedZeros> shared_;
   Mailbox* mail_;
   std::span<int32_t> token_ids_, query_starts_, context_;
   std::atomic<Clock::time_point> submitted_at_;

@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <system_error>
@@ -44,6 +45,33 @@ Mapped<T> resident_zeros(size_t count) {
   std::fill_n(zeros.get(), count, T{});
   return zeros;
 }
+
+// Zeros that another process can map too, by the descriptor.
+class SharedZeros {
+ public:
+  explicit SharedZeros(size_t bytes) : descriptor_(memfd_create("kvrelay", MFD_CLOEXEC)), size_(bytes) {
+    if (descriptor_ >= 0 && ftruncate(descriptor_, bytes) == 0) {
+      data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
+    }
+    if (data_ == MAP_FAILED) {
+      close(descriptor_);
+      throw std::bad_alloc();
+    }
+  }
+  SharedZeros(const SharedZeros&) = delete;
+  ~SharedZeros() {
+    munmap(data_, size_);
+    close(descriptor_);
+  }
+
+  int descriptor() const { return descriptor_; }
+  std::span<std::byte> bytes() const { return {static_cast<std::byte*>(data_), size_}; }
+
+ private:
+  const int descriptor_;
+  const size_t size_;
+  void* data_ = MAP_FAILED;
+};
 
 inline const size_t kPageBytes = sysconf(_SC_PAGESIZE);
 

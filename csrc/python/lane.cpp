@@ -87,6 +87,7 @@ void bind_lane(nb::module_& module) {
       .def(
           "prefetch", [](Lane& lane, const Tokens& window) { lane.prefetch(window); }, "window"_a)
       .def("shared_memory", shared_memory)
+      .def("shared_descriptor", &Lane::shared_descriptor)
       .def("layout", &Lane::layout, "rank"_a)
       .def("expect", &Lane::expect)
       .def("wait", &Lane::wait, "rank"_a, nb::call_guard<nb::gil_scoped_release>())

@@ -1,4 +1,5 @@
-// The Python module, and the calls in it that run at once: sampling, scoring and copying slots.
+// The Python module, and the calls in it that run at once: sampling, scoring, copying slots and hashing
+// weights.
 #include "kv_copy.h"
 #include "python/buffers.h"
 
@@ -48,6 +49,25 @@ void copy_kv(KvStorage storage, Ints slots, Array<nb::ndim<5>> rows) {
   });
 }
 
+// Each row's bytes times their keys. It is linear, so the sums of a row's slices add up to the row's.
+void keyed_sums(Array<const uint8_t, nb::ndim<2>> rows, Array<const uint16_t, nb::ndim<1>> keys,
+                Array<uint64_t, nb::ndim<1>> sums) {
+  const size_t width = keys.size();
+  require(rows.shape(0) == sums.size() && rows.shape(1) == width, "expected a key for each column");
+  nb::gil_scoped_release released;
+  constexpr size_t kBlock = 256;  // so many products fit 32 bits
+  const uint16_t* key = keys.data();
+  for (size_t row = 0; row < sums.size(); ++row) {
+    const uint8_t* bytes = rows.data() + row * width;
+    sums(row) = 0;
+    for (size_t first = 0; first < width; first += kBlock) {
+      uint32_t sum = 0;
+      for (size_t i = first; i < std::min(first + kBlock, width); ++i) sum += uint32_t{bytes[i]} * key[i];
+      sums(row) += sum;
+    }
+  }
+}
+
 }  // namespace
 
 NB_MODULE(_core, m) {
@@ -56,6 +76,7 @@ NB_MODULE(_core, m) {
   m.attr("PANEL") = kPanel;
   m.attr("GROUP_STEPS") = kGroupSteps;
   m.def("supported_isas", supported_isas);
+  m.def("keyed_sums", keyed_sums, "rows"_a, "keys"_a, in_place("sums"));
   m.def("read_slots", copy_kv<Direction::kToRows>, in_place("storage"), "slots"_a, in_place("rows"));
   m.def("write_slots", copy_kv<Direction::kToTiles>, in_place("storage"), "slots"_a, "rows"_a);
 

@@ -85,11 +85,12 @@ int query_heads(const Rows& queries, const KvLayer& kv) {
   return queries.shape(1) / kv.head_dim;
 }
 
-void embed(Program& program, nb::handle table, Ints token_ids, Rows out) {
+void embed(Program& program, nb::handle table, Ints token_ids, std::optional<int> first, Rows out) {
   const int width = field<int>(table, "inputs");
   require(table.attr("packing").is_none(), "an embedding can't be packed");
-  program.add(&KernelSet::embed, {matrix_of(table), one_per_row(program, token_ids),
-                                  rows_of(program, out, width), field<int>(table, "outputs"), width});
+  program.add(&KernelSet::embed,
+              {matrix_of(table), one_per_row(program, token_ids), rows_of(program, out, width),
+               field<int>(table, "outputs"), width, first.value_or(-1)});
 }
 
 void linear(Program& program, Rows x, nb::handle matrix, Rows out) {
@@ -219,12 +220,26 @@ void request_ngrams(Program& program, Lane& lane, nb::handle batch) {
   });
 }
 
-void ngram_rows(Program& program, Lane& lane, int rank, int index, float scale, Rows out) {
-  const Table& table = lane.table(index);
-  program.add([&lane, rank](int) { lane.wait(rank); });
-  program.add(&KernelSet::dequantize, {lane.result(rank, index), table.format(), scale,
-                                       rows_of(program, out, table.num_heads() * table.row_values()),
-                                       table.num_heads(), table.row_values()});
+void await_ngrams(Program& program, Lane& lane) {
+  program.add([&lane](int) { lane.wait(0); });
+}
+
+// `raw` is [tokens, heads, one row's bytes].
+void dequantize(Program& program, Array<const uint8_t, nb::ndim<3>> raw, nb::handle table, Rows out) {
+  const auto format = field<RowFormat>(table, "format");
+  const int num_heads = raw.shape(1), values = field<int>(table, "row_values");
+  require(raw.shape(2) == row_bytes(format, values), "the rows don't fit their table");
+  program.add(&KernelSet::dequantize,
+              {reinterpret_cast<const std::byte*>(raw.data()), format, field<float>(table, "scale"),
+               rows_of(program, out, num_heads * values), num_heads, values});
+}
+
+// Ends a segment: between two of them, Python has its turn.
+void call(Program& program, nb::callable function) {
+  program.add([function](int rows) {
+    nb::gil_scoped_acquire held;
+    function(rows);
+  });
 }
 
 }  // namespace
@@ -242,7 +257,7 @@ void bind_program(nb::module_& module) {
   const auto queries = in_place("queries"), qkv = in_place("qkv"), weight = in_place("weight");
   nb::class_<Program>(module, "Program")
       .def(nb::init<Runtime&, int>(), "runtime"_a, "max_rows"_a, nb::keep_alive<1, 2>())
-      .def("embed", embed, "table"_a, in_place("token_ids"), out)
+      .def("embed", embed, "table"_a, in_place("token_ids"), "first"_a.none(), out)
       .def("linear", linear, x, "matrix"_a, out)
       .def("experts", experts, x, in_place("logits"), "experts"_a, in_place("hidden"), in_place("parts"), out)
       .def("add_rms_norm", add_rms_norm, x, in_place("update").none(), weight, "eps"_a, "num_streams"_a, out)
@@ -256,7 +271,9 @@ void bind_program(nb::module_& module) {
       .def("delta_rule", delta_rule, qkv, in_place("rates"), in_place("gates"), "rule"_a, states, "batch"_a,
            out)
       .def("request_ngrams", request_ngrams, "lane"_a, "batch"_a, nb::keep_alive<1, 2>())
-      .def("ngram_rows", ngram_rows, "lane"_a, "rank"_a, "table"_a, "scale"_a, out, nb::keep_alive<1, 2>())
+      .def("await_ngrams", await_ngrams, "lane"_a, nb::keep_alive<1, 2>())
+      .def("dequantize", dequantize, in_place("raw"), "table"_a, out)
+      .def("call", call, "function"_a)
       .def("run", &Program::run, "rows"_a, "stores_only"_a, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -1,5 +1,6 @@
 """The one op interface that every back end implements."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from kvrelay_kernels.device import Device
 from kvrelay_kernels.kv_pool import KVPool, KVShape
-from kvrelay_kernels.lane import Lane
+from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
 
@@ -46,7 +47,11 @@ class Ops(Protocol):
     `states` is a layer's own columns of the float32 [states, width] pool of recurrent states.
     """
 
-    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor: ...
+    def embed(self, table: Matrix, token_ids: Tensor, first: int | None = None) -> Tensor:
+        """With `first`, the table is a slice that starts at that token, and other tokens give zeros."""
+
+    def collective(self, x: Tensor, call: Callable[[Tensor], None]) -> None:
+        """Have `call` change the rows in place, between the ops before and after."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """x @ weight.T + bias, or silu(gate) * up for a gated matrix."""
@@ -109,7 +114,7 @@ class Ops(Protocol):
     def request_ngrams(self, lane: Lane, batch: Batch) -> None:
         """Have the lane start on the batch's rows."""
 
-    def ngram_rows(self, lane: Lane, table: int) -> Tensor:
+    def ngram_rows(self, lane: Lane | LaneTap, table: int) -> Tensor:
         """Wait for the lane, and dequantize each token's rows of one table."""
 
 

@@ -43,6 +43,10 @@ class KVPool(ABC):
     storage: Tensor  # [layers, ...] in the back end's own layout
     index_keys: Tensor  # [layers, slots, index_width]
 
+    def pages(self, page_size: int) -> Tensor | None:
+        """The storage as [layers, heads, pages, one page], or None if a head's page doesn't lie together."""
+        return None
+
     @abstractmethod
     def read(self, slots: NDArray[np.int32]) -> Tensor:
         """Copy slots out as [slots, shape.width], which is the same for every back end."""

@@ -1,8 +1,12 @@
 """The native n-gram lane (csrc/lane/), which every back end uses, and the tables that it serves."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvrelay_kernels.native import _core
 from kvrelay_kernels.native._core import (
@@ -21,12 +25,15 @@ __all__ = [
     "LANE_OUTCOMES",
     "Lane",
     "LaneError",
+    "LaneTap",
     "NgramDrafter",
     "RowFormat",
     "Shard",
     "Table",
     "row_bytes",
 ]
+
+_TAP_POLL_S = 20e-6
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,8 @@ class Table:
 
 class Lane(_core.Lane):
     """Raises ValueError if a table's files don't hold every row that a token can name."""
+
+    rank = 0
 
     def __init__(
         self,
@@ -74,3 +83,40 @@ class Lane(_core.Lane):
         """The tokens before a position that its n-grams reach."""
         start = position - self.context_length
         return [self.eos] * -start + token_ids[max(start, 0) : position]
+
+
+class LaneTap:
+    """Another rank's side of a lane: its result buffer, mapped from the lane's process.
+
+    Rank 0 writes every request and releases every result. A rank may wait only once a collective has shown
+    that the request is written. Rank 0 also gets the outcome, and gives up on a lane that has stalled.
+    """
+
+    def __init__(
+        self, tables: Sequence[Table], path: str, rank: int, layout: dict[str, tuple[int, int]]
+    ) -> None:
+        self.tables = tables
+        self.context_length = len(tables[0].multipliers) - 1
+        self.rank = rank
+        self._memory = np.asarray(np.memmap(path, np.uint8, "r+"))
+        self._layout = layout
+
+    def shared_memory(self) -> NDArray[np.uint8]:
+        return self._memory
+
+    def layout(self, rank: int) -> dict[str, tuple[int, int]]:
+        return self._layout
+
+    def wait(self, rank: int) -> None:
+        requested, ready = (self._part(name).view(np.uint64) for name in ("requested", "ready"))
+        while ready[0] // LANE_OUTCOMES < requested[0]:
+            time.sleep(_TAP_POLL_S)
+
+    def result(self, rank: int, table: int) -> NDArray[np.uint8]:
+        own = self.tables[table]
+        return self._part(f"rows {table}").reshape(
+            -1, len(own.head_sizes), row_bytes(own.format, own.row_values)
+        )
+
+    def _part(self, name: str) -> NDArray[np.uint8]:
+        return self._memory[slice(*self._layout[name])]

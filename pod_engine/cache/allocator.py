@@ -29,6 +29,7 @@ class Allocator:
         if num_tokens > self.num_free_tokens:
             raise ValueError(f"{num_tokens} tokens were asked for, and {self.num_free_tokens} are free")
         starts = np.array([self._free_starts.pop() for _ in range(num_tokens // self.page_size)], np.int32)
+        starts.sort()  # neighbours then cross a transfer in one piece
         self._in_use[starts // self.page_size] = True
         return page_slots(starts, self.page_size)
 

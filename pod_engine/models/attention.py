@@ -19,6 +19,10 @@ def head_dim(config: Checkpoint) -> int:
     )
 
 
+def num_kv_heads(config: Checkpoint) -> int:
+    return config.size("num_key_value_heads", config.size("num_attention_heads"))
+
+
 def group_size(config: Checkpoint) -> int:
     """The tokens that share an indexer key. A page must hold whole groups."""
     return config.size("indexer_compress_ratio") if config.architecture == "qwen4_exp" else 1
@@ -27,9 +31,10 @@ def group_size(config: Checkpoint) -> int:
 def kv_shape(config: Checkpoint, dtype: torch.dtype) -> KVShape:
     # Pages name prefixes even in a model where no layer attends.
     num_layers = max(1, config.layer_types.count("attention"))
-    num_heads = config.size("num_key_value_heads", config.size("num_attention_heads"))
     index_dim = config.size("indexer_head_dim") if config.architecture == "qwen4_exp" else 0
-    return KVShape(num_layers, num_heads, head_dim(config), dtype, -(-index_dim // group_size(config)))
+    return KVShape(
+        num_layers, num_kv_heads(config), head_dim(config), dtype, -(-index_dim // group_size(config))
+    )
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class KeySelector:
         )
         query_norm, key_norm = (parts.norm(f"{prefix}.{name}_layernorm", dim) for name in "qk")
         indexer = Indexer(Rope(parts.rotation, query_norm, key_norm, parts.eps), budget // group, group)
-        tail = parts.state_columns((group - 1) * dim)
+        tail = parts.state_columns([(group - 1) * dim])
         return cls(parts.chooser(weight[:-dim]), parts.chooser(weight[-dim:]), indexer, tail)
 
     def __call__(self, ops: Ops, x: Tensor, memory: Memory, layer: int) -> Selection:

@@ -9,12 +9,12 @@ from kvrelay_kernels.weights import Matrix
 from pod_engine.models.attention import Attention
 from pod_engine.models.delta_net import DeltaNet
 from pod_engine.models.mlp import Mixture, Mlp
-from pod_engine.models.parts import Block, Memory, Parts
+from pod_engine.models.parts import Block, Embedder, Memory, Parts
 
 
 @dataclass(frozen=True)
 class Decoder:
-    embedding: Matrix
+    embedding: Embedder
     head: Matrix
     blocks: list[tuple[Tensor, Block]]  # each with the weight of its norm
     final_norm: Tensor
@@ -32,7 +32,7 @@ class Decoder:
         return cls(*parts.embedding_and_head(), blocks, parts.norm("model.norm", parts.hidden), parts.eps)
 
     def forward(self, ops: Ops, memory: Memory) -> Tensor:
-        residual, update = ops.embed(self.embedding, memory.batch.token_ids), None
+        residual, update = self.embedding(ops, memory), None
         for norm, block in self.blocks:
             update = block(ops, ops.add_rms_norm(residual, update, norm, self.eps), memory)
         return ops.add_rms_norm(residual, update, self.final_norm, self.eps)

@@ -47,8 +47,8 @@ class DeltaNet:
                 sigmoid_gate=gate == "sigmoid",
             ),
             output=parts.linear(prefix, {"out_proj": parts.hidden}, values),
-            conv_state=parts.state_columns((taps - 1) * width),
-            rule_state=parts.state_columns(key_dim * values),
+            conv_state=parts.state_columns([key_dim, key_dim, values // key_heads] * (taps - 1), key_heads),
+            rule_state=parts.state_columns([key_dim * values // key_heads], key_heads),
         )
 
     def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor:

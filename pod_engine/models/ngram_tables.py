@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -75,7 +76,7 @@ def find_tables(ngrams: NgramConfig, weights: Weights, gguf_path: Path | None) -
     return tables
 
 
-def describe_tables(tables: list[Table]) -> str:
+def describe_tables(tables: Sequence[Table]) -> str:
     """Their formats, and a hash of a few rows. Reading all of them would take minutes."""
     sample = xxhash.xxh3_64()
     for table in tables:

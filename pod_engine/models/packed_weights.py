@@ -48,13 +48,17 @@ def _fp8_scales(weights: Weights, scheme: Quantization, name: str, outputs: int,
     # Despite its name, the first is a factor like the second.
     name += ".weight_scale_inv" if f"{name}.weight_scale_inv" in weights else ".weight_scale"
     shape, span = weights.peek(name).shape, SCALE_SPANS["fp8"]
+    rows, starts = torch.arange(outputs), torch.arange(0, inputs, span)
+    if (cut := weights.cut(name)) and cut.axis:
+        inputs, starts = cut.total, cut.indexes()[starts]
+    elif cut:
+        outputs, rows = cut.total, cut.indexes()
     whole_row = math.ceil(inputs / span) * span
     for block in ((outputs, whole_row), (1, whole_row), *scheme.blocks):
         grid = (math.ceil(outputs / block[0]), math.ceil(inputs / block[1]))
         if [size for size in shape if size != 1] == [size for size in grid if size != 1]:
-            scales = _checked(weights, name, weights.take(name, *shape).float()).view(grid)
-            by_span = scales[:, torch.arange(0, inputs, span) // block[1]]
-            return by_span[torch.arange(outputs) // block[0]]
+            scales = _checked(weights, name, weights.take(name, *shape, whole=True).float()).view(grid)
+            return scales[:, starts // block[1]][rows // block[0]]
     raise SetupError(
         f"the tensor {name} in {weights.folder} has the shape {shape}, which is no scale for the tensor, "
         f"for each of its {outputs} outputs, or for the config's blocks"

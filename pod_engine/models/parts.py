@@ -1,9 +1,9 @@
 """What layers are built from, and what they run against."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_kernels.device import Device
 from kvrelay_kernels.interface import Backend, Batch, Ops
 from kvrelay_kernels.kv_pool import KVPool
-from kvrelay_kernels.lane import Lane
+from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.packed import Packed, join
 from kvrelay_kernels.weights import Matrix
 from pod_engine.models.packed_weights import take_packed
@@ -29,7 +29,7 @@ class Memory:
     batch: Batch
     pool: KVPool
     states: Tensor  # [states, width] float32; no columns in a model without recurrent state
-    lane: Lane | None
+    lane: Lane | LaneTap | None
     device: Device
 
 
@@ -37,6 +37,26 @@ class Block(Protocol):
     """Attention, a delta net, an MLP or a mixture of experts."""
 
     def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor: ...
+
+
+Embedder = Callable[[Ops, Memory], Tensor]
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Matrix
+    first: int | None = None  # the token of its first row, if it is a slice
+
+    def __call__(self, ops: Ops, memory: Memory) -> Tensor:
+        return ops.embed(self.table, memory.batch.token_ids, self.first)
+
+
+class StateField(NamedTuple):
+    """Some columns of a recurrent state: `width` for each key head of a delta net, or else `width` in all."""
+
+    start: int
+    width: int
+    by_head: bool
 
 
 class Model(Protocol):
@@ -68,6 +88,7 @@ class Parts:
         self.eps = checkpoint.number(checkpoint.config, "rms_norm_eps", 1e-6)
         self.num_kv_layers = 0
         self.state_width = 0
+        self.state_fields: list[StateField] = []
         self.dense_values = 0  # of the weights that every row reads
         self.expert_values = 0.0  # of those that one row reads, and most likely no other in a small batch
         self._backend = backend
@@ -84,10 +105,14 @@ class Parts:
         self.num_kv_layers += 1
         return self.num_kv_layers - 1
 
-    def state_columns(self, width: int) -> slice:
-        start = self.state_width
-        self.state_width += -(-width // 16) * 16  # whole cache lines
-        return slice(start, start + width)
+    def state_columns(self, widths: Sequence[int], num_heads: int = 0) -> slice:
+        """Fields of these widths, side by side. With `num_heads`, each is so wide for every head."""
+        start = end = self.state_width
+        for width in filter(None, widths):
+            self.state_fields.append(StateField(end, width, by_head=bool(num_heads)))
+            end += width * (num_heads or 1)
+        self.state_width = -(-end // 16) * 16  # whole cache lines
+        return slice(start, end)
 
     def floats(self, name: str, *shape: int) -> Tensor:
         return self.weights.take(name, *shape).to(self._backend.device.torch, torch.float32, copy=True)
@@ -147,17 +172,17 @@ class Parts:
         self.dense_values += weight.numel()
         return self._backend.matrix(weight.to(self.dtype))
 
-    def embedding_and_head(self) -> tuple[Matrix, Matrix]:
+    def embedding_and_head(self) -> tuple[Embedding, Matrix]:
         shape = self.config.vocab_size, self.hidden
         table = self.weights.take("model.embed_tokens.weight", *shape)
-        embedding = self.matrix(table)
+        embedding = Embedding(self.matrix(table))
         # Some tied checkpoints store the head as well. If it differs, transformers uses it, and so do we.
         tied = self.config.flag("tie_word_embeddings")
         if tied and "lm_head.weight" not in self.weights and "lm_head.weight_packed" not in self.weights:
-            return embedding, embedding
+            return embedding, embedding.table
         head = self.weight("lm_head", *shape)
         if isinstance(head, Packed):
             return embedding, self._backend.packed_matrix(head)
         if tied and torch.equal(head, table.to(self.dtype)):
-            return embedding, embedding
+            return embedding, embedding.table
         return embedding, self._backend.matrix(head, quantized=self._quantized)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvrelay_kernels.interface import Ops
+from kvrelay_kernels.lane import Lane
 from kvrelay_kernels.weights import Matrix
 from pod_engine.models.decoder import load_token_mixer
 from pod_engine.models.mlp import Mixture
 from pod_engine.models.ngram_tables import NgramConfig
-from pod_engine.models.parts import Block, Memory, Parts
+from pod_engine.models.parts import Block, Embedder, Memory, Parts
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class PerLayerEmbedding:
             conv_norm=conv,
             conv=parts.conv(f"{prefix}.conv1d", width, taps),
             dilation=ngrams.size,
-            conv_state=parts.state_columns((taps - 1) * ngrams.size * width),
+            conv_state=parts.state_columns([(taps - 1) * ngrams.size * width]),
         )
 
     def __call__(self, ops: Ops, streams: Tensor, memory: Memory) -> None:
@@ -111,7 +112,7 @@ class PerLayerEmbedding:
 
 @dataclass(frozen=True)
 class Qwen4Exp:
-    embedding: Matrix
+    embedding: Embedder
     head: Matrix
     updates: list[HyperConnection | PerLayerEmbedding]
     final_reader: StreamReader
@@ -139,10 +140,9 @@ class Qwen4Exp:
         )
 
     def forward(self, ops: Ops, memory: Memory) -> Tensor:
-        if memory.lane:
+        if isinstance(memory.lane, Lane):
             ops.request_ngrams(memory.lane, memory.batch)  # first, so that it works while the layers do
-        embedded = ops.embed(self.embedding, memory.batch.token_ids)
-        streams = ops.repeat(embedded, self.final_reader.norm.num_streams)
+        streams = ops.repeat(self.embedding(ops, memory), self.final_reader.norm.num_streams)
         for update in self.updates:
             update(ops, streams, memory)
         return self.final_reader(ops, streams)[0]

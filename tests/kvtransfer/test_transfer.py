@@ -11,7 +11,8 @@ from kvrelay import Sampling
 from kvrelay_core import rpc
 from kvrelay_core.request import ChunkPolicy
 from kvtransfer.messages import LeaseStart
-from kvtransfer.receiver import Channels, Transfer, TransferError
+from kvtransfer.receiver import Channels, Transfer
+from kvtransfer.transport import TransferError
 from pod_engine.scheduler.plan import Reserved
 from support.checkpoints import make_tiny, random_prompt
 from support.cluster import until
@@ -254,7 +255,7 @@ async def test_placement_is_remote_again_after_the_prefill_pod_restarts(cluster)
 async def test_the_handshake_names_what_differs(cluster, change, message):
     prefill = await cluster.pod("prefill")
     start = LeaseStart("id", replace(prefill.pod.info.identity, **change), PROMPT, num_held=0, num_cached=0)
-    transfer = Transfer(prefill.pod.memory, Reserved(0, range(299), 0, 0), start, ChunkPolicy(0, 0))
+    transfer = Transfer(prefill.transport, Reserved(0, range(299), 0, 0), start, ChunkPolicy(0, 0))
     async with Channels(rpc.Dialer()).borrow(prefill.address) as lease:
         with pytest.raises(TransferError, match=f"FAILED_PRECONDITION.*{message}"):
             await transfer.run(lease, print)

@@ -10,13 +10,15 @@ import aiohttp
 
 from decode_service import servicer as decode
 from kvrelay import AsyncClient
+from kvrelay.followers import start_followers
 from kvrelay_core import rpc
 from kvrelay_core.access import Guard
 from kvrelay_core.checkpoint import open_checkpoint
-from kvrelay_core.settings import RouterSettings
+from kvrelay_core.settings import LogSettings, RouterSettings
 from kvrelay_core.wire import from_proto
 from kvrelay_protos.v1 import pod_pb2_grpc
 from kvtransfer.messages import Frame
+from kvtransfer.opening import open_transport
 from pod_engine.engine_thread import Patience
 from pod_engine.pod import Pod
 from pod_engine.server import serve_pod
@@ -24,7 +26,7 @@ from prefill_service.servicer import PrefillServicer
 from router_service.router import Router
 from router_service.served_model import ServedModel
 from router_service.server import listen
-from support.engine import assert_only_snapshots_hold_states, load
+from support.engine import assert_only_snapshots_hold_states, load, pod_settings
 from support.metrics import Metrics
 
 DEADLINE_S = 60
@@ -37,9 +39,11 @@ async def until(condition):
 
 
 class RunningPod:
-    def __init__(self, role, model):
+    def __init__(self, role, model, settings, followers):
         self.role = role
+        self.followers = followers
         self.pod = Pod(role, model)
+        self.transport = open_transport(role, settings, self.pod.memory, model.spread, followers.ranks)
         self.pod.thread.patience = Patience(looks=999)  # a test may hold the engine
         self.pages = model.scheduler.pages
         self.forwards = []  # the prefill tokens of each that had any
@@ -85,7 +89,9 @@ class RunningPod:
     async def start(self, host, port, secret):
         address = asyncio.Future()
         add_service = (
-            partial(decode.add_service, secret=secret) if self.role == "decode" else self._add_prefill_service
+            partial(decode.add_service, transport=self.transport, secret=secret)
+            if self.role == "decode"
+            else self._add_prefill_service
         )
         self._task = asyncio.create_task(
             serve_pod(self.pod, host, port, add_service, address.set_result, secret)
@@ -123,7 +129,7 @@ class RunningPod:
             async def Lease(self, messages, context):
                 await super().Lease(messages, TamperedContext(context))
 
-        pod_pb2_grpc.add_PrefillServicer_to_server(Servicer(pod), server)
+        pod_pb2_grpc.add_PrefillServicer_to_server(Servicer(pod, self.transport), server)
         return "kvrelay.internal.v1.Prefill"
 
 
@@ -159,10 +165,14 @@ class Cluster(contextlib.AsyncExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
+        self.settings = {}  # for every pod
         self._pods, self._routers = [], []
 
     async def pod(self, role, *, host="127.0.0.1", port=0, folder=None, secret=None, **settings):
-        pod = RunningPod(role, load(folder or self.folder, **settings))
+        folder, settings = folder or self.folder, self.settings | settings
+        own, checkpoint = pod_settings(**settings), open_checkpoint(str(folder), weights=False)
+        followers = self.enter_context(start_followers(role, checkpoint, own, LogSettings()))
+        pod = RunningPod(role, load(folder, followers.ranks, **settings), own, followers)
         await pod.start(host, port, secret)
         self.push_async_callback(pod.stop)
         self._pods.append(pod)

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.shapes import FEW_LAYERS, FLASH_NEXT, LLAMA_8B
 from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.device import Device, Gpu
 from kvrelay_kernels.lane import RowFormat
@@ -25,7 +26,7 @@ from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.ops import TritonOps
 from kvrelay_kernels.weights import Experts
-from pod_engine import loader
+from pod_engine import loader, rank_loader
 from pod_engine.hardware import gpu_hardware
 from support.checkpoints import random_prompt
 from support.engine import Driver
@@ -57,7 +58,7 @@ class DryGpu(Gpu):
 
 
 class AnyWeights:
-    def __init__(self, checkpoint):
+    def __init__(self, *_):
         pass
 
     def __contains__(self, name):
@@ -67,7 +68,7 @@ class AnyWeights:
         return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
     def finish(self):
-        return ""
+        return 0
 
 
 class AllowAll:
@@ -87,8 +88,11 @@ def load(settings, folder):
         ]
 
     checkpoint = Checkpoint("dry", folder, {"max_position_embeddings": 262144} | settings)
-    with mock.patch.multiple(loader, Weights=AnyWeights, find_tables=tables):
-        return loader.load_onto(gpu_hardware(DryGpu(), "bfloat16", 0.9), checkpoint, PodSettings())
+    with mock.patch.multiple(rank_loader, Weights=AnyWeights, find_tables=tables):
+        own = rank_loader.load_onto(
+            gpu_hardware(DryGpu(), "bfloat16", 0.9), checkpoint, PodSettings(), Ranks()
+        )
+        return loader.lead(own, checkpoint, PodSettings(), Ranks())
 
 
 def exercise(model):

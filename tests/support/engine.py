@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.ranks import Ranks
 from kvrelay_core.request import ChunkPolicy, PromptReport, Rules, Scores, Token
 from kvrelay_core.settings import PodSettings
 from pod_engine.cache.allocator import Allocator
@@ -21,12 +22,15 @@ from pod_engine.scheduler.sequence import Job
 from pod_engine.steps import run_steps
 
 
-def load(folder, **settings):
+def pod_settings(**settings):
+    return PodSettings(**{"device": "cpu", "threads": 1, "kv_cache_tokens": 4096} | settings)
+
+
+def load(folder, ranks=None, **settings):
     """Every page and state is filled with NaN when it is freed, so that a stale read shows in the tokens."""
-    settings = PodSettings(**{"device": "cpu", "threads": 1, "kv_cache_tokens": 4096} | settings)
-    model = load_model(
-        open_checkpoint(str(folder), weights=True, own_table=not settings.ngram_table), settings
-    )
+    settings = pod_settings(**settings)
+    checkpoint = open_checkpoint(str(folder), weights=True, own_table=not settings.ngram_table)
+    model = load_model(checkpoint, settings, ranks or Ranks())
     pool, states, pages = model.runner.memory.pool, model.runner.memory.states, model.scheduler.pages
 
     def poison(slots):

@@ -16,8 +16,13 @@ from kvrelay_core.report import Identity
 from kvrelay_core.request import Rules
 from kvrelay_core.settings import RouterSettings
 from kvrelay_kernels.device import Device
+from kvrelay_kernels.kv_pool import KVShape
+from kvtransfer.inline import InlineTransport
 from kvtransfer.receiver import Channels
+from kvtransfer.shard import Shard, Shards
+from pod_engine.models.parts import StateField
 from pod_engine.pod import Pod
+from pod_engine.ranks.spread import Spread
 from pod_engine.server import PodServicer
 from prefill_service.servicer import PrefillServicer
 from router_service.answer import Answer
@@ -62,7 +67,7 @@ class SimPod:
             Identity("config", "int64", "none", world.page_size, "", "", ""),
         )
         states = torch.from_numpy(runner.states)[:, None] if world.num_states else torch.zeros(1, 0)
-        self.shape = SimpleNamespace(slot_bytes=8, dtype=torch.int64)
+        self.shape = SimpleNamespace(dtype=torch.int64)
         memory = SimpleNamespace(pool=self, states=states, lane=None, device=Device())
         model = SimpleNamespace(
             scheduler=self.driver.scheduler,
@@ -72,6 +77,9 @@ class SimPod:
             vocab_size=len(LETTERS),
             **dict.fromkeys(("checkpoint", "warm_up_rows", "patience")),
         )
+        fields = [StateField(0, 2, by_head=False)] * bool(world.num_states)
+        spread = Spread(KVShape(1, 1, 1, torch.int32), [range(1)], [range(0)], fields)
+        transport = InlineTransport(Shards(Shard(memory)), spread)
         self.pod = pod = Pod(role, model)
         pod.engine._cost.record = lambda *_: None  # real time has no place here
         pod.thread, self._has_commands, send = self, asyncio.Event(), pod.engine.send
@@ -79,9 +87,9 @@ class SimPod:
         self._task = world.tasks.create_task(pod.run())
         world.network.hosts[address] = {"Watch": PodServicer(pod).Watch}
         if role == "prefill":
-            world.network.hosts[address]["Lease"] = PrefillServicer(pod).Lease
+            world.network.hosts[address]["Lease"] = PrefillServicer(pod, transport).Lease
         else:
-            shared = Shared(pod, Channels(world.network.dialer(address)), guides=None)
+            shared = Shared(pod, transport, Channels(world.network.dialer(address)), guides=None)
             world.network.hosts[address]["Serve"] = DecodeServicer(shared).Serve
 
     async def run(self):

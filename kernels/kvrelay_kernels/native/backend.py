@@ -28,6 +28,11 @@ _SLAB_VALUES = 1 << 18
 class NativePool(HostPool):
     """Storage is [layers, heads, tiles, one tile]."""
 
+    def pages(self, page_size: int) -> Tensor | None:
+        if page_size % STRIP:
+            return None
+        return self.storage.view(*self.storage.shape[:2], self.index_keys.shape[1] // page_size, -1)
+
     def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
         rows = torch.empty(len(slots), *self.shape.dims, dtype=self.shape.dtype)
         _core.read_slots(self.storage, slots, rows)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvrelay_kernels.interface import Batch, Ops, Selection
 from kvrelay_kernels.kv_pool import KVPool
-from kvrelay_kernels.lane import Lane
+from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
 from kvrelay_kernels.native._core import Pointwise
@@ -26,10 +26,14 @@ class Recorder:
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)  # by width
         self._inputs: list[object] = []
 
-    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+    def embed(self, table: Matrix, token_ids: Tensor, first: int | None = None) -> Tensor:
         out = self._output(table.inputs, table, token_ids)
-        self.program.embed(table, token_ids, out)
+        self.program.embed(table, token_ids, first, out)
         return out
+
+    def collective(self, x: Tensor, call: Callable[[Tensor], None]) -> None:
+        buffer = self._activations[x.data_ptr()]  # holding `x` would keep it from being lent again
+        self.program.call(lambda num_rows: call(buffer[:num_rows]))
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = self._output(matrix.outputs, x, matrix)
@@ -115,10 +119,14 @@ class Recorder:
         self._keep(batch)
         self.program.request_ngrams(lane, batch)
 
-    def ngram_rows(self, lane: Lane, table: int) -> Tensor:
+    def ngram_rows(self, lane: Lane | LaneTap, table: int) -> Tensor:
         own = lane.tables[table]
         out = self._output(len(own.head_sizes) * own.row_values)
-        self.program.ngram_rows(lane, 0, table, own.scale, out)
+        if isinstance(lane, Lane):
+            self.program.await_ngrams(lane)
+        else:
+            self.program.call(lambda _: lane.wait(lane.rank))
+        self.program.dequantize(lane.result(lane.rank, table), own, out)
         return out
 
     def _pointwise(self, op: Pointwise, inputs: list[Tensor], width: int, scale: float = 1.0) -> Tensor:

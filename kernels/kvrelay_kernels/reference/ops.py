@@ -1,6 +1,6 @@
 """Each op, written to be read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from kvrelay_kernels.interface import Batch, Selection
 from kvrelay_kernels.kv_pool import KVPool
-from kvrelay_kernels.lane import Lane, RowFormat
+from kvrelay_kernels.lane import Lane, LaneTap, RowFormat
 from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
 
 _ROW_DTYPES = {
@@ -24,8 +24,14 @@ class ReferenceOps:
         self._num_rows = num_rows
         self._rows = slice(num_rows)
 
-    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
-        return table.data[token_ids[self._rows]]
+    def embed(self, table: Matrix, token_ids: Tensor, first: int | None = None) -> Tensor:
+        if first is None:
+            return table.data[token_ids[self._rows]]
+        own = token_ids[self._rows] - first
+        return table.data[own % table.outputs].where(((own >= 0) & (own < table.outputs))[:, None], 0)
+
+    def collective(self, x: Tensor, call: Callable[[Tensor], None]) -> None:
+        call(x[self._rows])
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = functional.linear(x[self._rows], matrix.data, matrix.bias)
@@ -163,9 +169,9 @@ class ReferenceOps:
         starts, context = batch.query_starts[: count + 1], batch.ngram_context[: count * lane.context_length]
         lane.submit(batch.token_ids[self._rows].numpy(), starts.numpy(), context.numpy())
 
-    def ngram_rows(self, lane: Lane, table: int) -> Tensor:
-        lane.wait(0)
-        own, raw = lane.tables[table], lane.result(0, table)[self._rows].copy()
+    def ngram_rows(self, lane: Lane | LaneTap, table: int) -> Tensor:
+        lane.wait(lane.rank)
+        own, raw = lane.tables[table], lane.result(lane.rank, table)[self._rows].copy()
         if own.format is RowFormat.IQ4_NL:
             import gguf  # slow to import
 

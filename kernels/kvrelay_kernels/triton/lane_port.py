@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvrelay_kernels.device import Device
 from kvrelay_kernels.interface import Batch
-from kvrelay_kernels.lane import IQ4_LEVELS, LANE_OUTCOMES, Lane, LaneError, RowFormat, row_bytes
+from kvrelay_kernels.lane import IQ4_LEVELS, LANE_OUTCOMES, Lane, LaneError, LaneTap, RowFormat, row_bytes
 from kvrelay_kernels.triton.launch import INTERPRETED, launch, tiles
 from kvrelay_kernels.triton.packed import e4m3, float16
 
@@ -25,24 +25,26 @@ _ON_GPU = tl.constexpr(not INTERPRETED)
 class LanePort:
     """Around each forward the host calls `expect` and then `finish`."""
 
-    def __init__(self, device: Device, lane: Lane, max_looks: int = _MAX_LOOKS) -> None:
+    def __init__(self, device: Device, lane: Lane | LaneTap, max_looks: int = _MAX_LOOKS) -> None:
         memory, self._lane, self._max_looks = lane.shared_memory(), lane, max_looks
         device.share(memory, self)
         self._parts = {
-            name: torch.from_numpy(memory[start:end]) for name, (start, end) in lane.layout(0).items()
+            name: torch.from_numpy(memory[start:end]) for name, (start, end) in lane.layout(lane.rank).items()
         }
         self._gave_up = device.shared((1,), torch.int32).zero_()
         self._levels = torch.tensor(IQ4_LEVELS, dtype=torch.float32, device=device.torch)
 
     def expect(self) -> None:
-        self._lane.expect()
+        if isinstance(self._lane, Lane):
+            self._lane.expect()
 
     def finish(self) -> None:
         """Once the forward has run. Raises LaneError if its rows are worthless."""
         gave_up, self._gave_up.numpy()[0] = self._gave_up.numpy()[0], 0
         if gave_up:
             raise LaneError("the n-gram lane did not answer in time; its disk may have stalled")
-        self._lane.wait(0)
+        if isinstance(self._lane, Lane):
+            self._lane.wait(0)
 
     def publish(self, batch: Batch, num_rows: int) -> None:
         launch(

@@ -1,12 +1,14 @@
 """Each op, as launches that never wait for the device."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_kernels.interface import Batch, Selection
 from kvrelay_kernels.kv_pool import KVPool
-from kvrelay_kernels.lane import Lane
+from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.triton import rowwise
 from kvrelay_kernels.triton.attention import attention
 from kvrelay_kernels.triton.delta_rule import delta_rule
@@ -28,8 +30,11 @@ class TritonOps:
         self._extent = extent
         self._port = port
 
-    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
-        return rowwise.pick_rows(table.data, token_ids, self._new(table.inputs, torch.float32))
+    def embed(self, table: Matrix, token_ids: Tensor, first: int | None = None) -> Tensor:
+        return rowwise.pick_rows(table.data, token_ids, self._new(table.inputs, torch.float32), first or 0)
+
+    def collective(self, x: Tensor, call: Callable[[Tensor], None]) -> None:
+        call(x)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.packing:
@@ -96,7 +101,7 @@ class TritonOps:
         assert self._port
         self._port.publish(batch, self._extent.num_rows)
 
-    def ngram_rows(self, lane: Lane, table: int) -> Tensor:
+    def ngram_rows(self, lane: Lane | LaneTap, table: int) -> Tensor:
         assert self._port
         own = lane.tables[table]
         return self._port.rows(table, self._new(len(own.head_sizes) * own.row_values))

@@ -22,6 +22,9 @@ class TritonPool(KVPool):
         super().__init__(shape, storage, index_keys)
         self._device = device
 
+    def pages(self, page_size: int) -> Tensor | None:
+        return self.storage.view(*self.storage.shape[:2], self.storage.shape[2] // page_size, -1)
+
     def read(self, slots: NDArray[np.int32]) -> Tensor:
         rows = self.storage.new_empty(len(slots), self.shape.width)
         self._move(slots, rows, into_pool=False)

@@ -14,18 +14,22 @@ _TILE_VALUES = 1024
 Pointwise = Literal["ADD", "SILU", "SILU_TIMES_UP", "REPEAT", "GATE", "INJECT"]
 
 
-def pick_rows(table: Tensor, rows: Tensor, out: Tensor) -> Tensor:
+def pick_rows(table: Tensor, rows: Tensor, out: Tensor, first: int = 0) -> Tensor:
+    """The table's rows are numbered from `first`. Those that it lacks are zeros."""
     grid = (tiles(out.numel(), _TILE_VALUES),)
-    launch(_pick_rows, grid, table, rows, out, len(out), WIDTH=out.shape[1], TILE=_TILE_VALUES)
+    launch(
+        _pick_rows, grid, table, rows, out, len(out), first, len(table), WIDTH=out.shape[1], TILE=_TILE_VALUES
+    )
     return out
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def _pick_rows(table, rows, out, num_rows, WIDTH: tl.constexpr, TILE: tl.constexpr):
+@triton.jit(do_not_specialize=["num_rows", "first", "num_held"])
+def _pick_rows(table, rows, out, num_rows, first, num_held, WIDTH: tl.constexpr, TILE: tl.constexpr):
     cell = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     live = cell // WIDTH < num_rows
-    source = tl.load(rows + cell // WIDTH, live, 0).to(tl.int64)
-    tl.store(out + cell, tl.load(table + source * WIDTH + cell % WIDTH, live), live)
+    source = tl.load(rows + cell // WIDTH, live, 0).to(tl.int64) - first
+    is_held = live & (source >= 0) & (source < num_held)
+    tl.store(out + cell, tl.load(table + source * WIDTH + cell % WIDTH, is_held, 0.0), live)
 
 
 def pointwise(

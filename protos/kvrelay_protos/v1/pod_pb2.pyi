@@ -62,6 +62,7 @@ class Identity(_message.Message):
     SLOT_LAYOUT_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     NGRAM_TABLE_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
     config: _builtins.str
     dtype: _builtins.str
     quantization: _builtins.str
@@ -69,6 +70,7 @@ class Identity(_message.Message):
     slot_layout: _builtins.str
     weights: _builtins.str
     ngram_table: _builtins.str
+    transport: _builtins.str
     def __init__(
         self,
         *,
@@ -79,10 +81,11 @@ class Identity(_message.Message):
         slot_layout: _builtins.str = ...,
         weights: _builtins.str = ...,
         ngram_table: _builtins.str = ...,
+        transport: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "dtype", b"dtype", "ngram_table", b"ngram_table", "page_size", b"page_size", "quantization", b"quantization", "slot_layout", b"slot_layout", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "dtype", b"dtype", "ngram_table", b"ngram_table", "page_size", b"page_size", "quantization", b"quantization", "slot_layout", b"slot_layout", "transport", b"transport", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -736,6 +739,36 @@ class LeaseMessage(_message.Message):
 Global___LeaseMessage: _TypeAlias = LeaseMessage  # noqa: Y015
 
 @_typing.final
+class Offer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCES_FIELD_NUMBER: _builtins.int
+    NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
+    CHECKSUMS_FIELD_NUMBER: _builtins.int
+    sources: _builtins.bytes
+    num_tokens: _builtins.int
+    @_builtins.property
+    def places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        sources: _builtins.bytes = ...,
+        num_tokens: _builtins.int = ...,
+        places: _abc.Iterable[_builtins.int] | None = ...,
+        checksums: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "num_tokens", b"num_tokens", "places", b"places", "sources", b"sources"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
 class Frame(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -746,6 +779,7 @@ class Frame(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     kv: _builtins.bytes
     cached_tokens: _builtins.int
@@ -755,6 +789,8 @@ class Frame(_message.Message):
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]: ...
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def offer(self) -> Global___Offer: ...
     def __init__(
         self,
         *,
@@ -765,10 +801,11 @@ class Frame(_message.Message):
         cached_tokens: _builtins.int = ...,
         state: _builtins.bytes = ...,
         checksum: _builtins.int = ...,
+        offer: Global___Offer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["offer", b"offer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "checksum", b"checksum", "chunks", b"chunks", "kv", b"kv", "logprobs", b"logprobs", "start", b"start", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "checksum", b"checksum", "chunks", b"chunks", "kv", b"kv", "logprobs", b"logprobs", "offer", b"offer", "start", b"start", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,34 @@
+"""Opens the transport that a pod's settings name."""
+
+from kvrelay_core.ranks import Ranks
+from kvrelay_core.settings import PodSettings, Role
+from kvtransfer.inline import InlineTransport
+from kvtransfer.nixl.agent import library
+from kvtransfer.nixl.shard import NixlShard
+from kvtransfer.nixl.transport import NixlTransport
+from kvtransfer.shard import Shard, Shards
+from kvtransfer.transport import Transport
+from pod_engine.models.parts import Memory
+from pod_engine.ranks.spread import Spread
+
+
+def check_transport(settings: PodSettings) -> None:
+    """Before the model loads."""
+    if settings.transfer == "nixl":
+        library()
+
+
+def open_shard(role: Role, settings: PodSettings, memory: Memory, spread: Spread, ranks: Ranks) -> Shard:
+    """On every rank."""
+    is_nixl = settings.transfer == "nixl"
+    shard = NixlShard(memory, spread, ranks.rank, answers=role == "prefill") if is_nixl else Shard(memory)
+    ranks.gather(None)  # a rank that has failed says so here
+    return shard
+
+
+def open_transport(
+    role: Role, settings: PodSettings, memory: Memory, spread: Spread, ranks: Ranks
+) -> Transport:
+    """On rank 0, in place of `open_shard`."""
+    shards = Shards(open_shard(role, settings, memory, spread, ranks), ranks.transfer_links)
+    return (NixlTransport if settings.transfer == "nixl" else InlineTransport)(shards, spread)

@@ -1,0 +1,89 @@
+"""Rank 0 runs the scheduler, and the other ranks repeat each of its forwards on their own slices."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from kvrelay_core.errors import SetupError
+from kvrelay_core.ranks import Link
+from kvrelay_kernels.lane import Lane, LaneError
+from pod_engine.cache.allocator import Slots
+from pod_engine.forward import LocalForward
+from pod_engine.ranks.collectives import Collectives
+from pod_engine.scheduler.plan import Span
+
+
+class LeadForward:
+    """The others answer only `finish`, so they work beside this rank and not after it."""
+
+    def __init__(self, own: LocalForward, links: Sequence[Link], collectives: Collectives) -> None:
+        self.runs_beside_host = own.runs_beside_host
+        self._own = own
+        self._links = links
+        self._collectives = collectives
+
+    def prepare(self, spans: list[Span], padding: Sequence[int] = ()) -> None:
+        num_rows, num_decoding = self._own.build(spans, padding)
+        self._tell("stage", num_rows, num_decoding, self._own.builder.written(num_rows))
+        self._own.stage(num_rows, num_decoding)
+
+    def copy_slots(self, source: Slots, target: Slots) -> None:
+        self._tell("copy_slots", source, target)
+        self._own.copy_slots(source, target)
+
+    def launch(self, token_ids: Sequence[int] = (), *, stores_only: bool = False) -> Tensor:
+        self._tell("launch", token_ids, stores_only)
+        try:
+            return self._own.launch(token_ids, stores_only=stores_only)
+        except LaneError as error:  # the others are in the middle of this forward
+            raise SetupError(f"{error}. The ranks can't go on from there") from None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        self._tell("logits", len(hidden))
+        self._collectives.broadcast(hidden)
+        return self._own.logits(hidden)
+
+    def finish(self) -> None:
+        self._tell("finish")
+        try:
+            self._own.finish()
+        finally:
+            failures = [link.receive() for link in self._links]
+        if isinstance(lane := self._own.memory.lane, Lane):
+            for link in self._links:
+                lane.wait(link.rank)
+                lane.release(link.rank)
+        if failure := next(filter(None, failures), None):
+            raise LaneError(failure)
+
+    def _tell(self, *message: object) -> None:
+        for link in self._links:
+            link.send(message)
+
+
+def follow(own: LocalForward, link: Link, collectives: Collectives) -> None:
+    """Until the link ends."""
+    while True:
+        match link.receive():
+            case ["stage", num_rows, num_decoding, written]:
+                own.builder.overwrite(written)
+                own.stage(num_rows, num_decoding)
+            case ["copy_slots", source, target]:
+                own.copy_slots(source, target)
+            case ["launch", token_ids, stores_only]:
+                hidden = own.launch(token_ids, stores_only=stores_only)
+            case ["logits", num_rows]:
+                collectives.broadcast(picked := hidden.new_empty(num_rows, hidden.shape[1]))
+                own.logits(picked)
+            case ["finish"]:
+                link.send(_finish(own))
+            case other:
+                raise ValueError(f"rank 0 sent {other!r}")
+
+
+def _finish(own: LocalForward) -> str | None:
+    try:
+        own.finish()
+    except LaneError as error:
+        return str(error)
+    return None
