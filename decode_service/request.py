@@ -149,7 +149,9 @@ class Request:
             case Reserved():
                 self._transfer = Transfer(self._shared.transport, event, self._lease(event), self._policy)
                 self._receiving = self._start_task(self._receive(self._transfer))
-            case Recalled() if self._transfer and self._receiving and self._receiving.cancel():
+            case Recalled() if (
+                self._submitted and self._transfer and self._receiving and self._receiving.cancel()
+            ):
                 message = "Stopped a transfer, because live streams need its pages (--kv-cache-tokens)"
                 log.warning(message, extra=about(self._id))
                 self._end_transfer(self._transfer)

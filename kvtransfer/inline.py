@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from kvtransfer import slices
-from kvtransfer.messages import Frame
+from kvtransfer.messages import Frame, Push
 from kvtransfer.shard import Shards, Spans
 from kvtransfer.slices import Run
 from kvtransfer.transport import TransferError, Transport
@@ -46,7 +46,7 @@ class InlineTransport(Transport):
             )
         return len(frame.kv) // self.slot_bytes, len(frame.state)
 
-    def store(self, frame: Frame, slots: Slots, state: int, offset: int) -> None:
+    def store(self, frame: Frame, slots: Slots, state: int, offset: int, ask: Callable[[Push], None]) -> None:
         if frame.kv:
             parts = [_take(frame.kv, len(slots), runs) for runs in self._slot_runs]
             self._shards.call_each("write_pages", [(slots, part) for part in parts])

@@ -21,14 +21,26 @@ class LeaseStart:
 
 
 @dataclass(frozen=True)
+class Push:
+    """Asks the prefill pod to write what it has offered, because NIXL can't read it from there."""
+
+    ticket: int  # the notice that follows the writes
+    targets: bytes  # each decode rank's agent, and the addresses of its pools
+    is_state: bool
+    source_places: tuple[int, ...]
+    target_places: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class LeaseMessage:
     chunk_policy: ChunkPolicy
     start: LeaseStart | None = None  # on the first message
+    push: Push | None = None
 
 
 @dataclass(frozen=True)
 class Offer:
-    """In place of a frame's bytes: where NIXL can read them. With no tokens, it is of the whole state."""
+    """In place of a frame's bytes: where NIXL finds them. With no tokens, it is of the whole state."""
 
     sources: bytes  # each rank's agent, and the addresses of its pools
     num_tokens: int

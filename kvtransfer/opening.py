@@ -21,7 +21,7 @@ def check_transport(settings: PodSettings) -> None:
 def open_shard(role: Role, settings: PodSettings, memory: Memory, spread: Spread, ranks: Ranks) -> Shard:
     """On every rank."""
     is_nixl = settings.transfer == "nixl"
-    shard = NixlShard(memory, spread, ranks.rank, answers=role == "prefill") if is_nixl else Shard(memory)
+    shard = NixlShard(memory, spread, ranks.rank, offers=role == "prefill") if is_nixl else Shard(memory)
     ranks.gather(None)  # a rank that has failed says so here
     return shard
 

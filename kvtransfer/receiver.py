@@ -13,7 +13,7 @@ from kvrelay_core import rpc
 from kvrelay_core.request import ChunkPolicy, Scores
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
-from kvtransfer.messages import Frame, LeaseMessage, LeaseStart
+from kvtransfer.messages import Frame, LeaseMessage, LeaseStart, Push
 from kvtransfer.transport import TransferError, Transport
 from pod_engine.scheduler.plan import Reserved
 
@@ -81,15 +81,12 @@ class Transfer:
 
     def revise(self, policy: ChunkPolicy) -> None:
         self._policy = policy
-        if self._outbox:
-            self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(policy)))
+        self._send(None)
 
     def after_writes(self, callback: Callable[[], None]) -> None:
         """Call it once the reserved memory may be used for other things: at once, if it can be."""
 
-        def call(ended: asyncio.Future[None] | None = None) -> None:
-            if ended and not ended.cancelled():
-                ended.exception()  # it no longer matters how
+        def call(_: object = None) -> None:
             self._transport.fence()
             callback()
 
@@ -132,6 +129,10 @@ class Transfer:
         lacking = ", and without the whole state" * bool(self._state_lacking)
         raise TransferError(f"it ended after {self.num_received} of {len(self._slots)} tokens{lacking}")
 
+    def _send(self, push: Push | None) -> None:
+        if self._outbox:
+            self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(self._policy, push=push)))
+
     async def _store(self, frame: Frame) -> None:
         transport, (num_tokens, num_state_bytes) = self._transport, self._transport.measure(frame)
         slots = self._slots[self.num_received :][:num_tokens]
@@ -149,9 +150,23 @@ class Transfer:
         num_scores = 0 if self._start.prompt_logprobs is None else num_tokens
         if len(frame.logprobs) != num_scores:
             raise TransferError(f"a frame has {len(frame.logprobs)} scores, not {num_scores}")
-        if writing := transport.store(frame, slots, self._state, transport.state_bytes - self._state_lacking):
+        offset = transport.state_bytes - self._state_lacking
+        if writing := transport.store(frame, slots, self._state, offset, self._send):
             self._writing = asyncio.ensure_future(writing)
-            await asyncio.shield(self._writing)
+            await _see_through(self._writing)
         self.num_received += num_tokens
         self._state_lacking -= num_state_bytes
         self.num_bytes += transport.num_bytes(frame)
+
+
+async def _see_through(writing: asyncio.Future[None]) -> None:
+    """A cancel takes effect only once the writes have ended. Until then they need the lease."""
+    cancel = None
+    while not writing.done():
+        try:
+            await asyncio.wait([writing])
+        except asyncio.CancelledError as error:
+            cancel = error
+    failure = writing.exception()
+    if ending := cancel or failure:
+        raise ending

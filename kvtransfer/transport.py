@@ -1,9 +1,9 @@
 """What a way of moving pages must do. The lease, and all that is said on it, is the same for each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
-from kvtransfer.messages import Frame
+from kvtransfer.messages import Frame, Push
 from kvtransfer.shard import Shards
 from kvtransfer.slices import FLOAT_BYTES
 from pod_engine.cache.allocator import Slots
@@ -17,9 +17,9 @@ class TransferError(Exception):
 class Transport(ABC):
     """A pod has one, and uses it on the event loop."""
 
-    # If so, the decode pod reads the prefill pod's pages after their frame has come, so they must stay as
-    # they are until it ends the lease.
-    lends_pages = False
+    # If the decode pod fetches pages after their frame has come, the prefill pod keeps them until it ends the
+    # lease, or for this long after the last frame. Checksums catch what comes later still.
+    loan_s = 0.0
 
     def __init__(self, shards: Shards, spread: Spread) -> None:
         self.slot_bytes = spread.shape.slot_bytes
@@ -35,11 +35,17 @@ class Transport(ABC):
         """Its tokens and its bytes of state. Raises TransferError if those aren't whole."""
 
     @abstractmethod
-    def store(self, frame: Frame, slots: Slots, state: int, offset: int) -> Awaitable[None] | None:
+    def store(
+        self, frame: Frame, slots: Slots, state: int, offset: int, ask: Callable[[Push], None]
+    ) -> Awaitable[None] | None:
         """Write its pages to the slots, or its state from that offset on.
 
         It returns None if the writes have ended. Otherwise they have once the result has, also if it raises.
         """
+
+    def push(self, push: Push) -> None:
+        """Do what a decode pod's `store` has asked for."""
+        raise TransferError("this transport offers nothing to push")
 
     def num_bytes(self, frame: Frame) -> int:
         num_tokens, num_state_bytes = self.measure(frame)

@@ -49,21 +49,24 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
             self._pod.submit(job, first.chunk_policy, events.put_nowait)
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        revisions = asyncio.create_task(self._follow_policy(job, messages))
+        revisions = asyncio.create_task(self._follow(job, messages))
         try:
             try:
                 await self._send(job, events, context)
-                if self._transport.lends_pages:
-                    await asyncio.wait([revisions])
+                if self._transport.loan_s:
+                    await asyncio.wait([revisions], timeout=self._transport.loan_s)
             finally:
                 self._pod.release(job.id)
             await asyncio.wait([revisions], timeout=_LINGER_S)
         finally:
             revisions.cancel()
 
-    async def _follow_policy(self, job: Job, messages: AsyncIterator[pod_pb2.LeaseMessage]) -> None:
+    async def _follow(self, job: Job, messages: AsyncIterator[pod_pb2.LeaseMessage]) -> None:
         async for message in messages:
-            self._pod.set_chunk_policy(job.id, from_proto(LeaseMessage, message).chunk_policy)
+            if (own := from_proto(LeaseMessage, message)).push:
+                self._transport.push(own.push)
+            else:
+                self._pod.set_chunk_policy(job.id, own.chunk_policy)
 
     async def _send(self, job: Job, events: asyncio.Queue[Event], context: rpc.Context) -> None:
         scores: list[TokenLogprobs] = []

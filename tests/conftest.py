@@ -6,6 +6,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+os.environ["UCX_NET_DEVICES"] = "lo"
 pytest.register_assert_rewrite("support")
 
 from kvrelay_core.checkpoint import open_checkpoint  # noqa: E402
@@ -46,6 +47,15 @@ async def cluster(tiny, caplog):
         yield cluster
     crashes = [record for record in caplog.get_records("call") if record.exc_info or record.name == "asyncio"]
     assert not crashes
+
+
+@pytest.fixture(params=["grpc", "nixl", "nixl over TCP"])
+def transport(request, cluster, monkeypatch):
+    """Runs a test with each way of moving pages."""
+    if "TCP" in request.param:
+        monkeypatch.setenv("UCX_TLS", "tcp,self")
+    cluster.settings = {"transfer": request.param[:4]}
+    return request.param[:4]
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ Ranges = NDArray[np.uint64]  # each an address, a length and a device's number
 @functools.cache
 def library() -> Any:
     """Its bindings, because the class around them has its thread spin on a core for as long as it lives."""
-    os.environ.setdefault("UCX_LOG_LEVEL", "error")  # or it lists every read that a closed agent drops
+    os.environ.setdefault("UCX_LOG_LEVEL", "error")  # or it lists every move that a closed agent drops
     package = f"nixl_cu{(torch.version.cuda or '12').partition('.')[0]}"
     try:
         return importlib.import_module(f"{package}._bindings")
@@ -37,11 +38,14 @@ def library() -> Any:
 class Agent:
     """Knows one rank's pools. Any call may raise NIXL's errors, which have no base class but Exception."""
 
-    def __init__(self, pools: Sequence[Tensor], *, answers: bool) -> None:
-        """Over TCP, one that answers reads needs a thread. One that reads works only when it is polled."""
+    def __init__(self, pools: Sequence[Tensor], *, has_thread: bool) -> None:
+        """With no thread, it works only when it is polled."""
         self._nixl = nixl = library()
+        # Where UCX emulates a read or a write, the passive process aborts if the other goes away in the middle.
+        # Only a write into a GPU's memory over TCP can't do without that.
+        os.environ["UCX_PROTOS"] = "^get/am/bcopy" + ",put/am/bcopy" * (not pools[0].is_cuda)
         config = nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = answers, _IDLE_WAIT_US
+        config.useProgThread, config.pthrDelay = has_thread, _IDLE_WAIT_US
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._agent = nixl.nixlAgent(uuid.uuid4().hex, config)
         regions = [
@@ -50,7 +54,8 @@ class Agent:
         backend = self._agent.createBackend("UCX", {})
         self._agent.registerMem(nixl.nixlRegDList(self._segment(pools[0].is_cuda), regions), [backend])
         self._on_gpu = pools[0].is_cuda
-        self._reads: set[int] = set()
+        self._handles: set[int] = set()
+        self._notices = Counter[bytes]()
 
     def metadata(self) -> bytes:
         return bytes(self._agent.getLocalMD())
@@ -59,26 +64,36 @@ class Agent:
         """Return the other agent's name."""
         return str(self._agent.loadRemoteMD(metadata).decode())
 
-    def read(self, name: str, theirs: Ranges, ours: Ranges, *, from_gpu: bool) -> int:
-        """Return a handle for `is_done`."""
-        lists = self._nixl.nixlXferDList
-        ours, theirs = lists(self._segment(self._on_gpu), ours), lists(self._segment(from_gpu), theirs)
-        handle: int = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, name, b"", [])
-        self._reads.add(handle)
+    def post(self, name: str, ours: Ranges, theirs: Ranges, theirs_on_gpu: bool, notice: bytes | None) -> int:
+        """Start a read, or with a notice a write, which that follows. Return a handle for `is_done`."""
+        nixl = self._nixl
+        handle: int = self._agent.createXferReq(
+            nixl.NIXL_WRITE if notice else nixl.NIXL_READ,
+            nixl.nixlXferDList(self._segment(self._on_gpu), ours),
+            nixl.nixlXferDList(self._segment(theirs_on_gpu), theirs),
+            *(name, notice or b"", []),
+        )
+        self._handles.add(handle)
         self._agent.postXferReq(handle, b"")
         return handle
+
+    def take_notices(self, notice: bytes, count: int) -> bool:
+        """If so many have come."""
+        for notices in self._agent.getNotifs({}, []).values():
+            self._notices.update(notices)
+        return self._notices[notice] == count and self._notices.pop(notice) == count
 
     def is_done(self, handle: int) -> bool:
         """The handle is spent once this is true."""
         if self._agent.getXferStatus(handle) != self._nixl.NIXL_SUCCESS:
             return False
-        self._reads.remove(handle)
+        self._handles.remove(handle)
         self._agent.releaseXferReq(handle)
         return True
 
     def close(self) -> None:
-        """Nothing is written after this. Releasing a read, or forgetting its peer, would not stop it."""
-        for handle in self._reads:
+        """Nothing is written after this. Releasing a handle, or forgetting its peer, would not stop it."""
+        for handle in self._handles:
             with contextlib.suppress(Exception):
                 self._agent.releaseXferReq(handle)
         self._agent = None

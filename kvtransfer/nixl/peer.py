@@ -1,4 +1,4 @@
-"""One decode rank's connection to the ranks of one prefill pod."""
+"""One rank's connection to the ranks of another pod."""
 
 import json
 import threading
@@ -6,40 +6,52 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvtransfer.nixl.agent import Agent, Ranges
-from kvtransfer.nixl.planes import Kind, Planes, blocks, stretches
+from kvtransfer.nixl.planes import Kind, blocks, stretches
+
+Card = dict[str, Any]  # of a rank: its agent, its GPU's number, and an outline of each kind of plane
+
+
+class Way(NamedTuple):
+    """A decode rank reads, or receives while a prefill rank writes."""
+
+    action: Literal["read", "receive", "write"]
+    sources: bytes  # the cards of the prefill pod's ranks, in JSON
+    targets: bytes = b""  # for a write: those of the decode pod's
 
 
 @dataclass(frozen=True)
 class _Route:
-    """The blocks that come from one of the prefill pod's ranks, as rows of what `blocks` gives."""
+    """The blocks between this rank and one other, as rows of what `blocks` gives."""
 
-    agent_name: str
-    gpu: int | None
-    theirs: NDArray[np.int64]
-    ours: NDArray[np.int64]
+    other: int
+    sources: NDArray[np.int64]
+    targets: NDArray[np.int64]
 
 
 class Peer:
-    """It has an agent of its own, because closing that is the only way to end a read that is stuck."""
+    """It has an agent of its own, because closing that is the only way to end a move that is stuck."""
 
-    def __init__(
-        self, sources: bytes, planes: dict[Kind, Planes], rank: int, new_agent: Callable[[], Agent]
-    ) -> None:
-        self._routes: dict[Kind, list[_Route]] = {}
-        self._gpu = planes["pages"].tensors[0].device.index
+    def __init__(self, way: Way, rank: int, own: Card, new_agent: Callable[[], Agent]) -> None:
+        self._action = way.action
+        self._own = own
         self._agent = Future[Agent]()
 
         def connect() -> None:
             try:
-                agent, ranks = new_agent(), json.loads(sources)
-                names = [agent.connect(bytes.fromhex(source["agent"])) for source in ranks]
-                self._routes = {kind: _routes(own, kind, ranks, names, rank) for kind, own in planes.items()}
+                agent, sources = new_agent(), json.loads(way.sources)
+                self._others = json.loads(way.targets) if way.action == "write" else sources
+                self._routes = {kind: self._find_routes(kind, rank, sources) for kind in get_args(Kind)}
+                needed = {route.other for routes in self._routes.values() for route in routes}
+                self._names = {
+                    other: agent.connect(bytes.fromhex(self._others[other]["agent"]))
+                    for other in (() if way.action == "receive" else needed)
+                }
                 self._agent.set_result(agent)
             except Exception as error:
                 self._agent.set_exception(error)
@@ -47,41 +59,51 @@ class Peer:
         threading.Thread(target=connect, name="nixl connect", daemon=True).start()  # it may take a second
 
     @property
-    def is_ready(self) -> bool:
-        """Also if connecting has failed, in which case `read` raises why."""
-        return self._agent.done()
+    def agent(self) -> Agent | None:
+        """None until it has connected. Raises what connecting raised."""
+        return self._agent.result() if self._agent.done() else None
 
-    def read(self, kind: Kind, theirs: Sequence[int], ours: Sequence[int]) -> list[int]:
-        """From their places into ours."""
-        agent, (starts, counts) = self._agent.result(), stretches(theirs, ours)
-        return [
-            agent.read(
-                route.agent_name,
-                _ranges(route.theirs, np.take(theirs, starts), counts, route.gpu),
-                _ranges(route.ours, np.take(ours, starts), counts, self._gpu),
-                from_gpu=route.gpu is not None,
+    def start(
+        self, notice_number: int, kind: Kind, source: Sequence[int], target: Sequence[int]
+    ) -> Callable[[], bool]:
+        """Between these places. The function returned tells whether all has arrived."""
+        agent, routes, (starts, counts) = self._agent.result(), self._routes[kind], stretches(source, target)
+        notice = str(notice_number).encode()
+        if self._action == "receive":
+            return lambda: agent.take_notices(notice, len(routes))
+        pending, writes = [], self._action == "write"
+        for route in routes:
+            ends = [(route.sources, np.take(source, starts)), (route.targets, np.take(target, starts))]
+            ours, theirs = ends if writes else ends[::-1]
+            gpu = self._others[route.other]["gpu"]
+            ranges = _ranges(*ours, counts, self._own["gpu"]), _ranges(*theirs, counts, gpu)
+            pending.append(
+                agent.post(self._names[route.other], *ranges, gpu is not None, notice if writes else None)
             )
-            for route in self._routes[kind]
-        ]
 
-    def is_done(self, handle: int) -> bool:
-        return self._agent.result().is_done(handle)
+        def is_done() -> bool:
+            pending[:] = [handle for handle in pending if not agent.is_done(handle)]
+            return not pending
+
+        return is_done
 
     def close(self) -> None:
         self._agent.add_done_callback(lambda made: None if made.exception() else made.result().close())
 
-
-def _routes(own: Planes, kind: Kind, sources: list[Any], names: list[str], rank: int) -> list[_Route]:
-    """This is where pages and states are sliced anew. Copies of a head take turns, which spreads the load."""
-    held = [blocks(source[kind]) for source in sources]
-    pairs = defaultdict(list)
-    for name, ours in blocks(own.outline()).items():
-        holders = [index for index, each in enumerate(held) if name in each]
-        holder = holders[rank % len(holders)]
-        pairs[holder].append((held[holder][name], ours))
-    return [
-        _Route(names[at], sources[at]["gpu"], *np.array(rows).swapaxes(0, 1)) for at, rows in pairs.items()
-    ]
+    def _find_routes(self, kind: Kind, rank: int, sources: list[Card]) -> list[_Route]:
+        """This is where pages and states are sliced anew. Copies of a head take turns, to spread the load."""
+        held, pairs, writes = (
+            [blocks(card[kind]) for card in sources],
+            defaultdict(list),
+            self._action == "write",
+        )
+        for target, card in enumerate(self._others) if writes else [(rank, self._own)]:
+            for name, block in blocks(card[kind]).items():
+                holders = [index for index, each in enumerate(held) if name in each]
+                source = holders[target % len(holders)]
+                if source == rank or not writes:
+                    pairs[target if writes else source].append((held[source][name], block))
+        return [_Route(other, *np.array(rows).swapaxes(0, 1)) for other, rows in pairs.items()]
 
 
 def _ranges(

@@ -1,12 +1,13 @@
 """What one rank does for transfers over NIXL. No call waits for the network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from kvrelay_core.errors import SetupError
 from kvtransfer.nixl.agent import Agent
-from kvtransfer.nixl.peer import Peer
+from kvtransfer.nixl.peer import Card, Peer, Way
 from kvtransfer.nixl.planes import Kind, planes_of
 from kvtransfer.shard import Shard
 from pod_engine.models.parts import Memory
@@ -14,81 +15,94 @@ from pod_engine.ranks.spread import Spread
 
 _MAX_IDLE_PEERS = 32
 
+T = TypeVar("T")
+
 
 @dataclass
-class _Read:
-    sources: bytes
-    kind: Kind
-    theirs: Sequence[int]
-    ours: Sequence[int]
-    handles: list[int] | None = None  # until its peer is ready
+class _Move:
+    way: Way
+    arguments: tuple[int, Kind, Sequence[int], Sequence[int]]  # for the peer's `start`
+    is_done: Callable[[], bool] | None = None
+    has_ended: bool = False
     failure: str | None = None
 
 
 class NixlShard(Shard):
-    """A read is known by a ticket. Its writes have ended once `poll` gives checksums or a failure."""
+    """A move is known by a ticket. Once `end` has returned, it writes nothing more into this rank's pools."""
 
-    def __init__(self, memory: Memory, spread: Spread, rank: int, *, answers: bool) -> None:
+    def __init__(self, memory: Memory, spread: Spread, rank: int, *, offers: bool) -> None:
         super().__init__(memory)
         self._planes = planes_of(memory, spread, rank)
+        self._outlines: Card = {str(kind): planes.outline() for kind, planes in self._planes.items()}
+        self._outlines["gpu"] = memory.device.torch.index
         self._rank = rank
-        self._peers: dict[bytes, Peer] = {}  # by their sources, least recently used first
-        self._reads: dict[int, _Read] = {}
+        self._peers: dict[Way, Peer] = {}  # least recently used first
+        self._moves: dict[int, _Move] = {}
         try:  # on a decode pod, this only shows that NIXL works
-            self._agent = self._new_agent(answers=answers)
+            self._agent = self._new_agent(has_thread=offers)
         except SetupError:
             raise
         except Exception as error:
             raise SetupError(f"NIXL could not start ({error}). Check the UCX_* variables") from None
-        if not answers:
+        if not offers:
             self._agent.close()
 
-    def source(self) -> dict[str, Any]:
-        """All that a decode pod needs to read from this rank."""
-        outlines = {str(kind): planes.outline() for kind, planes in self._planes.items()}
-        return {"agent": self._agent.metadata().hex(), "gpu": self.memory.device.torch.index, **outlines}
+    def card(self) -> Card:
+        """A prefill rank's, for those who read from it."""
+        return self._outlines | {"agent": self._agent.metadata().hex()}
 
     def checksums(self, kind: Kind, places: Sequence[int]) -> list[tuple[int, int]]:
         planes = self._planes[kind]
         return planes.checksums(self.memory.device.download(lambda: planes.sums(places))(), len(places))
 
-    def begin(
-        self, ticket: int, sources: bytes, kind: Kind, theirs: Sequence[int], ours: Sequence[int]
-    ) -> None:
-        self._reads[ticket] = _Read(sources, kind, theirs, ours)
-        known = self._peers.pop(sources, None)
-        self._peers[sources] = known or Peer(sources, self._planes, self._rank, self._new_agent)
-        in_use = {read.sources for read in self._reads.values()}
+    def begin(self, ticket: int, given: Sequence[Any], *arguments: Any) -> None:
+        way = Way(*given)
+        self._moves[ticket] = _Move(way, arguments)
+        known, new_agent = (
+            self._peers.pop(way, None),
+            partial(self._new_agent, has_thread=way.action != "read"),
+        )
+        self._peers[way] = known or Peer(way, self._rank, self._outlines, new_agent)
+        in_use = {move.way for move in self._moves.values()}
         for old in [each for each in self._peers if each not in in_use][:-_MAX_IDLE_PEERS]:
             self._peers.pop(old).close()
 
-    def poll(self, ticket: int) -> list[tuple[int, int]] | str | None:
-        """None while it is on its way."""
-        read = self._reads[ticket]
-        if not read.failure and read.handles != [] and (peer := self._peers[read.sources]).is_ready:
-            try:
-                if read.handles is None:
-                    read.handles = peer.read(read.kind, read.theirs, read.ours)
-                read.handles = [handle for handle in read.handles if not peer.is_done(handle)]
-            except Exception as error:
-                self._disconnect(read.sources, f"NIXL failed ({error})")
-            if read.handles == []:
-                return self.checksums(read.kind, read.ours)
-        return read.failure
+    def target(self, ticket: int) -> Card | str | None:
+        """This rank's card for a move that it receives, or a failure, or None while it is not ready."""
+        return self._advance(ticket, lambda _, agent: self._outlines | {"agent": agent.metadata().hex()})
 
-    def end(self, ticket: int, failure: str) -> None:
-        """If it is still on its way, all reads from its peer fail with it."""
-        read = self._reads.pop(ticket)
-        if read.handles != [] and not read.failure:
-            self._disconnect(read.sources, failure)
+    def poll(self, ticket: int) -> bool | str | None:
+        """True once it has ended well, or a failure, or None."""
 
-    def _disconnect(self, sources: bytes, failure: str) -> None:
-        self._peers.pop(sources).close()
-        for read in self._reads.values():
-            if read.sources == sources and read.handles != []:
-                read.failure = read.failure or failure
+        def check(move: _Move, _: Agent) -> bool | None:
+            move.is_done = move.is_done or self._peers[move.way].start(*move.arguments)
+            move.has_ended = move.is_done()
+            return move.has_ended or None
 
-    def _new_agent(self, *, answers: bool = False) -> Agent:
+        return self._moves[ticket].has_ended or self._advance(ticket, check)
+
+    def end(self, ticket: int) -> None:
+        """If it is still on its way, all moves with its peer fail with it."""
+        move = self._moves.pop(ticket)
+        if not move.has_ended and not move.failure:
+            self._disconnect(move.way, "another transfer between the same pods has failed")
+
+    def _advance(self, ticket: int, step: Callable[[_Move, Agent], T]) -> T | str | None:
+        move = self._moves[ticket]
+        try:
+            if not move.failure and (agent := self._peers[move.way].agent):
+                return step(move, agent)
+        except Exception as error:
+            self._disconnect(move.way, f"NIXL failed ({error})")
+        return move.failure
+
+    def _disconnect(self, way: Way, failure: str) -> None:
+        self._peers.pop(way).close()
+        for move in self._moves.values():
+            if move.way == way and not move.has_ended:
+                move.failure = move.failure or failure
+
+    def _new_agent(self, *, has_thread: bool) -> Agent:
         memory = self.memory
         memory.device.attach()
-        return Agent([memory.pool.storage, memory.pool.index_keys, memory.states], answers=answers)
+        return Agent([memory.pool.storage, memory.pool.index_keys, memory.states], has_thread=has_thread)

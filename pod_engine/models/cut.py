@@ -32,8 +32,9 @@ class Cut:
         return torch.cat([torch.arange(each.start, each.stop) for each in self.ranges])
 
     def apply(self, whole: NDArray[Any]) -> NDArray[Any]:
-        before = (slice(None),) * (self.axis % whole.ndim)
-        return np.concatenate([whole[*before, each.start : each.stop] for each in self.ranges], self.axis)
+        axis = self.axis % whole.ndim
+        before = (slice(None),) * axis
+        return np.concatenate([whole[*before, each.start : each.stop] for each in self.ranges], axis)
 
 
 def fingerprint(name: str, words: NDArray[Any], shape: list[int], cut: Cut | None) -> int:

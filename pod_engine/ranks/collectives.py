@@ -20,8 +20,8 @@ class Collectives:
     def __init__(self, ranks: Ranks, device: torch.device, vocabulary_width: int) -> None:
         self._widths: list[int] = ranks.gather(vocabulary_width)
         self._is_gpu = device.type == "cuda"
-        self._meeting_place = os.fdopen(os.memfd_create("kvrelay"), "rb")
-        path = ranks.decide(lambda: path_of(self._meeting_place.fileno()))
+        # The file is never closed: a store opens it again, by this path, when it is destroyed.
+        path = ranks.decide(lambda: path_of(os.memfd_create("kvrelay")))
         store = distributed.FileStore(path, -1)  # type: ignore[attr-defined]
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # ranks share a machine
         self._group: Any

@@ -1,4 +1,4 @@
-"""A hybrid model's recurrent state on its way between two real pods."""
+"""A hybrid model's recurrent state on its way between two real pods. Every transport must pass."""
 
 import itertools
 from dataclasses import replace
@@ -9,6 +9,7 @@ import torch
 from kvrelay import RequestError, Sampling
 from support.checkpoints import EOS, make_tiny, random_prompt, with_tensors
 from support.cluster import until
+from support.frames import flip_a_bit, is_state
 from support.tables import row_ids
 
 PROMPT = random_prompt(300)
@@ -16,14 +17,16 @@ SAMPLING = Sampling(max_tokens=24, temperature=1, seed=5, logprobs=3, ignore_eos
 
 
 @pytest.fixture(autouse=True)
-def serve_the_hybrid(cluster, hybrid):
+def serve_the_hybrid(cluster, transport, hybrid):
     cluster.folder = hybrid
 
 
 @pytest.mark.parametrize(
     "settings", [{"page_size": 4, "chunk_size": 7}, {"page_size": 64, "threads": 2}], ids=str
 )
-async def test_remote_placement_gives_the_bits_of_local(cluster, settings):
+async def test_remote_placement_gives_the_bits_of_local(cluster, transport, settings):
+    if transport == "nixl":
+        settings = settings | {"page_size": max(settings["page_size"], 16)}
     _, decode, router = await cluster.pair(**settings)
     sampling = replace(SAMPLING, n=3, prompt_logprobs=2)
     answer = await router.client.generate(PROMPT, sampling)
@@ -71,13 +74,19 @@ async def test_a_decode_pod_that_has_every_page_gets_just_the_state(cluster):
     await cluster.assert_undisturbed(answer, PROMPT[:161], SAMPLING)
 
 
-@pytest.mark.parametrize("keep", [0, -4, 2], ids=["missing", "short", "twice"])
-async def test_pages_without_their_whole_state_are_computed_again(cluster, keep):
+@pytest.mark.parametrize("fault", ["missing", "short", "long"])
+async def test_pages_without_their_whole_state_are_computed_again(cluster, fault):
     prefill, decode, router = await cluster.pair()
 
     async def damage(frame):
+        if is_state(frame) and fault == "missing":
+            return []
         if frame.state:
-            frame.state = frame.state * 2 if keep == 2 else frame.state[:keep]
+            frame.state = frame.state * 2 if fault == "long" else frame.state[:-4]
+        elif is_state(frame) and fault == "long":
+            frame.offer.places.append(1)
+        elif is_state(frame):
+            flip_a_bit(frame, prefill.pod)
         return [frame]
 
     prefill.tamper, sampling = damage, replace(SAMPLING, prompt_logprobs=1)

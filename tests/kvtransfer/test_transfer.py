@@ -1,8 +1,9 @@
-"""Pages on their way between two real pods, and what can go wrong there."""
+"""Pages on their way between two real pods, and what can go wrong there. Every transport must pass."""
 
 import asyncio
 import contextlib
 import itertools
+import math
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,9 @@ from kvtransfer.transport import TransferError
 from pod_engine.scheduler.plan import Reserved
 from support.checkpoints import make_tiny, random_prompt
 from support.cluster import until
+from support.frames import resize
+
+pytestmark = pytest.mark.usefixtures("transport")
 
 PROMPT = random_prompt(300)
 SAMPLING = Sampling(max_tokens=24, temperature=1, seed=5, logprobs=3, ignore_eos=True)
@@ -35,7 +39,9 @@ async def assert_undisturbed(cluster, answer, prompt=PROMPT, sampling=SAMPLING):
     ],
     ids=str,
 )
-async def test_remote_placement_gives_the_bits_of_local(cluster, settings):
+async def test_remote_placement_gives_the_bits_of_local(cluster, transport, settings):
+    if transport == "nixl":
+        settings = settings | {"page_size": math.lcm(settings["page_size"], 16)}
     prefill, decode, router = await cluster.pair(**settings)
     sampling = replace(SAMPLING, n=3, prompt_logprobs=2)
     answer = await router.client.generate(PROMPT, sampling)
@@ -163,19 +169,20 @@ async def test_revisions_that_cross_with_the_last_frame_fail_no_transfer(cluster
     assert "failed" not in caplog.text
 
 
-def torn(frame):
+def torn(frame, slot_bytes):
     frame.kv = frame.kv[:-1]
+    del frame.offer.places[-1:]
 
 
-def misplaced(frame):
-    frame.start += 1
+def misplaced(frame, slot_bytes):
+    frame.start += 16
 
 
-def too_long(frame):
-    frame.kv += frame.kv
+def too_long(frame, slot_bytes):
+    resize(frame, 16, slot_bytes)
 
 
-def unscored(frame):
+def unscored(frame, slot_bytes):
     del frame.logprobs[:]
 
 
@@ -186,7 +193,7 @@ async def test_what_a_transfer_fails_to_bring_is_computed_locally(cluster, caplo
     async def tamper(frame):
         if frame.start < 256:
             return [frame]
-        return [damage(frame) or frame] if damage else []
+        return [damage(frame, prefill.transport.slot_bytes) or frame] if damage else []
 
     prefill.tamper, sampling = tamper, replace(SAMPLING, prompt_logprobs=1)
     answer = await router.client.generate(PROMPT, sampling)
@@ -199,15 +206,14 @@ async def test_what_a_transfer_fails_to_bring_is_computed_locally(cluster, caplo
 
 
 async def test_a_transfer_that_ends_one_page_short_is_not_decoded_from(cluster):
-    prefill, decode, router = await cluster.pair()
+    prefill, decode, router = await cluster.pair(chunk_size=288)
 
-    async def drop_a_page(frame):
-        frame.kv = frame.kv[: -16 * decode.pod.memory.pool.shape.slot_bytes]
-        return [frame]
+    async def drop_the_last(frame):
+        return [] if frame.start else [frame]
 
-    prefill.tamper = drop_a_page
+    prefill.tamper = drop_the_last
     answer = await router.client.generate(PROMPT, SAMPLING)
-    assert (answer.trace.placement, answer.trace.transferred_tokens, decode.forwards) == ("local", 283, [16])
+    assert (answer.trace.placement, answer.trace.transferred_tokens, decode.forwards) == ("local", 288, [11])
     await assert_undisturbed(cluster, answer)
 
 

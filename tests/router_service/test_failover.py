@@ -16,6 +16,7 @@ from pod_engine.engine_thread import Patience
 from router_service.retries import MAX_LOSSES_IN_A_ROW
 from support.checkpoints import make_tiny, random_prompt
 from support.cluster import until
+from support.frames import flip_a_bit
 
 PROMPT = random_prompt(150)
 PLAIN = Sampling(max_tokens=40, seed=3, logprobs=2, ignore_eos=True)
@@ -48,6 +49,7 @@ async def health(pod, service):
 
 @pytest.mark.parametrize("name", SAMPLINGS)
 @pytest.mark.parametrize("model", ["tiny", "hybrid"])
+@pytest.mark.usefixtures("transport")
 async def test_a_stream_outlives_two_decode_pods_with_its_bits_and_its_usage(cluster, request, model, name):
     cluster.folder = request.getfixturevalue(model)
     pods = [await cluster.pod(role) for role in ("decode", "decode", "decode", "prefill")]
@@ -63,6 +65,7 @@ async def test_a_stream_outlives_two_decode_pods_with_its_bits_and_its_usage(clu
     await cluster.assert_undisturbed(answer, PROMPT, SAMPLINGS[name])
 
 
+@pytest.mark.usefixtures("transport")
 async def test_a_long_answer_so_far_is_computed_again_on_a_prefill_pod(cluster):
     first, second, prefill = [
         await cluster.pod(role, draft_tokens=0) for role in ("decode", "decode", "prefill")
@@ -75,6 +78,7 @@ async def test_a_long_answer_so_far_is_computed_again_on_a_prefill_pod(cluster):
 
 
 @pytest.mark.parametrize("prompt_logprobs", [None, 0])
+@pytest.mark.usefixtures("transport")
 async def test_a_pod_lost_in_mid_prompt_repeats_no_score_and_makes_no_cache_hit(cluster, prompt_logprobs):
     prefill, first, second = [await cluster.pod(role) for role in ("prefill", "decode", "decode")]
     router = await cluster.router(prefill, first, second, chunk_size=32)
@@ -240,6 +244,7 @@ async def test_a_request_that_kills_pods_is_given_up_and_its_neighbours_are_not(
 
 @pytest.mark.parametrize("model", ["tiny", "hybrid"])
 @pytest.mark.parametrize("fault", ["dies", "flips a bit"])
+@pytest.mark.usefixtures("transport")
 async def test_a_second_prefill_pod_goes_on_from_the_last_whole_frame(cluster, request, caplog, model, fault):
     cluster.folder = request.getfixturevalue(model)
     first, second, decode = [await cluster.pod(role) for role in ("prefill", "prefill", "decode")]
@@ -254,7 +259,7 @@ async def test_a_second_prefill_pod_goes_on_from_the_last_whole_frame(cluster, r
             first._task.cancel()
             await asyncio.Future()
         if frame.start == 64:
-            frame.kv = bytes([frame.kv[0] ^ 1]) + frame.kv[1:]
+            flip_a_bit(frame, first.pod)
         return [frame]
 
     async def note(frame):

@@ -10,11 +10,10 @@ import aiohttp
 
 from decode_service import servicer as decode
 from kvrelay import AsyncClient
-from kvrelay.followers import start_followers
 from kvrelay_core import rpc
 from kvrelay_core.access import Guard
 from kvrelay_core.checkpoint import open_checkpoint
-from kvrelay_core.settings import LogSettings, RouterSettings
+from kvrelay_core.settings import RouterSettings
 from kvrelay_core.wire import from_proto
 from kvrelay_protos.v1 import pod_pb2_grpc
 from kvtransfer.messages import Frame
@@ -28,6 +27,7 @@ from router_service.served_model import ServedModel
 from router_service.server import listen
 from support.engine import assert_only_snapshots_hold_states, load, pod_settings
 from support.metrics import Metrics
+from support.ranks import threaded_ranks
 
 DEADLINE_S = 60
 
@@ -39,11 +39,10 @@ async def until(condition):
 
 
 class RunningPod:
-    def __init__(self, role, model, settings, followers):
+    def __init__(self, role, model, settings, ranks):
         self.role = role
-        self.followers = followers
         self.pod = Pod(role, model)
-        self.transport = open_transport(role, settings, self.pod.memory, model.spread, followers.ranks)
+        self.transport = open_transport(role, settings, self.pod.memory, model.spread, ranks)
         self.pod.thread.patience = Patience(looks=999)  # a test may hold the engine
         self.pages = model.scheduler.pages
         self.forwards = []  # the prefill tokens of each that had any
@@ -120,6 +119,8 @@ class RunningPod:
                 self._context, self.abort = context, context.abort
 
             async def write(self, frame):
+                if running.tamper:  # the decode pod would wait so long for a frame that is dropped
+                    running.transport.loan_s = min(running.transport.loan_s, 2)
                 for replacement in await running.tamper(frame) if running.tamper else [frame]:
                     if running.tamper and running.reseals:
                         replacement.checksum = from_proto(Frame, replacement).sealed().checksum
@@ -170,9 +171,8 @@ class Cluster(contextlib.AsyncExitStack):
 
     async def pod(self, role, *, host="127.0.0.1", port=0, folder=None, secret=None, **settings):
         folder, settings = folder or self.folder, self.settings | settings
-        own, checkpoint = pod_settings(**settings), open_checkpoint(str(folder), weights=False)
-        followers = self.enter_context(start_followers(role, checkpoint, own, LogSettings()))
-        pod = RunningPod(role, load(folder, followers.ranks, **settings), own, followers)
+        ranks = self.enter_context(threaded_ranks(folder, own := pod_settings(**settings), role))
+        pod = RunningPod(role, load(folder, ranks, **settings), own, ranks)
         await pod.start(host, port, secret)
         self.push_async_callback(pod.stop)
         self._pods.append(pod)

@@ -713,26 +713,63 @@ class LeaseStart(_message.Message):
 Global___LeaseStart: _TypeAlias = LeaseStart  # noqa: Y015
 
 @_typing.final
+class Push(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
+    IS_STATE_FIELD_NUMBER: _builtins.int
+    SOURCE_PLACES_FIELD_NUMBER: _builtins.int
+    TARGET_PLACES_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.int
+    targets: _builtins.bytes
+    is_state: _builtins.bool
+    @_builtins.property
+    def source_places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def target_places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ticket: _builtins.int = ...,
+        targets: _builtins.bytes = ...,
+        is_state: _builtins.bool = ...,
+        source_places: _abc.Iterable[_builtins.int] | None = ...,
+        target_places: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_state", b"is_state", "source_places", b"source_places", "target_places", b"target_places", "targets", b"targets", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Push: _TypeAlias = Push  # noqa: Y015
+
+@_typing.final
 class LeaseMessage(_message.Message):
-    """The first message has both fields. Later ones revise the policy."""
+    """The first message has the start. Later ones revise the policy, or ask for a push."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     START_FIELD_NUMBER: _builtins.int
     CHUNK_POLICY_FIELD_NUMBER: _builtins.int
+    PUSH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def start(self) -> Global___LeaseStart: ...
     @_builtins.property
     def chunk_policy(self) -> Global___ChunkPolicy: ...
+    @_builtins.property
+    def push(self) -> Global___Push: ...
     def __init__(
         self,
         *,
         start: Global___LeaseStart | None = ...,
         chunk_policy: Global___ChunkPolicy | None = ...,
+        push: Global___Push | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk_policy", b"chunk_policy", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk_policy", b"chunk_policy", "push", b"push", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_policy", b"chunk_policy", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_policy", b"chunk_policy", "push", b"push", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,157 @@
+"""What only NIXL has: moves that go on by themselves, from a pod that may freeze or die."""
+
+import asyncio
+import functools
+import itertools
+import os
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from kvrelay import Sampling
+from kvrelay_core.errors import SetupError
+from kvtransfer.nixl import agent, moves, shard
+from kvtransfer.nixl.peer import Peer
+from kvtransfer.receiver import Transfer
+from support.checkpoints import random_prompt
+from support.cluster import until
+from support.processes import has_ended, wait_until
+
+PROMPT = random_prompt(300)
+SAMPLING = Sampling(max_tokens=12, temperature=1, seed=5, logprobs=3, ignore_eos=True)
+
+
+@pytest.fixture(autouse=True)
+def over_nixl(cluster):
+    cluster.settings = {"transfer": "nixl"}
+
+
+@pytest.fixture(params=["shared memory", "TCP"])
+def network(request, monkeypatch):
+    if request.param == "TCP":
+        monkeypatch.setenv("UCX_TLS", "tcp,self")
+    return request.param
+
+
+@pytest.fixture
+def stuck(monkeypatch):
+    """While it has an item, no read or write starts. Each look at one then adds an item."""
+    looks, start = [None], Peer.start
+
+    def start_late(peer, *arguments):
+        is_done = functools.cache(lambda: start(peer, *arguments))
+        is_held = peer._action == ("write" if "UCX_TLS" in os.environ else "read")
+        return lambda: looks.append(None) if looks and is_held else is_done()()
+
+    monkeypatch.setattr(Peer, "start", start_late)
+    return looks
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+async def test_a_cancelled_transfer_keeps_its_pages_until_its_writes_have_ended(
+    cluster, network, stuck, caplog, ranks
+):
+    prefill, decode = await cluster.pod("prefill"), await cluster.pod("decode", tensor_parallel=ranks)
+    router = await cluster.router(prefill, decode)
+    request = asyncio.create_task(router.client.generate(PROMPT, SAMPLING))
+    await until(lambda: len(stuck) > 1)
+    request.cancel()
+    await until(lambda: any(task.cancelling() and "_receive" in repr(task) for task in asyncio.all_tasks()))
+    looks = len(stuck)
+    await until(lambda: len(stuck) > looks + 20)
+    await decode.pod.caught_up()
+    assert (prefill.pod.load.pages.held, decode.pod.load.pages.held) == (19, 19)
+    stuck.clear()
+    await cluster.idle()
+    assert decode.pod.load.pages.cached == 0
+    assert (await router.client.generate(PROMPT, SAMPLING)).trace.placement == "remote"
+    assert "failed" not in caplog.text
+    assert caplog.text.count("only TCP") == (network == "TCP")
+
+
+async def test_a_frozen_pods_late_write_reaches_no_page(cluster, processes, monkeypatch, caplog):
+    monkeypatch.setenv("UCX_TLS", "tcp,self")
+    prefill = processes.start("prefill", cluster.folder, "--transfer=nixl", "--threads=1")
+    address, decode = await asyncio.to_thread(prefill.address), await cluster.pod("decode")
+    router = await cluster.router(decode, SimpleNamespace(role="prefill", address=address))
+    assert (await router.client.generate(random_prompt(99, 1), SAMPLING)).trace.placement == "remote"
+
+    def freeze_first(transfer, push):
+        if push:
+            prefill.suspend()
+            wait_until(lambda: prefill.status() == psutil.STATUS_STOPPED)
+            pages.extend(push.target_places)
+        send(transfer, push)
+
+    send, pages = Transfer._send, []
+    with monkeypatch.context() as patch:
+        patch.setattr(moves, "_MAX_IDLE_POLLS", 200)
+        patch.setattr(Transfer, "_send", freeze_first)
+        answer = await router.client.generate(PROMPT, SAMPLING)
+    assert (answer.trace.placement, "NIXL has not moved a frame" in caplog.text) == ("local", True)
+    await cluster.assert_undisturbed(answer, PROMPT, SAMPLING)
+
+    stored = decode.pod.memory.pool.pages(16)[:, :, pages[0] : pages[-2]].fill_(7)
+    prefill.resume()
+    await asyncio.to_thread(prefill.logged, "A write to a decode pod failed")
+    assert (await router.client.generate(random_prompt(99, 2), SAMPLING)).trace.placement == "remote"
+    assert (stored == 7).all()
+
+
+@pytest.mark.parametrize("victim", ["prefill", "decode"])
+async def test_a_pod_that_is_killed_in_mid_transfer_takes_no_other_along(cluster, processes, network, victim):
+    """The other one is in this process."""
+    process = processes.start(victim, cluster.folder, "--transfer=nixl", "--threads=1")
+    far = SimpleNamespace(role=victim, address=await asyncio.to_thread(process.address))
+    near = await cluster.pod("decode" if victim == "prefill" else "prefill")
+    router = await cluster.router(far, near, chunk_size=16)
+    assert (await router.client.generate(random_prompt(99, 1), SAMPLING)).trace.placement == "remote"
+    spare = await cluster.pod("decode")
+    requests = [router.client.generate(random_prompt(900, seed), SAMPLING) for seed in range(3)]
+    num_frames, checksums = itertools.count(), near.transport._checksums
+
+    def kill_soon(*arguments):
+        if next(num_frames) == 20:
+            process.kill()
+        return checksums(*arguments)
+
+    near.transport._checksums, answers = kill_soon, asyncio.gather(*requests)
+    await until(lambda: has_ended(process))
+    router.router.fleet.add("decode", spare.address)
+    await cluster.assert_undisturbed((await answers)[0], random_prompt(900, 0), SAMPLING)
+    assert not near.stopped
+
+
+async def test_the_connections_to_pods_that_were_used_longest_ago_are_closed(cluster, monkeypatch):
+    monkeypatch.setattr(shard, "_MAX_IDLE_PEERS", 1)
+    decode, *prefills = [await cluster.pod(role) for role in ("decode", "prefill", "prefill", "prefill")]
+    for seed, prefill in enumerate([*prefills, prefills[0]]):
+        router = await cluster.router(decode, prefill)
+        assert (await router.client.generate(random_prompt(99, seed), SAMPLING)).trace.placement == "remote"
+    assert len(decode.transport._shards.own._peers) == 2
+
+
+async def test_pods_with_different_transports_are_not_paired(cluster):
+    prefill, decode = await cluster.pod("prefill", transfer="grpc"), await cluster.pod("decode")
+    router = await cluster.router(decode, prefill)
+    assert (await router.client.generate(PROMPT, SAMPLING)).trace.placement == "local"
+    assert "transport grpc against nixl between native pools" in str(await router.get("/status"))
+
+
+@pytest.mark.parametrize("settings", [{"page_size": 8}, {"kernels": "reference"}], ids=str)
+async def test_a_pool_whose_pages_do_not_lie_together_is_refused(cluster, settings):
+    with pytest.raises(
+        SetupError, match="--transfer nixl needs Triton kernels, or native ones and a --page-size"
+    ):
+        await cluster.pod("decode", **settings)
+
+
+async def test_a_missing_package_and_an_unusable_network_are_named(cluster, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "none_such")
+    with pytest.raises(SetupError, match=r"NIXL could not start .* UCX_\*"):
+        await cluster.pod("prefill")
+    monkeypatch.setitem(sys.modules, agent.library().__name__, None)
+    with pytest.raises(SetupError, match=r"needs the package nixl-cu1\d .*pip install"):
+        agent.library.__wrapped__()
