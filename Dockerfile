@@ -21,7 +21,8 @@ FROM base AS cuda
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 # This build of torch brings the CUDA libraries, and the container runtime brings the driver.
 RUN pip install --no-cache-dir torch==2.13.0
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl smg-grpc-proto==0.4.28
+RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl smg-grpc-proto==0.4.28 \
+    nixl-cu12==1.5.2 nixl-cu13==1.5.2
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 

@@ -1,4 +1,4 @@
-"""The speed of a KV transfer beside a bare socket's, and how much of it prefill hides."""
+"""The speed of each KV transport beside a bare socket's, and how much of it prefill hides."""
 
 import argparse
 import contextlib
@@ -16,35 +16,56 @@ from kvrelay_core import machine
 
 _PROMPT_TOKENS = 2049  # whole pages, so that the second transfer computes nothing
 _POOL_TOKENS = 2080  # so that later rounds reuse pages, as in a pod that has run for a while
+_TRANSPORTS = {"gRPC": ("grpc", "all"), "NIXL": ("nixl", "all"), "NIXL over TCP": ("nixl", "tcp,self")}
 _RECEIVED = [f"kvrelay_pod_transfer_{name}_total" for name in ("received_bytes", "receive_seconds")]
 
 
 def run(args: argparse.Namespace) -> None:
     """One decode pod gets a prompt as it is computed. A second then gets it from the prefill pod's cache."""
+    with contextlib.ExitStack() as stack:
+        deployments = [_deploy(stack, args.model, *each) for each in _TRANSPORTS.values()]
+        first, *rounds = ([_round(*each) for each in deployments] for _ in range(1 + args.rounds))
     rows = []
-    for chunk in (2048, 512):
-        with contextlib.ExitStack() as stack:
-            cores, pods = machine.allowed_cores(), []
-            for role, core in (("prefill", cores[0]), ("decode", cores[-1]), ("decode", cores[-1])):
-                pods.append(
-                    stack.enter_context(
-                        servers.kvrelay(role, args.model, "--threads=1", f"--kv-cache-tokens={_POOL_TOKENS}")
-                    )
-                )
-                for thread in pods[-1].process.threads():
-                    os.sched_setaffinity(thread.id, [core])
-            prefill, *decodes = pods
-            flags = [f"--prefill={prefill.address}", f"--prefill-chunk-size={chunk}"]
-            routers = [
-                stack.enter_context(servers.kvrelay("router", args.model, *flags, f"--decode={pod.address}"))
-                for pod in decodes
-            ]
-            first, *rounds = (_round(prefill, routers) for _ in range(1 + args.rounds))
-        ours, bare, exposed_ms, hidden = (statistics.median(column) for column in zip(*rounds, strict=True))
-        rows.append([chunk, ours / 1e9, first[0] / 1e9, bare / 1e9, exposed_ms, f"{hidden:.0%}"])
+    for index, name in enumerate(_TRANSPORTS):
+        ours, bare, exposed_ms, hidden = map(
+            statistics.median, zip(*(each[index] for each in rounds), strict=True)
+        )
+        ratios = sorted(each[index][0] / each[0][0] for each in rounds)
+        against = f"{statistics.median(ratios):.1f}x ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+        rows.append(
+            [name, ours / 1e9, against, first[index][0] / 1e9, bare / 1e9, exposed_ms, f"{hidden:.0%}"]
+        )
     print_table(
-        ["Chunk size", "GB/s", "Into untouched pages", "Bare socket", "ms beyond the prefill", "Hidden"], rows
+        [
+            "Transport",
+            "GB/s",
+            "Against gRPC",
+            "First transfer",
+            "Bare socket",
+            "ms beyond the prefill",
+            "Hidden",
+        ],
+        rows,
     )
+
+
+def _deploy(
+    stack: contextlib.ExitStack, model: str, transport: str, networks: str
+) -> tuple[servers.Server, list[servers.Server]]:
+    """Return the prefill pod, and a router for each decode pod."""
+    cores, pods = machine.allowed_cores(), []
+    flags = ["--threads=1", f"--kv-cache-tokens={_POOL_TOKENS}", f"--transfer={transport}"]
+    os.environ["UCX_TLS"] = networks
+    for role, core in (("prefill", cores[0]), ("decode", cores[-1]), ("decode", cores[-1])):
+        pods.append(stack.enter_context(servers.kvrelay(role, model, *flags)))
+        for thread in pods[-1].process.threads():
+            os.sched_setaffinity(thread.id, [core])
+    prefill, *decodes = pods
+    flags = [f"--prefill={prefill.address}", "--prefill-chunk-size=512"]
+    return prefill, [
+        stack.enter_context(servers.kvrelay("router", model, *flags, f"--decode={pod.address}"))
+        for pod in decodes
+    ]
 
 
 def _round(prefill: servers.Server, routers: list[servers.Server]) -> tuple[float, float, float, float]:

@@ -9,16 +9,20 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
 import torch
 
 from benchmarks.gpu.shapes import REAL, REHEARSAL, Sizes
 from benchmarks.race import print_table
+from kvrelay_kernels.packed import Packing
 
 _TESTS = [
     "tests/kernels/triton",
     "tests/pod_engine/test_device_forward.py",
     "tests/kvtransfer/test_on_device.py",
+    "tests/kvrelay/test_ranks.py::test_triton_ranks_give_the_tokens_of_transformers_over_nixl",
+    "tests/pod_engine/models/test_packed_weights.py::test_nvfp4_experts_beside_fp8_attention_and_an_fp8_table",
 ]
 _MAX_LOGPROB_ERROR = 0.25  # unrelated numbers would be 1.1
 
@@ -81,6 +85,14 @@ def _measure(sizes: Sizes, scratch: Path) -> Iterator[Row]:
     yield f"Copy bandwidth of {timer.name}", f"{bandwidth / 1e9:.0f} GB/s", "", ""
     yield _ratio("Decode attention against a copy", f"{decode / 1e9:.0f} GB/s", decode / bandwidth, 0.8)
     yield _ratio("Prefill attention against SDPA", f"{ours / 1e12:.0f} TFLOP/s", ours / sdpa, 0.8)
+    for packing in get_args(Packing):
+        speed_ups = (f"{timer.packed_speed_up(packing, rows):.2f}x" for rows in (1, sizes.long_prompt))
+        yield (
+            f"{packing} weights against {sizes.dtype}: one row, and a prompt",
+            " and ".join(speed_ups),
+            "",
+            "",
+        )
 
     for name, settings in (("Llama-3.1-8B", sizes.dense), ("Qwen3.8-Flash-Next, 2 layers", sizes.hybrid)):
         with tempfile.TemporaryDirectory(dir=scratch) as folder:

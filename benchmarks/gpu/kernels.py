@@ -1,4 +1,4 @@
-"""Times the attention kernels at the dense model's shapes, against a plain copy and against torch's SDPA."""
+"""Times attention and packed weights at the dense model's shapes, against a plain copy and against torch."""
 
 import contextlib
 import time
@@ -13,8 +13,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.gpu.shapes import Sizes
 from kvrelay_kernels.device import Device, Gpu
 from kvrelay_kernels.interface import Batch
+from kvrelay_kernels.packed import SCALE_SPANS, Packed, Packing
 from kvrelay_kernels.triton.attention import Tile, attention
+from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
+from kvrelay_kernels.triton.ops import TritonOps
 
 _PAGE = 16
 
@@ -73,6 +76,18 @@ class KernelTimer:
                         )
                     )
         return self._prefill_flops / min(theirs)
+
+    def packed_speed_up(self, packing: Packing, num_rows: int) -> float:
+        """Of an MLP's first product, over the same with plain weights. Both are larger than a GPU's cache."""
+        outputs, inputs = 2 * self._sizes.dense["intermediate_size"], self._sizes.dense["hidden_size"]
+        is_fp8, num_spans = packing == "fp8", -(-inputs // SCALE_SPANS[packing])
+        codes = torch.randint(127, (outputs, inputs if is_fp8 else inputs // 2), dtype=torch.uint8)
+        scales = torch.ones(outputs, num_spans, dtype=torch.float32 if is_fp8 else torch.uint8)
+        backend, x = TritonBackend(self._device), self._random(num_rows, inputs)
+        packed = backend.packed_matrix(Packed(packing, inputs, codes, scales, torch.ones(outputs, 1)))
+        plain, rows = backend.matrix(self._random(outputs, inputs)), x.new_zeros(num_rows, dtype=torch.int32)
+        ops = TritonOps(x.dtype, Extent(rows, 1, 1) if num_rows == 1 else Extent(rows, 0, 0, 1, num_rows))
+        return self._seconds(lambda: ops.linear(x, plain)) / self._seconds(lambda: ops.linear(x, packed))
 
     def _seconds(self, launch: Callable[[], Tensor]) -> float:
         """In a graph, as in a pod, so that Python's time to launch doesn't count."""

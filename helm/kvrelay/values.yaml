@@ -31,6 +31,8 @@ tls: { secret: "", caKey: ca.crt }
 logFormat: json
 # Flags for both kinds of pod, such as [--dtype=bfloat16]. Those that shape the pages must be the same on both.
 podArgs: []
+# How pages travel: grpc, or nixl, which needs the image's cuda target and lets pods reach all of each other's ports.
+transfer: grpc
 
 router:
   replicas: 2
@@ -57,6 +59,9 @@ router:
 prefill:
   # 0, without autoscaling, has the decode pods compute every prompt.
   replicas: 1
+  # The processes of each pod, for tensor parallelism, and its NVIDIA GPUs: none, or one for each rank.
+  ranks: 1
+  gpus: 0
   args: []
   env: []
   # To download and load the model.
@@ -81,6 +86,8 @@ prefill:
 
 decode:
   replicas: 1
+  ranks: 1
+  gpus: 0
   args: []
   env: []
   startupSeconds: 3600

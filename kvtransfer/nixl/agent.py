@@ -41,7 +41,7 @@ class Agent:
     def __init__(self, pools: Sequence[Tensor], *, has_thread: bool) -> None:
         """With no thread, it works only when it is polled."""
         self._nixl = nixl = library()
-        # Where UCX emulates a read or a write, the passive process aborts if the other goes away in the middle.
+        # Where UCX emulates a read or a write, the passive process aborts if the other goes away meanwhile.
         # Only a write into a GPU's memory over TCP can't do without that.
         os.environ["UCX_PROTOS"] = "^get/am/bcopy" + ",put/am/bcopy" * (not pools[0].is_cuda)
         config = nixl.nixlAgentConfig()

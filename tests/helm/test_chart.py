@@ -33,6 +33,11 @@ def test_every_example_passes_lint(example):
         ({"router": {"drainSeconds": 5}}, "at least that of the pods"),
         ({"podArgs": ["--dtype", "float32"]}, "/podArgs/1"),
         ({"podArgs": ["--drain-seconds=500"]}, "the chart's own to set"),
+        ({"podArgs": ["--transfer=nixl"]}, "the chart's own to set"),
+        ({"transfer": "rdma"}, "/transfer"),
+        ({"router": {"ranks": 2}}, "ranks"),
+        ({"decode": {"ranks": 4, "gpus": 2}}, "each rank takes one GPU"),
+        ({"decode": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, "decode.gpus sets the limit"),
         ({"decode": {"maxSurge": 0}}, "both be 0"),
         ({"image": {"repository": "host:5000/kvrelay:1"}}, "/image/repository"),
         ({"model": "/models/a"}, "needs modelVolume"),
@@ -43,6 +48,28 @@ def test_every_example_passes_lint(example):
 def test_a_bad_or_unknown_value_is_refused(values, words):
     done = helm("template", CHART, "--kube-version=1.34.0", values=MODEL | values)
     assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+
+
+def test_each_role_gets_its_own_ranks_and_gpus_and_both_the_transport():
+    objects = render(
+        values=MODEL | {"transfer": "nixl", "prefill": {"ranks": 4, "gpus": 4}, "decode": {"ranks": 2}}
+    )
+    found = {}
+    for role in ("router", "prefill", "decode"):
+        (container,) = objects["Deployment", f"kvrelay-{role}"]["spec"]["template"]["spec"]["containers"]
+        flags = [
+            word for word in container["args"] if word.startswith(("--tensor", "--transfer", "--device"))
+        ]
+        found[role] = flags, container["resources"]["limits"].get("nvidia.com/gpu")
+    assert found == {
+        "router": ([], None),
+        "prefill": (["--tensor-parallel=4", "--transfer=nixl", "--device=cuda"], 4),
+        "decode": (["--tensor-parallel=2", "--transfer=nixl"], None),
+    }
+    for role, other in (("prefill", "decode"), ("decode", "prefill")):
+        rules = objects["NetworkPolicy", f"kvrelay-{role}"]["spec"]["ingress"]
+        ((peer,),) = (rule["from"] for rule in rules if "ports" not in rule)
+        assert peer["podSelector"]["matchLabels"]["app.kubernetes.io/component"] == other
 
 
 def test_only_routers_reach_a_decode_pod_and_only_they_and_decode_pods_a_prefill_pod():

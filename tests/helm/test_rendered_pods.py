@@ -26,7 +26,8 @@ def test_the_rendered_pods_serve_scale_and_export_every_metric_that_the_chart_na
             "hubToken": {"secret": "keys"},
             "tls": {"secret": "tls"},
             "podArgs": ["--threads=1"],
-            "prefill": {"autoscaling": ON},
+            "transfer": "nixl",
+            "prefill": {"autoscaling": ON, "ranks": 2},
             "decode": {"autoscaling": ON, "drainSeconds": 0},
             **dict.fromkeys(("serviceMonitor", "alerts", "dashboard"), ON),
         }

@@ -20,7 +20,7 @@ SAMPLING = Sampling(temperature=0, max_tokens=6, ignore_eos=True)
 def test_triton_pods_give_the_tokens_of_transformers(processes, tmp_path, family):
     folder, prompt = make_small(tmp_path / "model", family), random_prompt(21)
     flags = ["--kernels=triton", f"--device={DEVICE_NAME}", "--kv-cache-tokens=256", "--page-size=4"]
-    flags += ["--state-cache-mib=1"] * (family != "llama")
+    flags += ["--transfer=nixl" if family == "llama" else "--state-cache-mib=1"]
     server = processes.start("serve", folder, *flags, "--prefill-chunk-size=12", "--local-prefill-tokens=0")
     oracle = load_oracle(folder)
     oracle.generation_config.eos_token_id = None

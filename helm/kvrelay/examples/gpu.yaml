@@ -6,12 +6,11 @@ hubToken: { secret: hugging-face }
 apiKey: { secret: kvrelay-api-key }
 tls: { secret: kvrelay-tls }
 
-podArgs: [--device=cuda]
-
 prefill: &gpu
   replicas: 2
+  gpus: 1
   resources:
-    limits: { cpu: 4, memory: 32Gi, ephemeral-storage: 41Gi, nvidia.com/gpu: 1 }
+    limits: { cpu: 4, memory: 32Gi, ephemeral-storage: 41Gi }
   tolerations:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
   # So that an upgrade needs no spare GPU.

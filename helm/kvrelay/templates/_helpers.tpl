@@ -91,8 +91,13 @@ securityContext:
 {{- if regexMatch "^0%? 0%?$" (printf "%v %v" $own.maxSurge $own.maxUnavailable) -}}
 {{- fail (printf "%s.maxSurge and %s.maxUnavailable can't both be 0" $role $role) -}}
 {{- end -}}
+{{- if and $own.gpus (ne (int $own.gpus) (int $own.ranks)) -}}
+{{- fail (printf "%s.gpus must be 0, or equal %s.ranks: each rank takes one GPU" $role $role) -}}
+{{- else if hasKey ($own.resources.limits | default dict) "nvidia.com/gpu" -}}
+{{- fail (printf "%s.gpus sets the limit of nvidia.com/gpu" $role) -}}
+{{- end -}}
 {{- range concat $own.args $.Values.podArgs -}}
-{{- if regexMatch "^--(host|port|http-port|drain-seconds)(=|$)" . -}}
+{{- if regexMatch "^--(host|port|http-port|drain-seconds|tensor-parallel|transfer)(=|$)" . -}}
 {{- fail (printf "%s is the chart's own to set" .) -}}
 {{- end -}}
 {{- end -}}

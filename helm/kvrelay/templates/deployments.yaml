@@ -84,6 +84,11 @@ spec:
             {{- with $.Values.ngramTable }}
             - {{ printf "--ngram-table=%s" (include "kvrelay.localPath" (list $ .)) | quote }}
             {{- end }}
+            - --tensor-parallel={{ $own.ranks }}
+            - --transfer={{ $.Values.transfer }}
+            {{- if $own.gpus }}
+            - --device=cuda
+            {{- end }}
             {{- end }}
             - --port=50051
             - --http-port=8000
@@ -149,7 +154,8 @@ spec:
             preStop:
               sleep: { seconds: {{ . }} }
           {{- end }}
-          resources: {{- toYaml $own.resources | nindent 12 }}
+          {{- $gpus := empty $own.gpus | ternary dict (dict "limits" (dict "nvidia.com/gpu" $own.gpus)) }}
+          resources: {{- merge $gpus (deepCopy $own.resources) | toYaml | nindent 12 }}
           volumeMounts:
             - { name: cache, mountPath: /cache }
             - { name: tmp, mountPath: /tmp }

@@ -17,6 +17,12 @@ spec:
         - podSelector:
             matchLabels: {{- include "kvrelay.selector" (list $ .) | nindent 14 }}
         {{- end }}
+    {{- if eq $.Values.transfer "nixl" }}
+    {{- /* Each of NIXL's connections listens on a port of its own, at both ends. */}}
+    - from:
+        - podSelector:
+            matchLabels: {{- include "kvrelay.selector" (list $ (eq $role "prefill" | ternary "decode" "prefill")) | nindent 14 }}
+    {{- end }}
     {{- /* A rule with no peers would let everyone in. */}}
     {{- if and $.Values.serviceMonitor.enabled $.Values.networkPolicy.metricsFrom }}
     - ports: [{ port: 8000 }]
