@@ -16,8 +16,8 @@ from kvtransfer.transport import TransferError, Transport
 from pod_engine.cache.allocator import Slots
 from pod_engine.ranks.spread import Spread
 
-# For each rank. A CPU reads and sums a frame on the event loop, in about two milliseconds.
-_HOST_FRAME_BYTES, _GPU_FRAME_BYTES = 8 << 20, 64 << 20
+# For each rank. A CPU reads and sums a frame on the event loop, in about five milliseconds.
+_HOST_FRAME_BYTES, _GPU_FRAME_BYTES = 16 << 20, 64 << 20
 
 log = logging.getLogger(__name__)
 
