@@ -79,7 +79,7 @@ class NixlShard(Shard):
             move.has_ended = move.is_done()
             return move.has_ended or None
 
-        return self._moves[ticket].has_ended or self._advance(ticket, check)
+        return True if self._moves[ticket].has_ended else self._advance(ticket, check)
 
     def end(self, ticket: int) -> None:
         """If it is still on its way, all moves with its peer fail with it."""
@@ -87,7 +87,7 @@ class NixlShard(Shard):
         if not move.has_ended and not move.failure:
             self._disconnect(move.way, "another transfer between the same pods has failed")
 
-    def _advance(self, ticket: int, step: Callable[[_Move, Agent], T]) -> T | str | None:
+    def _advance(self, ticket: int, step: Callable[[_Move, Agent], T | None]) -> T | str | None:
         move = self._moves[ticket]
         try:
             if not move.failure and (agent := self._peers[move.way].agent):
