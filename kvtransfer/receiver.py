@@ -113,7 +113,7 @@ class Transfer:
                 frame = None if message is None else from_proto(Frame, message)  # gRPC gives None for garbage
                 if frame is None or frame.sealed().checksum != frame.checksum:
                     raise TransferError(f"the frame for position {self.end} is damaged: its checksum differs")
-                await self._store(frame)
+                await self._store(frame, call)
                 if is_first:
                     self._num_hits = frame.cached_tokens
                 self.chunks += frame.chunks
@@ -133,7 +133,7 @@ class Transfer:
         if self._outbox:
             self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(self._policy, push=push)))
 
-    async def _store(self, frame: Frame) -> None:
+    async def _store(self, frame: Frame, call: grpc.aio.Call) -> None:
         transport, (num_tokens, num_state_bytes) = self._transport, self._transport.measure(frame)
         slots = self._slots[self.num_received :][:num_tokens]
         if num_state_bytes:
@@ -153,20 +153,26 @@ class Transfer:
         offset = transport.state_bytes - self._state_lacking
         if writing := transport.store(frame, slots, self._state, offset, self._send):
             self._writing = asyncio.ensure_future(writing)
-            await _see_through(self._writing)
+            await _see_through(self._writing, call)
         self.num_received += num_tokens
         self._state_lacking -= num_state_bytes
         self.num_bytes += transport.num_bytes(frame)
 
 
-async def _see_through(writing: asyncio.Future[None]) -> None:
+async def _see_through(writing: asyncio.Future[None], call: grpc.aio.Call) -> None:
     """A cancel takes effect only once the writes have ended. Until then they need the lease."""
-    cancel = None
+
+    async def stop_if_lost() -> None:
+        if await call.code() == grpc.StatusCode.UNAVAILABLE:
+            writing.cancel()
+
+    cancel, watch = None, asyncio.create_task(stop_if_lost())
     while not writing.done():
         try:
             await asyncio.wait([writing])
         except asyncio.CancelledError as error:
             cancel = error
-    failure = writing.exception()
-    if ending := cancel or failure:
+    watch.cancel()
+    lost = TransferError("the connection broke while a frame was on its way")
+    if ending := cancel or (lost if writing.cancelled() else writing.exception()):
         raise ending

@@ -40,7 +40,8 @@ class Transport(ABC):
     ) -> Awaitable[None] | None:
         """Write its pages to the slots, or its state from that offset on.
 
-        It returns None if the writes have ended. Otherwise they have once the result has, also if it raises.
+        It returns None if the writes have ended. Otherwise they have once the result has, also if it raises
+        or is cancelled.
         """
 
     def push(self, push: Push) -> None:

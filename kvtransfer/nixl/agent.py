@@ -4,9 +4,10 @@ import contextlib
 import functools
 import importlib
 import os
+import threading
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch import Tensor
 from kvrelay_core.errors import SetupError
 
 _IDLE_WAIT_US = 1_000_000  # any traffic ends it sooner
+_ENVIRONMENT = threading.Lock()
 
 Ranges = NDArray[np.uint64]  # each an address, a length and a device's number
 
@@ -35,10 +37,26 @@ def library() -> Any:
         ) from None
 
 
+@contextlib.contextmanager
+def _paths(allowed: str | None) -> Iterator[None]:
+    """For a back end that is made meanwhile. NIXL's own parameter for this can't take a list."""
+    with _ENVIRONMENT:
+        usual = os.environ.get("UCX_TLS")
+        if allowed:
+            os.environ["UCX_TLS"] = allowed
+        try:
+            yield
+        finally:
+            if usual is None:
+                os.environ.pop("UCX_TLS", None)
+            else:
+                os.environ["UCX_TLS"] = usual
+
+
 class Agent:
     """Knows one rank's pools. Any call may raise NIXL's errors, which have no base class but Exception."""
 
-    def __init__(self, pools: Sequence[Tensor], *, has_thread: bool) -> None:
+    def __init__(self, pools: Sequence[Tensor], *, has_thread: bool, only_tcp: bool) -> None:
         """With no thread, it works only when it is polled."""
         self._nixl = nixl = library()
         # Where UCX emulates a read or a write, the passive process aborts if the other goes away meanwhile.
@@ -51,7 +69,8 @@ class Agent:
         regions = [
             (pool.data_ptr(), pool.nbytes, pool.device.index or 0, "") for pool in pools if pool.nbytes
         ]
-        backend = self._agent.createBackend("UCX", {})
+        with _paths(("tcp" + ",cuda_copy" * pools[0].is_cuda) if only_tcp else None):
+            backend = self._agent.createBackend("UCX", {})
         self._agent.registerMem(nixl.nixlRegDList(self._segment(pools[0].is_cuda), regions), [backend])
         self._on_gpu = pools[0].is_cuda
         self._handles: set[int] = set()

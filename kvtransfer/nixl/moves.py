@@ -9,6 +9,7 @@ from typing import Any
 
 from kvtransfer.nixl.peer import Way
 from kvtransfer.nixl.planes import Kind
+from kvtransfer.nixl.shard import ABANDONED
 from kvtransfer.shard import Shards
 from kvtransfer.transport import TransferError
 
@@ -53,8 +54,10 @@ class Moves:
         own = self._waiting[ticket]
         for num_polls in itertools.count():
             answers = self._shards.call(question, ticket)
-            if failure := next((each for each in answers if isinstance(each, str)), None):
-                raise RefusedError(failure)
+            if refusals := [each for each in answers if isinstance(each, str) and each != ABANDONED]:
+                raise RefusedError(refusals[0])
+            if ABANDONED in answers:
+                raise TransferError(ABANDONED)
             if all(answers):
                 break
             own.num_idle_polls += 1

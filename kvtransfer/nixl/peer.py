@@ -38,6 +38,7 @@ class Peer:
     """It has an agent of its own, because closing that is the only way to end a move that is stuck."""
 
     def __init__(self, way: Way, rank: int, own: Card, new_agent: Callable[[], Agent]) -> None:
+        self.used_at = 0.0
         self._action = way.action
         self._own = own
         self._agent = Future[Agent]()

@@ -1,5 +1,6 @@
 """What one rank does for transfers over NIXL. No call waits for the network."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,8 @@ from kvtransfer.shard import Shard
 from pod_engine.models.parts import Memory
 from pod_engine.ranks.spread import Spread
 
-_MAX_IDLE_PEERS = 32
+_MAX_IDLE_PEERS, _MAX_IDLE_S = 32, 600.0  # each has a thread and some sockets
+ABANDONED = "another transfer between the same pods has failed"
 
 T = TypeVar("T")
 
@@ -39,7 +41,7 @@ class NixlShard(Shard):
         self._peers: dict[Way, Peer] = {}  # least recently used first
         self._moves: dict[int, _Move] = {}
         try:  # on a decode pod, this only shows that NIXL works
-            self._agent = self._new_agent(has_thread=offers)
+            self._agent = self._new_agent(has_thread=offers, only_tcp=False)
         except SetupError:
             raise
         except Exception as error:
@@ -58,14 +60,15 @@ class NixlShard(Shard):
     def begin(self, ticket: int, given: Sequence[Any], *arguments: Any) -> None:
         way = Way(*given)
         self._moves[ticket] = _Move(way, arguments)
-        known, new_agent = (
-            self._peers.pop(way, None),
-            partial(self._new_agent, has_thread=way.action != "read"),
-        )
+        is_push = way.action != "read"
+        new_agent = partial(self._new_agent, has_thread=is_push, only_tcp=is_push)
+        known = self._peers.pop(way, None)
         self._peers[way] = known or Peer(way, self._rank, self._outlines, new_agent)
+        self._peers[way].used_at = now = time.monotonic()
         in_use = {move.way for move in self._moves.values()}
-        for old in [each for each in self._peers if each not in in_use][:-_MAX_IDLE_PEERS]:
-            self._peers.pop(old).close()
+        for num_later, old in enumerate([each for each in reversed(self._peers) if each not in in_use]):
+            if num_later >= _MAX_IDLE_PEERS or now - self._peers[old].used_at > _MAX_IDLE_S:
+                self._peers.pop(old).close()
 
     def target(self, ticket: int) -> Card | str | None:
         """This rank's card for a move that it receives, or a failure, or None while it is not ready."""
@@ -85,7 +88,7 @@ class NixlShard(Shard):
         """If it is still on its way, all moves with its peer fail with it."""
         move = self._moves.pop(ticket)
         if not move.has_ended and not move.failure:
-            self._disconnect(move.way, "another transfer between the same pods has failed")
+            self._disconnect(move.way, ABANDONED)
 
     def _advance(self, ticket: int, step: Callable[[_Move, Agent], T | None]) -> T | str | None:
         move = self._moves[ticket]
@@ -102,7 +105,8 @@ class NixlShard(Shard):
             if move.way == way and not move.has_ended:
                 move.failure = move.failure or failure
 
-    def _new_agent(self, *, has_thread: bool) -> Agent:
+    def _new_agent(self, *, has_thread: bool, only_tcp: bool) -> Agent:
         memory = self.memory
         memory.device.attach()
-        return Agent([memory.pool.storage, memory.pool.index_keys, memory.states], has_thread=has_thread)
+        pools = [memory.pool.storage, memory.pool.index_keys, memory.states]
+        return Agent(pools, has_thread=has_thread, only_tcp=only_tcp)

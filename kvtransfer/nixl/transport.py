@@ -32,7 +32,7 @@ class NixlTransport(Transport):
         frame_bytes = shards.count * (_GPU_FRAME_BYTES if memory.device.is_gpu else _HOST_FRAME_BYTES)
         self._frame_tokens = max(1, frame_bytes // (self.slot_bytes * self._page_size)) * self._page_size
         self._moves = Moves(shards)
-        self._unreadable: set[int] = set()  # hashes of the sources that must write
+        self._is_readable: dict[int, bool] = {}  # by the hash of the sources, once a frame has come
         self._writes: set[asyncio.Task[None]] = set()
 
     def frames(self, start: int, slots: Slots, state: int) -> Iterator[Frame]:
@@ -63,25 +63,36 @@ class NixlTransport(Transport):
         assert offer
         kind: Kind = "pages" if offer.num_tokens else "state"
         places = self._pages(slots) if offer.num_tokens else [state]
-        if hash(offer.sources) in self._unreadable or not await self._read(offer, kind, places):
-            with self._moves.begin(Way("receive", offer.sources), kind, offer.places, places) as ticket:
-                targets = _json(await self._moves.wait("target", ticket))
-                ask(Push(ticket, targets, kind == "state", offer.places, tuple(places)))
-                await self._moves.wait("poll", ticket)
-            if hash(offer.sources) not in self._unreadable:
-                self._unreadable.add(hash(offer.sources))
-                log.warning("NIXL has only TCP to a prefill pod: no RDMA, NVLink or shared memory")
+        if not await self._read(offer, kind, places):
+            await self._receive(offer, kind, places, ask)
         expected = dict(enumerate(offer.checksums, COMMON))
         if any(expected.get(head) != checksum for head, checksum in self._checksums(kind, places)):
             raise TransferError(f"what came for position {frame.start} is damaged: its checksum differs")
 
     async def _read(self, offer: Offer, kind: Kind, places: list[int]) -> bool:
+        """False if it seems that no path can read from that pod."""
+        if (is_readable := self._is_readable.get(hash(offer.sources))) is False:
+            return False
         try:
             with self._moves.begin(Way("read", offer.sources), kind, offer.places, places) as ticket:
                 await self._moves.wait("poll", ticket)
         except RefusedError:
+            if is_readable:
+                raise
             return False
+        self._is_readable[hash(offer.sources)] = True
         return True
+
+    async def _receive(
+        self, offer: Offer, kind: Kind, places: list[int], ask: Callable[[Push], None]
+    ) -> None:
+        with self._moves.begin(Way("receive", offer.sources), kind, offer.places, places) as ticket:
+            targets = _json(await self._moves.wait("target", ticket))
+            ask(Push(ticket, targets, kind == "state", offer.places, tuple(places)))
+            await self._moves.wait("poll", ticket)
+        if hash(offer.sources) not in self._is_readable:
+            self._is_readable[hash(offer.sources)] = False
+            log.warning("NIXL has only TCP to a prefill pod: no RDMA, NVLink or shared memory")
 
     async def _write(self, push: Push) -> None:
         way = Way("write", self._sources, push.targets)

@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,7 +14,8 @@ import pytest
 from kvrelay import Sampling
 from kvrelay_core.errors import SetupError
 from kvtransfer.nixl import agent, moves, shard
-from kvtransfer.nixl.peer import Peer
+from kvtransfer.nixl.peer import Peer, Way
+from kvtransfer.nixl.transport import NixlTransport
 from kvtransfer.receiver import Transfer
 from support.checkpoints import random_prompt
 from support.cluster import until
@@ -100,6 +102,49 @@ async def test_a_frozen_pods_late_write_reaches_no_page(cluster, processes, monk
     assert (stored == 7).all()
 
 
+async def test_a_pod_that_is_written_to_shares_no_memory(cluster, monkeypatch):
+    """A write through that could not be stopped. Only a path of that kind can read."""
+    monkeypatch.setattr(NixlTransport, "_read", mock.AsyncMock(return_value=False))
+    prefill, decode = await cluster.pod("prefill"), await cluster.pod("decode")
+    prefill.transport.push = push = mock.Mock(wraps=prefill.transport.push)
+    router = await cluster.router(prefill, decode)
+    assert (await router.client.generate(PROMPT, SAMPLING)).trace.placement == "remote"
+
+    async def read(cards):
+        with (own := moves.Moves(decode.transport._shards)).begin(
+            Way("read", cards), "pages", [1], [1]
+        ) as ticket:
+            await own.wait("poll", ticket)
+
+    await read(prefill.transport._sources)
+    with pytest.raises(moves.RefusedError):
+        await read(push.call_args.args[0].targets)
+
+
+async def test_reads_that_were_stuck_are_not_taken_for_a_lack_of_shared_memory(
+    cluster, stuck, monkeypatch, caplog
+):
+    prefill, decode = await cluster.pod("prefill"), await cluster.pod("decode")
+    router = await cluster.router(prefill, decode)
+    with monkeypatch.context() as patch:
+        requests = asyncio.gather(*(router.client.generate(random_prompt(99, n), SAMPLING) for n in (1, 2)))
+        await until(lambda: len(decode.transport._moves._waiting) == 2)
+        patch.setattr(moves, "_MAX_IDLE_POLLS", 0)
+        assert [answer.trace.placement for answer in await requests] == ["local", "local"]
+    assert (shard.ABANDONED in caplog.text, "only TCP" in caplog.text) == (True, False)
+
+
+async def test_a_frame_is_given_up_as_soon_as_its_pod_dies(cluster, processes, stuck, caplog):
+    prefill = processes.start("prefill", cluster.folder, "--transfer=nixl", "--threads=1")
+    address, decode = await asyncio.to_thread(prefill.address), await cluster.pod("decode")
+    router = await cluster.router(decode, SimpleNamespace(role="prefill", address=address))
+    request = asyncio.create_task(router.client.generate(PROMPT, SAMPLING))
+    await until(lambda: len(stuck) > 1)
+    prefill.kill()
+    await cluster.assert_undisturbed(await request, PROMPT, SAMPLING)
+    assert "the connection broke while a frame was on its way" in caplog.text
+
+
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
 async def test_a_pod_that_is_killed_in_mid_transfer_takes_no_other_along(cluster, processes, network, victim):
     """The other one is in this process."""
@@ -124,13 +169,16 @@ async def test_a_pod_that_is_killed_in_mid_transfer_takes_no_other_along(cluster
     assert not near.stopped
 
 
-async def test_the_connections_to_pods_that_were_used_longest_ago_are_closed(cluster, monkeypatch):
-    monkeypatch.setattr(shard, "_MAX_IDLE_PEERS", 1)
+@pytest.mark.parametrize(("limit", "value", "num_left"), [("_MAX_IDLE_PEERS", 1, 2), ("_MAX_IDLE_S", 0, 1)])
+async def test_the_connections_that_were_used_longest_ago_are_closed(
+    cluster, monkeypatch, limit, value, num_left
+):
+    monkeypatch.setattr(shard, limit, value)
     decode, *prefills = [await cluster.pod(role) for role in ("decode", "prefill", "prefill", "prefill")]
     for seed, prefill in enumerate([*prefills, prefills[0]]):
         router = await cluster.router(decode, prefill)
         assert (await router.client.generate(random_prompt(99, seed), SAMPLING)).trace.placement == "remote"
-    assert len(decode.transport._shards.own._peers) == 2
+    assert len(decode.transport._shards.own._peers) == num_left
 
 
 async def test_pods_with_different_transports_are_not_paired(cluster):
