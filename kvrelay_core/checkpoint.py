@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay_core.errors import SetupError
-from kvrelay_core.quantization import Quantization, read_quantization
+from kvrelay_core.quantization import UNUSED_PARTS, Quantization, read_quantization
 
 # By model_type. Of a multimodal checkpoint, only the text model runs.
 ARCHITECTURES = {
@@ -21,9 +21,7 @@ ARCHITECTURES = {
 }
 
 # The last are a quantized checkpoint's scales for activations and the KV cache, which stay unquantized here.
-_UNUSED_TENSORS = re.compile(
-    r"^(model\.)?(mtp|visual)\.|rotary_emb\.inv_freq$|\.(input|input_global|[qkv])_scale$"
-)
+_UNUSED_TENSORS = re.compile(rf"{UNUSED_PARTS}|rotary_emb\.inv_freq$|\.(input|input_global|kv|[qkv])_scale$")
 _ATTENTION_LAYERS = ("full_attention", "qwen_sparse_attention", "indexed_attention")
 
 TEXT_FILES = [

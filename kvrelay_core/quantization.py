@@ -1,9 +1,13 @@
 """Reads how a checkpoint is quantized, and refuses the schemes that kvrelay can't run."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
-_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
+UNUSED_PARTS = r"^(model\.)?(mtp|visual)\."  # of a checkpoint, however they are stored
+
+_MODELOPT_BLOCKS = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
+_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", *_MODELOPT_BLOCKS, "NVFP4", "W4A16_NVFP4")
 _COMPRESSED_FORMATS = ("float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision")
 # Bits, type and strategy.
 _COMPRESSED_WEIGHTS = [(8, "float", each) for each in ("tensor", "channel", "block")] + [
@@ -41,11 +45,12 @@ def read_quantization(config: Any) -> Quantization:
 def _modelopt(config: dict[str, Any]) -> Quantization:
     is_mixed = config.get("quant_algo") == "MIXED_PRECISION"
     blocks: tuple[tuple[int, int], ...] = ()
-    for each in config["quantized_layers"].values() if is_mixed else [config]:
+    layers = config["quantized_layers"] if is_mixed else {"": config}
+    for each in (each for name, each in layers.items() if not re.match(UNUSED_PARTS, name)):
         _require("quant_algo", algorithm := str(each.get("quant_algo")).upper(), _MODELOPT_ALGORITHMS)
         if "NVFP4" in algorithm:
             _require("group_size", each.get("group_size", 16), (16,))
-        if algorithm == "FP8_PB_WO":
+        if algorithm in _MODELOPT_BLOCKS:
             blocks = ((128, 128),)
     return Quantization(blocks)
 

@@ -56,7 +56,8 @@ def _fp8_scales(weights: Weights, scheme: Quantization, name: str, outputs: int,
     whole_row = math.ceil(inputs / span) * span
     for block in ((outputs, whole_row), (1, whole_row), *scheme.blocks):
         grid = (math.ceil(outputs / block[0]), math.ceil(inputs / block[1]))
-        if [size for size in shape if size != 1] == [size for size in grid if size != 1]:
+        flat = [[], [1]] if grid == (1, 1) else [[outputs]] if grid == (outputs, 1) else []
+        if list(shape) in [[*grid], [grid[0], 1, grid[1], 1], *flat]:
             scales = _checked(weights, name, weights.take(name, *shape, whole=True).float()).view(grid)
             return scales[:, starts // block[1]][rows // block[0]]
     raise SetupError(

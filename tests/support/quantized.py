@@ -61,6 +61,7 @@ def as_modelopt(packed, target, algorithm):
                 )
             if layer.endswith("k_proj") and kind == "weight_scale":
                 tensors[f"{layer}.k_scale"] = torch.tensor(1.0)
+                tensors[layer.replace("k_proj", "kv_scale")] = torch.tensor(1.0)
 
     folder = with_tensors(
         copy_with(packed, target / "bare", quantization_config=None), target / "modelopt", rename

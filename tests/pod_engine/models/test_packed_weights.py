@@ -3,11 +3,13 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_kernels.native.backend import NativeBackend
 from kvrelay_kernels.weights import Matrix
+from pod_engine.models.packed_weights import take_packed
 from pod_engine.models.parts import Parts
 from pod_engine.models.rope import rotation_table
 from pod_engine.models.weights import Weights
@@ -45,6 +47,28 @@ def test_a_packed_model_gives_the_tokens_of_the_librarys_dequantized_one(quantiz
     packed, twin = quantized[preset]
     folder = as_modelopt(packed, tmp_path, MODELOPT[preset]) if layout == "modelopt" else packed
     assert_matches_transformers(folder, PROMPT, 10, oracle_folder=twin)
+
+
+def test_modelopts_mixed_precision_passes_over_the_parts_that_never_run(quantized, tmp_path):
+    packed, twin = quantized["FP8_BLOCK"]
+    folder = as_modelopt(packed, tmp_path, "fp8_pb_wo")
+    layers = {UP: {"quant_algo": "FP8_BLOCK_SCALES"}, "mtp.layers.0.mlp.experts": {"quant_algo": "W4A8_AWQ"}}
+    config = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(config))
+    assert_matches_transformers(folder, PROMPT, 4, oracle_folder=twin)
+
+
+def test_one_row_of_blocks_is_not_taken_for_a_scale_for_each_output(tmp_path):
+    """in_proj_a has 2 outputs and 2 blocks of inputs."""
+    sizes = {"hidden_size": 256, "linear_num_value_heads": 2, "initializer_range": 0.05}
+    plain, name = (
+        make_tiny(tmp_path / "plain", "qwen3_5_text", **sizes),
+        "model.layers.0.linear_attn.in_proj_a",
+    )
+    packed, twin = quantize(plain, tmp_path, {r".*in_proj_[ab]": "FP8_BLOCK"})
+    checkpoint = open_checkpoint(str(packed), weights=True)
+    found = take_packed(Weights(checkpoint), checkpoint.quantization(), name, 2, 256).unpacked()
+    torch.testing.assert_close(found, load_file(twin / "model.safetensors")[f"{name}.weight"])
 
 
 def test_block_scales_under_the_name_of_transformers_own_fp8(quantized, tmp_path):
