@@ -36,6 +36,12 @@ def run_pod(
     checkpoint = open_checkpoint(model, weights=True, own_table=not settings.ngram_table)
     if settings.transfer == "nixl":
         _confine_ucx(ports.host)
+    # These take seconds to import, so they come after the quick checks.
+    from kvtransfer.opening import check_transport
+    from pod_engine.loader import check_settings
+
+    check_settings(checkpoint, settings)
+    check_transport(settings)
     with start_followers(role, checkpoint, settings, logs) as followers:
         followers.exit_if_one_ends()
         _load_and_serve(role, checkpoint, settings, ports, followers.ranks, on_ready)
@@ -55,16 +61,14 @@ def _load_and_serve(
     ranks: Ranks,
     on_ready: Callable[[str], None],
 ) -> None:
-    # These take seconds to import, so they come after the quick checks.
     from decode_service import servicer as decode
-    from kvtransfer.opening import check_transport, open_transport
+    from kvtransfer.opening import open_transport
     from pod_engine.loader import load_model
     from pod_engine.loop_watch import exit_if_loop_hangs
     from pod_engine.pod import Pod
     from pod_engine.server import http_app, serve_pod
     from prefill_service import servicer as prefill
 
-    check_transport(settings)
     loaded = load_model(checkpoint, settings, ranks)
     pod = Pod(role, loaded)
     transport = open_transport(role, settings, pod.memory, loaded.spread, ranks)

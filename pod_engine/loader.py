@@ -43,8 +43,7 @@ class LoadedModel:
 
 def load_model(checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks = _ALONE) -> LoadedModel:
     """On rank 0."""
-    _check_settings(checkpoint, settings, NgramConfig.read(checkpoint))
-    Slice(checkpoint, 0, ranks.count).check()
+    check_settings(checkpoint, settings)
     return lead(load_rank(checkpoint, settings, ranks), checkpoint, settings, ranks)
 
 
@@ -100,7 +99,9 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
     )
 
 
-def _check_settings(checkpoint: Checkpoint, settings: PodSettings, ngrams: NgramConfig | None) -> None:
+def check_settings(checkpoint: Checkpoint, settings: PodSettings) -> None:
+    ngrams = NgramConfig.read(checkpoint)
+    Slice(checkpoint, 0, settings.tensor_parallel).check()
     if settings.page_size % (group := group_size(checkpoint)):
         raise SetupError(
             f"--page-size must be a multiple of {group}, not {settings.page_size}: "

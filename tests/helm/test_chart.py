@@ -38,6 +38,8 @@ def test_every_example_passes_lint(example):
         ({"router": {"ranks": 2}}, "ranks"),
         ({"decode": {"ranks": 4, "gpus": 2}}, "each rank takes one GPU"),
         ({"decode": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, "decode.gpus sets the limit"),
+        ({"decode": {"resources": {"requests": {"nvidia.com/gpu": 1}}}}, "decode.gpus sets the limit"),
+        ({"decode": {"gpus": 1, "args": ["--device=cpu"]}}, "decode.gpus sets --device"),
         ({"decode": {"maxSurge": 0}}, "both be 0"),
         ({"image": {"repository": "host:5000/kvrelay:1"}}, "/image/repository"),
         ({"model": "/models/a"}, "needs modelVolume"),

@@ -10,7 +10,7 @@ prefill: &pod
   replicas: 2
   ranks: 2
   gpus: 2
-  # Add your RDMA device plugin's resource to the limits.
+  # NIXL needs RDMA between GPU pods: add your device plugin's resource to the limits, or else set transfer: grpc.
   resources:
     limits: { cpu: 8, memory: 96Gi, ephemeral-storage: 200Gi }
   tolerations:

@@ -93,12 +93,14 @@ securityContext:
 {{- end -}}
 {{- if and $own.gpus (ne (int $own.gpus) (int $own.ranks)) -}}
 {{- fail (printf "%s.gpus must be 0, or equal %s.ranks: each rank takes one GPU" $role $role) -}}
-{{- else if hasKey ($own.resources.limits | default dict) "nvidia.com/gpu" -}}
+{{- else if hasKey (merge dict ($own.resources.limits | default dict) ($own.resources.requests | default dict)) "nvidia.com/gpu" -}}
 {{- fail (printf "%s.gpus sets the limit of nvidia.com/gpu" $role) -}}
 {{- end -}}
 {{- range concat $own.args $.Values.podArgs -}}
 {{- if regexMatch "^--(host|port|http-port|drain-seconds|tensor-parallel|transfer)(=|$)" . -}}
 {{- fail (printf "%s is the chart's own to set" .) -}}
+{{- else if and $own.gpus (regexMatch "^--device(=|$)" .) -}}
+{{- fail (printf "%s.gpus sets --device" $role) -}}
 {{- end -}}
 {{- end -}}
 {{- end -}}
