@@ -83,12 +83,13 @@ class DeviceForward(LocalForward):
         """Launch every kernel that a chunk, sampling or a transfer needs, which compiles it."""
         backend, pool = self._backend, self.memory.pool
         self.prepare([], [1] * (self.builder.max_decode_rows - 1) + [chunk])
-        hidden = backend.pick_rows(self.launch(), list(range(self.builder.max_decode_rows)))
-        logits = self.logits(hidden)
-        raw_logits = backend.pick_rows(logits, list(range(len(logits))))
+        rows = list(range(self.builder.max_decode_rows))
+        logits = self.logits(backend.pick_rows(self.launch(), rows))
+        raw_logits = backend.pick_rows(logits, rows)
         backend.edit(logits, np.zeros(1, np.int64), np.ones((2, 1), np.float32))
         backend.forbid(logits, {0: np.ones(logits.shape[1], np.bool_)})
-        backend.score(raw_logits, backend.sample(logits, np.zeros((len(logits), 5))), 0)
+        token_ids = backend.sample(logits, np.zeros((len(logits), 5)))
+        backend.score(raw_logits, backend.pick_rows(token_ids[:, None], rows)[:, 0], 0)
         hold_slot = np.zeros(1, np.int32)
         pool.write(hold_slot, pool.read(hold_slot))
         self.finish()

@@ -21,9 +21,8 @@ PendingScores = Callable[[], list[TokenLogprobs]]
 def sample(backend: Backend, logits: Tensor, rows: list[Row]) -> Callable[[], list[Draw]]:
     """Overwrites `logits`. Call the result once the back end has waited."""
     rules = [sequence.job.rules for sequence, _ in rows]
-    raw_logits = None
-    if any(own.logprobs is not None for own in rules):
-        raw_logits = backend.pick_rows(logits, list(range(len(rows))))
+    scored = [row for row, own in enumerate(rules) if own.logprobs is not None]
+    raw_logits = backend.pick_rows(logits, scored) if scored else None
     _adjust(backend, logits, rows)
     settings = []
     for own, (sequence, drafts) in zip(rules, rows, strict=True):
@@ -33,11 +32,14 @@ def sample(backend: Backend, logits: Tensor, rows: list[Row]) -> Callable[[], li
     token_ids = backend.sample(logits, np.array(settings, np.float64))
     if raw_logits is None:
         return lambda: [(token_id, None) for token_id in token_ids.tolist()]
-    scores = score(backend, raw_logits, token_ids, [own.logprobs or 0 for own in rules])
-    return lambda: [
-        (token_id, None if own.logprobs is None else entry)
-        for token_id, own, entry in zip(token_ids.tolist(), rules, scores(), strict=True)
-    ]
+    chosen = backend.pick_rows(token_ids[:, None], scored)[:, 0]
+    scores = score(backend, raw_logits, chosen, [rules[row].logprobs or 0 for row in scored])
+
+    def collect() -> list[Draw]:
+        by_row = dict(zip(scored, scores(), strict=True))
+        return [(token_id, by_row.get(row)) for row, token_id in enumerate(token_ids.tolist())]
+
+    return collect
 
 
 def score(

@@ -52,7 +52,8 @@ class TritonBackend:
         ).float()
 
     def pick_rows(self, x: Tensor, rows: list[int]) -> Tensor:
-        return rowwise.pick_rows(x, self._share(np.array(rows, np.int32)), x.new_empty(len(rows), x.shape[1]))
+        out = x.new_empty(len(rows), x.shape[1], device=self.device.torch)  # `x` may be in pinned memory
+        return rowwise.pick_rows(x, self._share(np.array(rows, np.int32)), out)
 
     def edit(self, logits: Tensor, cells: NDArray[np.int64], changes: NDArray[np.float32]) -> None:
         distinct, first = np.unique(cells, return_index=True)
