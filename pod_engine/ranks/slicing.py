@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
@@ -139,7 +140,7 @@ class Slice:
             return f"heads at multiples of the {unit} inputs that share a scale"
         return None
 
-    @property
+    @cached_property
     def _unit(self) -> int:
         """A packed matrix's inputs can be cut only at multiples of this."""
         scheme = self.whole.quantization()
