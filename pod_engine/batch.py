@@ -86,14 +86,7 @@ class BatchBuilder:
 
     def written(self, num_rows: int) -> dict[str, Slots]:
         """What the last `build` wrote, for another rank's builder."""
-        num_sequences, width = self._buffers["sizes"].tolist()
-        lengths = {
-            "query_starts": num_sequences + 1,
-            "block_table": num_sequences * width,
-            "state_sources": num_sequences,
-            "sizes": 2,
-        }
-        lengths |= dict.fromkeys(("token_ids", "positions", "slots", "state_targets"), num_rows)
+        lengths = self.batch.lengths(num_rows, context_length=0)  # only rank 0 asks the lane
         return {name: self._buffers[name][:length] for name, length in lengths.items()}
 
     def overwrite(self, written: dict[str, Slots]) -> None:

@@ -30,6 +30,17 @@ class Batch:
     ngram_context: Tensor  # [sequences * (n - 1)] the tokens before each one's first row
     page_size: int
 
+    def lengths(self, num_rows: int, context_length: int) -> dict[str, int]:
+        """How much of each buffer the last step has filled."""
+        num_sequences, width = self.sizes.tolist()
+        return dict.fromkeys(("token_ids", "positions", "slots", "state_targets"), num_rows) | {
+            "sizes": 2,
+            "query_starts": num_sequences + 1,
+            "block_table": num_sequences * width,
+            "state_sources": num_sequences,
+            "ngram_context": num_sequences * context_length,
+        }
+
 
 @dataclass(frozen=True)
 class Selection:

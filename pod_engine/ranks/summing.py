@@ -2,48 +2,39 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
 from kvrelay_kernels.interface import Ops
 from pod_engine.models.decoder import Decoder
-from pod_engine.models.parts import Block, Embedder, Embedding, Memory
+from pod_engine.models.parts import Block, Embedding
 from pod_engine.models.qwen4_exp import HyperConnection, Qwen4Exp
 
 Sum = Callable[[Tensor], None]
 
 
 @dataclass(frozen=True)
-class _SummedBlock:
-    block: Block
+class _Summed:
+    """A block or an embedding."""
+
+    part: Callable[..., Tensor]
     add_up: Sum
 
-    def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor:
-        ops.collective(out := self.block(ops, x, memory), self.add_up)
-        return out
-
-
-@dataclass(frozen=True)
-class _SummedEmbedding:
-    embedding: Embedder
-    add_up: Sum
-
-    def __call__(self, ops: Ops, memory: Memory) -> Tensor:
-        ops.collective(out := self.embedding(ops, memory), self.add_up)
+    def __call__(self, ops: Ops, *arguments: Any, **named: Any) -> Tensor:
+        ops.collective(out := self.part(ops, *arguments, **named), self.add_up)
         return out
 
 
 def summed(model: Decoder | Qwen4Exp, first_token: int, add_up: Sum) -> Decoder | Qwen4Exp:
     """All that lies between blocks is small, and every rank computes it."""
     assert isinstance(model.embedding, Embedding)
-    embedding = _SummedEmbedding(replace(model.embedding, first=first_token), add_up)
+    embedding = _Summed(replace(model.embedding, first=first_token), add_up)
     if isinstance(model, Decoder):
-        blocks: list[tuple[Tensor, Block]] = [
-            (norm, _SummedBlock(each, add_up)) for norm, each in model.blocks
-        ]
+        blocks: list[tuple[Tensor, Block]] = [(norm, _Summed(each, add_up)) for norm, each in model.blocks]
         return replace(model, embedding=embedding, blocks=blocks)
     updates = [
-        replace(each, block=_SummedBlock(each.block, add_up)) if isinstance(each, HyperConnection) else each
+        replace(each, block=_Summed(each.block, add_up)) if isinstance(each, HyperConnection) else each
         for each in model.updates
     ]
     return replace(model, embedding=embedding, updates=updates)

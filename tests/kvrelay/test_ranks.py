@@ -9,18 +9,11 @@ import torch
 from kvrelay import Client, Sampling
 from kvrelay_core.completion import join_deltas
 from support.checkpoints import make_small, make_tiny, random_prompt
-from support.oracle import load_oracle
+from support.oracle import tokens_of_transformers
 from support.processes import has_ended, wait_until
 from support.sides import DEVICE_NAME
 
 GREEDY = Sampling(temperature=0, max_tokens=12, ignore_eos=True)
-
-
-def tokens_of_transformers(folder, prompt, count=12):
-    oracle = load_oracle(folder)
-    oracle.generation_config.eos_token_id = None
-    tokens = oracle.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
-    return tuple(tokens[0, len(prompt) :].tolist())
 
 
 @pytest.mark.parametrize(("family", "transport"), [("llama", "nixl"), ("qwen4_exp_text", "grpc")])
@@ -46,7 +39,7 @@ def test_pods_of_one_and_of_two_ranks_give_the_tokens_of_transformers(processes,
         with Client(router.address()) as client:
             answer = client.generate(prompt := random_prompt(150, seed), GREEDY)
         assert (answer.trace.placement, answer.trace.transferred_tokens) == ("remote", 149)
-        assert answer.token_ids == tokens_of_transformers(folder, prompt)
+        assert answer.token_ids == tokens_of_transformers(folder, prompt, 12)
     for pod in pods.values():
         for member in (pod, *pod.children()):
             assert {each.laddr.ip for each in member.net_connections()} <= {"127.0.0.1", "::ffff:127.0.0.1"}

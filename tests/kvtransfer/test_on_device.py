@@ -4,13 +4,12 @@ import asyncio
 from dataclasses import replace
 
 import pytest
-import torch
 
 from kvrelay import Client, Sampling
 from kvrelay_kernels.device import Device
 from support.checkpoints import make_small, random_prompt
 from support.cluster import until
-from support.oracle import load_oracle
+from support.oracle import tokens_of_transformers
 from support.sides import DEVICE_NAME
 
 SAMPLING = Sampling(temperature=0, max_tokens=6, ignore_eos=True)
@@ -22,12 +21,9 @@ def test_triton_pods_give_the_tokens_of_transformers(processes, tmp_path, family
     flags = ["--kernels=triton", f"--device={DEVICE_NAME}", "--kv-cache-tokens=256", "--page-size=4"]
     flags += ["--transfer=nixl" if family == "llama" else "--state-cache-mib=1"]
     server = processes.start("serve", folder, *flags, "--prefill-chunk-size=12", "--local-prefill-tokens=0")
-    oracle = load_oracle(folder)
-    oracle.generation_config.eos_token_id = None
-    expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0, len(prompt) :]
     with Client(server.address()) as client:
         answer = client.generate(prompt, SAMPLING)
-    assert list(answer.token_ids) == expected.tolist()
+    assert answer.token_ids == tokens_of_transformers(folder, prompt, 6)
     assert (answer.trace.placement, answer.trace.chunks) == ("remote", (12, 8))
     assert "Triton" in server.log()
 

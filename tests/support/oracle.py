@@ -30,3 +30,10 @@ def assert_matches_transformers(folder, prompt, num_tokens, *, oracle_folder=Non
     ours = torch.tensor([(entry.logprob, *entry.top_logprobs) for entry in entries])
     theirs = torch.cat([logprobs.gather(1, expected[0, 1:, None]), logprobs.topk(3).values], dim=1)
     torch.testing.assert_close(ours, theirs, atol=5e-4, rtol=0)
+
+
+def tokens_of_transformers(folder, prompt, count):
+    oracle = load_oracle(folder)
+    oracle.generation_config.eos_token_id = None
+    tokens = oracle.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+    return tuple(tokens[0, len(prompt) :].tolist())

@@ -37,7 +37,7 @@ class Staging:
 
     def __init__(self, device: Device, host: Batch, context_length: int) -> None:
         self._source = {name: part.numpy() for name, part in vars(host).items() if name != "page_size"}
-        self._page_size = host.page_size
+        self._host = host
         self._context_length = context_length
         size = self._starts(_room(len(host.token_ids)))["block_table"] + len(host.block_table)
         self._on_device = device.zeros((size,), torch.int32)
@@ -47,17 +47,11 @@ class Staging:
 
     def pack(self, num_rows: int, num_decoding: int | None) -> tuple[Batch, Extent]:
         """Take what the host's batch now holds. `num_decoding` is None if no sequence has a chunk."""
-        layout, (num_sequences, width) = self._layout(_room(num_rows)), self._source["sizes"].tolist()
-        query_starts = self._source["query_starts"][: num_sequences + 1]
+        layout, lengths = self._layout(_room(num_rows)), self._host.lengths(num_rows, self._context_length)
+        query_starts = self._source["query_starts"][: lengths["query_starts"]]
         counts = query_starts[1:] - query_starts[:-1]
-        source = self._source | {"row_sequences": np.arange(num_sequences).repeat(counts)}
-        lengths = dict.fromkeys(_PARTS, num_rows) | {
-            "query_starts": num_sequences + 1,
-            "state_sources": num_sequences,
-            "sizes": 2,
-            "ngram_context": num_sequences * self._context_length,
-            "block_table": num_sequences * width,
-        }
+        source = self._source | {"row_sequences": np.arange(len(counts)).repeat(counts)}
+        lengths["row_sequences"] = num_rows
         packed = self._next.numpy()
         for name, length in lengths.items():
             packed[layout.starts[name] : layout.starts[name] + length] = source[name][:length]
@@ -85,7 +79,9 @@ class Staging:
             starts = self._starts(room)
             parts = dict(zip(starts, self._on_device.tensor_split(list(starts.values())[1:]), strict=True))
             row_sequences = parts.pop("row_sequences")
-            self._layouts[room] = _Layout(starts, Batch(**parts, page_size=self._page_size), row_sequences)
+            self._layouts[room] = _Layout(
+                starts, Batch(**parts, page_size=self._host.page_size), row_sequences
+            )
         return self._layouts[room]
 
 
