@@ -9,9 +9,9 @@ from kvrelay_core.api import Chat, Message, Sampling
 from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.request import ChunkPolicy, Token
 from kvrelay_core.settings import PodSettings
-from pod_engine.loader import LoadedModel, load_model
+from pod_engine.loading.loader import LoadedModel, load_model
 from pod_engine.scheduler.sequence import Job
-from router_service.served_model import ServedModel
+from router_service.request.served_model import ServedModel
 
 _CODE = """def summarize(orders):
     total = 0
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         for name, (text, temperature) in tasks.items():
             prompt = tuple(served.tokenize(Chat(messages=[Message(role="user", content=text)])))
             sampling = Sampling(temperature=temperature, seed=1, max_tokens=_MAX_TOKENS)
-            job = Job(name, prompt, served.prepare(prompt, sampling, on.max_tokens).rules)
+            job = Job(name, prompt, served.prepare(prompt, sampling, on.max_tokens).params)
             rounds = [_race(job, off, on) for _ in range(args.rounds)]
             tokens = rounds[0][2]
             seconds = ([slow for slow, _, _ in rounds], [fast for _, fast, _ in rounds])

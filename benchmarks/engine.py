@@ -2,11 +2,11 @@
 
 import random
 
-from kvrelay_core.request import ChunkPolicy, Rules
-from pod_engine.loader import LoadedModel
+from kvrelay_core.request import ChunkPolicy, SamplingParams
+from pod_engine.loading.loader import LoadedModel
 from pod_engine.scheduler.plan import Event
 from pod_engine.scheduler.sequence import Job
-from router_service.chunk_policy import IDLE_CHUNK
+from router_service.fleet.chunk_policy import IDLE_CHUNK
 
 
 def random_prompt(length: int, vocab_size: int) -> tuple[int, ...]:
@@ -15,7 +15,9 @@ def random_prompt(length: int, vocab_size: int) -> tuple[int, ...]:
 
 
 def submit(model: LoadedModel, job_id: str, prompt: int, answer: int) -> None:
-    job = Job(job_id, random_prompt(prompt, model.vocab_size), Rules(max_tokens=answer, temperature=0))
+    job = Job(
+        job_id, random_prompt(prompt, model.vocab_size), SamplingParams(max_tokens=answer, temperature=0)
+    )
     model.scheduler.submit(job, ChunkPolicy(IDLE_CHUNK, IDLE_CHUNK))
 
 

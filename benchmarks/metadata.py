@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import engine
-from pod_engine.batch import BatchBuilder
-from pod_engine.loader import LoadedModel
+from pod_engine.execution.batch import BatchBuilder
+from pod_engine.loading.loader import LoadedModel
 from pod_engine.scheduler.plan import Span
 
 ROWS = 32
@@ -64,7 +64,7 @@ def measure(model: LoadedModel) -> Timings:
 def _tensor_per_row(spans: list[Span], table: Tensor, page_size: int) -> dict[str, Tensor]:
     token_ids, positions, slots, pages, starts = [], [], [], [], [0]
     for span in spans:
-        row = table[span.sequence.holding.index.row]
+        row = table[span.sequence.allocation.index.row]
         token_ids.append(torch.tensor(span.sequence.token_ids[span.start : span.end], dtype=torch.int32))
         positions.append(torch.arange(span.start, span.end, dtype=torch.int32))
         slots.append(row[span.start : span.end])

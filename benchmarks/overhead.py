@@ -13,7 +13,7 @@ from benchmarks.race import print_table
 from kvrelay import AsyncClient, Sampling
 from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.settings import PodSettings
-from pod_engine.loader import LoadedModel, load_model
+from pod_engine.loading.loader import LoadedModel, load_model
 
 _CONTEXT, _STEPS = 48, 32
 _GREEDY = Sampling(temperature=0, max_tokens=_STEPS + 16, ignore_eos=True)

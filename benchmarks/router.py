@@ -16,8 +16,8 @@ from kvrelay.bench import targets
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.report import Identity, Load, PodInfo, Report
 from kvrelay_core.settings import Role
-from router_service.placement import place
-from router_service.registry import Registry
+from router_service.fleet.placement import place
+from router_service.fleet.registry import Registry
 
 _STREAMS, _TOKENS = 128, 200
 

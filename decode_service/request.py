@@ -15,10 +15,10 @@ from kvrelay_core.request import ChunkPolicy, Failure, Output, PromptReport, Sco
 from kvtransfer.messages import LeaseStart
 from kvtransfer.receiver import Channels, Transfer
 from kvtransfer.transport import TransferError, Transport
-from pod_engine.guide import Guide, Guides
-from pod_engine.pod import Pod
+from pod_engine.sampling.grammar import GrammarCompiler, GrammarMatcher
 from pod_engine.scheduler.plan import Event, Recalled, Reserved
-from pod_engine.scheduler.sequence import Job, Resumed
+from pod_engine.scheduler.sequence import Job, Progress
+from pod_engine.serving.pod import Pod
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Shared:
     pod: Pod
     transport: Transport
     channels: Channels
-    guides: Guides
+    compiler: GrammarCompiler
     deep_stack: DeepStack = field(default_factory=DeepStack)
 
 
@@ -55,7 +55,7 @@ class Request:
         self._expiry: asyncio.TimerHandle | None = None
         if start.timeout_s is not None:
             self._expiry = asyncio.get_running_loop().call_later(start.timeout_s, self._expire)
-        if start.rules.grammar:
+        if start.params.grammar:
             self._compiling = self._start_task(self._compile())
         else:
             self._submit(self._job(None))
@@ -110,20 +110,20 @@ class Request:
         self._on_event(Failure("the request's deadline has passed", expired=True))
 
     async def _compile(self) -> None:
-        guides, grammar = self._shared.guides, self._start.rules.grammar
+        compiler, grammar = self._shared.compiler, self._start.params.grammar
         try:
-            self._submit(await self._shared.deep_stack.run(lambda: self._job(guides.compile(grammar))))
+            self._submit(await self._shared.deep_stack.run(lambda: self._job(compiler.compile(grammar))))
         except InvalidRequestError as error:
             self._on_event(Failure(str(error), invalid=True))
 
-    def _job(self, guide: Guide | None) -> Job:
+    def _job(self, matcher: GrammarMatcher | None) -> Job:
         start = self._start
         resumed = {
-            each.choice: Resumed(each.token_ids, guide and guide.after(each.token_ids))
-            for each in start.begun
+            each.choice: Progress(each.token_ids, matcher and matcher.after(each.token_ids))
+            for each in start.resumed
         }
         kind: Literal["receive", "generate"] = "receive" if start.prefill_pods else "generate"
-        return Job(self._id, start.token_ids, start.rules, kind, guide=guide, resumed=resumed)
+        return Job(self._id, start.token_ids, start.params, kind, matcher=matcher, resumed=resumed)
 
     def _submit(self, job: Job) -> None:
         try:
@@ -178,8 +178,8 @@ class Request:
             token_ids=self._start.known_tokens,
             num_held=reserved.start,
             num_cached=reserved.num_cached,
-            prompt_logprobs=self._start.rules.prompt_logprobs,
-            cache_salt=self._start.rules.cache_salt,
+            prompt_logprobs=self._start.params.prompt_logprobs,
+            cache_salt=self._start.params.cache_salt,
         )
 
     async def _receive(self, transfer: Transfer) -> None:

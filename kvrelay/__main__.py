@@ -1,5 +1,5 @@
 """`python -m kvrelay` is the `kvrelay` command."""
 
-from kvrelay.cli import main
+from kvrelay.cli.commands import main
 
 main()

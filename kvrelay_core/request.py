@@ -12,7 +12,7 @@ _MAX_SALT_LENGTH = 1024
 
 
 @dataclass(frozen=True)
-class Rules:
+class SamplingParams:
     """The part of `Sampling` that a pod applies. End-of-sequence ids are among the stop ids."""
 
     max_tokens: int
@@ -45,7 +45,7 @@ class ChunkPolicy:
 
 
 @dataclass(frozen=True)
-class Begun:
+class ResumedChoice:
     """An open choice of a request that has run before, with the tokens that it has so far."""
 
     choice: int
@@ -55,16 +55,16 @@ class Begun:
 @dataclass(frozen=True)
 class Start:
     token_ids: tuple[int, ...]
-    rules: Rules
+    params: SamplingParams
     chunk_policy: ChunkPolicy
     prefill_pods: tuple[str, ...] = ()  # to try in turn. The decode pod computes whatever they don't bring
-    begun: tuple[Begun, ...] = ()  # if there are any, only these choices run
+    resumed: tuple[ResumedChoice, ...] = ()  # if there are any, only these choices run
     timeout_s: float | None = None
 
     @property
     def known_tokens(self) -> tuple[int, ...]:
         """What there is to prefill: the prompt, and the first choice's answer so far."""
-        return self.token_ids + (self.begun[0].token_ids if self.begun else ())
+        return self.token_ids + (self.resumed[0].token_ids if self.resumed else ())
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,9 @@ class Output:
     failure: Failure | None = None
 
 
-def check_request(token_ids: Collection[int], rules: Rules, vocab_size: int, context_length: int) -> None:
+def check_request(
+    token_ids: Collection[int], params: SamplingParams, vocab_size: int, context_length: int
+) -> None:
     """Raise InvalidRequestError unless a pod with these limits can run the request to its end."""
     if not token_ids:
         raise InvalidRequestError("prompt is empty; it needs at least 1 token")
@@ -136,34 +138,34 @@ def check_request(token_ids: Collection[int], rules: Rules, vocab_size: int, con
         )
     _check_ids("prompt", token_ids, vocab_size)
     left = f" (a context of {context_length}, less {len(token_ids)} prompt tokens)"
-    if not 1 <= rules.max_tokens <= room:
-        kind = ContextLengthError if rules.max_tokens > room else InvalidRequestError
-        raise kind(f"max_tokens must be from 1 to {room}{left}, not {rules.max_tokens}")
-    _check_range("min_tokens", rules.min_tokens, 0, rules.max_tokens, " (max_tokens)")
-    check_rules(rules, vocab_size)
+    if not 1 <= params.max_tokens <= room:
+        kind = ContextLengthError if params.max_tokens > room else InvalidRequestError
+        raise kind(f"max_tokens must be from 1 to {room}{left}, not {params.max_tokens}")
+    _check_range("min_tokens", params.min_tokens, 0, params.max_tokens, " (max_tokens)")
+    check_params(params, vocab_size)
 
 
-def check_rules(rules: Rules, vocab_size: int) -> None:
+def check_params(params: SamplingParams, vocab_size: int) -> None:
     """The checks that don't depend on the prompt."""
-    _check_range("temperature", rules.temperature, 0, 100)
-    if not 0 <= rules.top_k < 2**31:
-        raise InvalidRequestError(f"top_k must be at least 0 (0 is off) and below 2**31, not {rules.top_k}")
-    if not 0 < rules.top_p <= 1:
-        raise InvalidRequestError(f"top_p must be above 0 and at most 1, not {rules.top_p}")
-    _check_range("min_p", rules.min_p, 0, 1)
-    _check_range("repetition_penalty", rules.repetition_penalty, 0.01, 100)
-    _check_range("presence_penalty", rules.presence_penalty, -2, 2)
-    _check_range("frequency_penalty", rules.frequency_penalty, -2, 2)
-    _check_range("logprobs", rules.logprobs or 0, 0, min(MAX_TOP_LOGPROBS, vocab_size))
-    _check_range("prompt_logprobs", rules.prompt_logprobs or 0, 0, min(MAX_TOP_LOGPROBS, vocab_size))
-    _check_range("n", rules.n, 1, MAX_CHOICES)
-    _check_range("seed", rules.seed, -(2**63), 2**63 - 1)
-    _check_range("cache_salt", len(rules.cache_salt), 0, _MAX_SALT_LENGTH, " characters long")
-    _check_ids("stop_token_ids", rules.stop_token_ids, vocab_size)
-    _check_ids("logit_bias", rules.logit_bias, vocab_size)
-    for token_id, bias in rules.logit_bias.items():
+    _check_range("temperature", params.temperature, 0, 100)
+    if not 0 <= params.top_k < 2**31:
+        raise InvalidRequestError(f"top_k must be at least 0 (0 is off) and below 2**31, not {params.top_k}")
+    if not 0 < params.top_p <= 1:
+        raise InvalidRequestError(f"top_p must be above 0 and at most 1, not {params.top_p}")
+    _check_range("min_p", params.min_p, 0, 1)
+    _check_range("repetition_penalty", params.repetition_penalty, 0.01, 100)
+    _check_range("presence_penalty", params.presence_penalty, -2, 2)
+    _check_range("frequency_penalty", params.frequency_penalty, -2, 2)
+    _check_range("logprobs", params.logprobs or 0, 0, min(MAX_TOP_LOGPROBS, vocab_size))
+    _check_range("prompt_logprobs", params.prompt_logprobs or 0, 0, min(MAX_TOP_LOGPROBS, vocab_size))
+    _check_range("n", params.n, 1, MAX_CHOICES)
+    _check_range("seed", params.seed, -(2**63), 2**63 - 1)
+    _check_range("cache_salt", len(params.cache_salt), 0, _MAX_SALT_LENGTH, " characters long")
+    _check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+    _check_ids("logit_bias", params.logit_bias, vocab_size)
+    for token_id, bias in params.logit_bias.items():
         _check_range(f"logit_bias[{token_id}]", bias, -100, 100)
-    if rules.min_tokens and len(set(rules.stop_token_ids)) == vocab_size:
+    if params.min_tokens and len(set(params.stop_token_ids)) == vocab_size:
         raise InvalidRequestError("stop_token_ids must leave at least 1 token for min_tokens to choose")
 
 

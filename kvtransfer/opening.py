@@ -8,7 +8,7 @@ from kvtransfer.nixl.shard import NixlShard
 from kvtransfer.nixl.transport import NixlTransport
 from kvtransfer.shard import Shard, Shards
 from kvtransfer.transport import Transport
-from pod_engine.models.parts import Memory
+from pod_engine.models.parts import ForwardContext
 from pod_engine.ranks.spread import Spread
 
 
@@ -18,7 +18,9 @@ def check_transport(settings: PodSettings) -> None:
         library()
 
 
-def open_shard(role: Role, settings: PodSettings, memory: Memory, spread: Spread, ranks: Ranks) -> Shard:
+def open_shard(
+    role: Role, settings: PodSettings, memory: ForwardContext, spread: Spread, ranks: Ranks
+) -> Shard:
     """On every rank."""
     is_nixl = settings.transfer == "nixl"
     shard = NixlShard(memory, spread, ranks.rank, offers=role == "prefill") if is_nixl else Shard(memory)
@@ -27,7 +29,7 @@ def open_shard(role: Role, settings: PodSettings, memory: Memory, spread: Spread
 
 
 def open_transport(
-    role: Role, settings: PodSettings, memory: Memory, spread: Spread, ranks: Ranks
+    role: Role, settings: PodSettings, memory: ForwardContext, spread: Spread, ranks: Ranks
 ) -> Transport:
     """On rank 0, in place of `open_shard`."""
     shards = Shards(open_shard(role, settings, memory, spread, ranks), ranks.transfer_links)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay_core.ranks import Link
 from pod_engine.cache.allocator import Slots
-from pod_engine.models.parts import Memory
+from pod_engine.models.parts import ForwardContext
 
 Spans = Sequence[Sequence[int]]  # each a start and a length, in bytes
 
@@ -16,7 +16,7 @@ Spans = Sequence[Sequence[int]]  # each a start and a length, in bytes
 class Shard:
     """A read starts a copy, and returns the function that waits for it."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: ForwardContext) -> None:
         self.memory = memory
 
     def read_pages(self, slots: Slots) -> Callable[[], bytes]:

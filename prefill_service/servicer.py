@@ -11,15 +11,15 @@ from kvrelay_core import rpc
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.logs import about
-from kvrelay_core.request import Failure, Rules, Scores
+from kvrelay_core.request import Failure, SamplingParams, Scores
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from kvtransfer.messages import Frame, LeaseMessage, LeaseStart
 from kvtransfer.sender import cut_frames
 from kvtransfer.transport import Transport
-from pod_engine.pod import Pod
 from pod_engine.scheduler.plan import Computed, Event
 from pod_engine.scheduler.sequence import Job
+from pod_engine.serving.pod import Pod
 
 # The decode pod ends a lease once it has every frame. If this side ended it first, a revision that crossed
 # with the end would fail the call.
@@ -112,8 +112,8 @@ def _export_job(start: LeaseStart) -> Job:
     held, cached, end = start.num_held, start.num_cached, len(start.token_ids) - 1
     if not 0 <= cached <= held <= end or cached == end:
         raise InvalidRequestError(f"of {end} tokens, {held} held and {cached} cached leave nothing to send")
-    rules = Rules(max_tokens=1, prompt_logprobs=start.prompt_logprobs, cache_salt=start.cache_salt)
-    return Job(start.request_id, start.token_ids, rules, "export", held, cached)
+    params = SamplingParams(max_tokens=1, prompt_logprobs=start.prompt_logprobs, cache_salt=start.cache_salt)
+    return Job(start.request_id, start.token_ids, params, "export", held, cached)
 
 
 def add_service(pod: Pod, server: grpc.aio.Server, transport: Transport) -> str:

@@ -14,17 +14,17 @@ from kvrelay_core.deep_stack import DeepStack
 from kvrelay_core.report import Identity
 from kvrelay_core.request import ChunkPolicy
 from kvrelay_core.settings import RouterSettings
-from router_service.admission import Admission
-from router_service.answer import Answer
-from router_service.attempt import Attempt
-from router_service.chunk_policy import choose_chunk_policy
-from router_service.fleet import Fleet
-from router_service.monitor import Monitor, Origin
-from router_service.placement import place
-from router_service.registry import PodView, Registry
-from router_service.retries import Retries
-from router_service.served_model import Prompt, ServedModel
-from router_service.workers import Workers, size_of
+from router_service.fleet.chunk_policy import choose_chunk_policy
+from router_service.fleet.placement import place
+from router_service.fleet.pods import Fleet
+from router_service.fleet.registry import PodView, Registry
+from router_service.request.admission import Admission
+from router_service.request.answer import Answer
+from router_service.request.attempt import Attempt
+from router_service.request.monitor import Monitor, Origin
+from router_service.request.retries import Retries
+from router_service.request.served_model import Prompt, ServedModel
+from router_service.request.workers import Workers, size_of
 
 _REQUESTS_PER_DECODE_POD = 1024  # four times what one runs at once
 
@@ -91,8 +91,8 @@ class Router:
         request = await self.workers.run(
             size_of(prompt) + size_of(sampling), lambda: self.model.prepare(prompt, sampling, context_length)
         )
-        if request.rules.grammar:
-            await self._deep_stack.run(request.shape.check)
+        if request.params.grammar:
+            await self._deep_stack.run(request.reply_format.check)
         return Answer(self.registry.mint_request_id(), request, self.model.tokenizer.token_bytes)
 
     async def generate(self, answer: Answer, origin: Origin) -> AsyncGenerator[Delta, None]:
@@ -126,7 +126,7 @@ class Router:
         request = answer.request
 
         def fits(pod: PodView) -> bool:
-            has_room = len(request.token_ids) + request.rules.max_tokens <= pod.max_tokens
+            has_room = len(request.token_ids) + request.params.max_tokens <= pod.max_tokens
             return has_room and identity in (None, pod.identity)
 
         async with contextlib.AsyncExitStack() as turn:
@@ -154,8 +154,8 @@ class Router:
             start.known_tokens,
             decode_pods,
             prefill_pods,
-            reads_cache=start.rules.prompt_logprobs is None,
-            cache_salt=start.rules.cache_salt,
+            reads_cache=start.params.prompt_logprobs is None,
+            cache_salt=start.params.cache_salt,
             local_prefill_tokens=self._settings.local_prefill_tokens,
         )
         decode, policy = placement.decode, self.chunk_policy(placement.decode)

@@ -9,10 +9,12 @@ from aiohttp import web
 
 from kvrelay_core import http, rpc
 from kvrelay_core.access import Guard
-from router_service import grpc_api, http_api, vllm_api
-from router_service.http_access import require_key
-from router_service.http_drain import shed_connections
-from router_service.openai_api import routes as openai_routes
+from router_service.api import vllm
+from router_service.api.grpc import servicer
+from router_service.api.http import routes as http_routes
+from router_service.api.http.access import require_key
+from router_service.api.http.drain import shed_connections
+from router_service.api.openai import routes as openai_routes
 from router_service.router import Router
 
 # Far more than any context holds, so that an over-long prompt is told its limit in tokens.
@@ -33,7 +35,7 @@ async def listen(
     """The router is alive from here on, and ready once it has a decode pod."""
     async with contextlib.AsyncExitStack() as stack:
         server = rpc.Server(host, port, _MAX_REQUEST_BYTES, guard, public=True)
-        services = [grpc_api.add_service(router, server.grpc), *vllm_api.add_service(router, server.grpc)]
+        services = [servicer.add_service(router, server.grpc), *vllm.add_service(router, server.grpc)]
         await server.start(services, ready=False)
         stack.push_async_callback(server.stop, _LAST_WRITES_S)
         stack.callback(asyncio.create_task(_follow_readiness(router, server)).cancel)
@@ -41,7 +43,7 @@ async def listen(
         middlewares = [openai_routes.shape_errors, require_key(guard)]
         app = web.Application(client_max_size=_MAX_REQUEST_BYTES, middlewares=middlewares)
         shed_connections(app, router.admission)
-        app.add_routes([*http_api.routes(router), *openai_routes.routes(router)])
+        app.add_routes([*http_routes.routes(router), *openai_routes.routes(router)])
         yield Addresses(
             server.address, await stack.enter_async_context(http.listen(app, host, http_port, guard.tls))
         )

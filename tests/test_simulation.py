@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from router_service import attempt
 from router_service import router as router_module
+from router_service.request import attempt
 from support.sim_world import World, simulate
 
 

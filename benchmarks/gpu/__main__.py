@@ -19,9 +19,9 @@ from kvrelay_kernels.packed import Packing
 
 _TESTS = [
     "tests/kernels/triton",
-    "tests/pod_engine/test_device_forward.py",
+    "tests/pod_engine/execution/test_device_forward.py",
     "tests/kvtransfer/test_on_device.py",
-    "tests/kvrelay/test_ranks.py::test_triton_ranks_give_the_tokens_of_transformers_over_nixl",
+    "tests/kvrelay/process/test_ranks.py::test_triton_ranks_give_the_tokens_of_transformers_over_nixl",
     "tests/pod_engine/models/test_packed_weights.py::test_nvfp4_experts_beside_fp8_attention_and_an_fp8_table",
 ]
 _MAX_LOGPROB_ERROR = 0.25  # unrelated numbers would be 1.1

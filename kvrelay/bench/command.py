@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvrelay import flags
+from kvrelay.cli import flags
 from kvrelay_core.errors import SetupError
 
 _SERVER, _LOAD, _OUTPUT = "Server", "Load", "Output"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay_core.errors import SetupError
-from pod_engine.models.parts import Memory
+from pod_engine.models.parts import ForwardContext
 from pod_engine.ranks.spread import Spread
 
 Kind = Literal["pages", "state"]
@@ -57,7 +57,7 @@ class Planes:
         return [(head, digest.intdigest()) for head, digest in digests.items()]
 
 
-def planes_of(memory: Memory, spread: Spread, rank: int) -> dict[Kind, Planes]:
+def planes_of(memory: ForwardContext, spread: Spread, rank: int) -> dict[Kind, Planes]:
     page_size, index_keys = memory.batch.page_size, memory.pool.index_keys
     if (kv := memory.pool.pages(page_size)) is None:
         raise SetupError(

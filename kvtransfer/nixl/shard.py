@@ -11,7 +11,7 @@ from kvtransfer.nixl.agent import Agent
 from kvtransfer.nixl.peer import Card, Peer, Way
 from kvtransfer.nixl.planes import Kind, planes_of
 from kvtransfer.shard import Shard
-from pod_engine.models.parts import Memory
+from pod_engine.models.parts import ForwardContext
 from pod_engine.ranks.spread import Spread
 
 _MAX_IDLE_PEERS, _MAX_IDLE_S = 32, 600.0  # each has a thread and some sockets
@@ -32,7 +32,7 @@ class _Move:
 class NixlShard(Shard):
     """A move is known by a ticket. Once `end` has returned, it writes nothing more into this rank's pools."""
 
-    def __init__(self, memory: Memory, spread: Spread, rank: int, *, offers: bool) -> None:
+    def __init__(self, memory: ForwardContext, spread: Spread, rank: int, *, offers: bool) -> None:
         super().__init__(memory)
         self._planes = planes_of(memory, spread, rank)
         self._outlines: Card = {str(kind): planes.outline() for kind, planes in self._planes.items()}

@@ -13,11 +13,11 @@ from pod_engine.cache.token_index import TOKEN_INDEXES, TokenIndex
 
 
 @dataclass(eq=False)
-class Holding:
+class PageAllocation:
     """A sequence's pages.
 
     The first `tip.depth` of them belong to the prefix cache. They are locked through `tip`, and stay in
-    their place until the holding is released. The rest are the sequence's own.
+    their place until the allocation is released. The rest are the sequence's own.
     """
 
     index: TokenIndex
@@ -49,10 +49,10 @@ class Pages:
         pages = self.cache.changes.take()
         return self.states.changes.take() if self.states else pages
 
-    def num_shared_tokens(self, holding: Holding) -> int:
-        return holding.tip.depth * self.page_size
+    def num_shared_tokens(self, allocation: PageAllocation) -> int:
+        return allocation.tip.depth * self.page_size
 
-    def acquire(self, hashes: PageHashes, num_readable: int, num_tokens: int) -> Holding | None:
+    def acquire(self, hashes: PageHashes, num_readable: int, num_tokens: int) -> PageAllocation | None:
         """Hold slots for `num_tokens`, if there is room. The first `num_readable` may come from the cache."""
         if not self.table.num_free_rows:
             return None
@@ -68,11 +68,11 @@ class Pages:
         index = self._index_type(self.table, self.table.take_row())
         index.write(0, page_slots(starts, self.page_size))
         index.write(index.num_slots, own)
-        return Holding(index, tip)
+        return PageAllocation(index, tip)
 
-    def grow(self, holding: Holding, num_tokens: int) -> bool:
+    def grow(self, allocation: PageAllocation, num_tokens: int) -> bool:
         """Hold slots for `num_tokens`, if there is room."""
-        index = holding.index
+        index = allocation.index
         if num_tokens > index.num_slots:
             slots = self._alloc(num_tokens - index.num_slots)
             if slots is None:
@@ -80,18 +80,20 @@ class Pages:
             index.write(index.num_slots, slots)
         return True
 
-    def share(self, holding: Holding, hashes: PageHashes, num_written: int, num_readable: int) -> None:
+    def share(
+        self, allocation: PageAllocation, hashes: PageHashes, num_written: int, num_readable: int
+    ) -> None:
         """Give the cache the full pages that are written, and take from it any that may be read.
 
         Wherever the cache already has a page, the sequence switches to that one and frees its own.
         """
-        size, old_tip = self.page_size, holding.tip
+        size, old_tip = self.page_size, allocation.tip
         tip, starts, spare = old_tip, [], []
         for page in range(old_tip.depth, max(num_written, num_readable) // size):
             node = self.cache.find(hashes[page])
             if node is None and page >= num_written // size:
                 break
-            own_start = int(holding.index.read(page * size, page * size + 1)[0])
+            own_start = int(allocation.index.read(page * size, page * size + 1)[0])
             if node is not None:
                 spare.append(own_start)
             tip = node or self.cache.insert(tip, hashes[page], own_start)
@@ -100,15 +102,17 @@ class Pages:
             return
         self.cache.lock(tip)
         self.cache.unlock(old_tip)
-        holding.tip = tip
+        allocation.tip = tip
         if spare:
-            holding.index.write(old_tip.depth * size, page_slots(starts, size))
+            allocation.index.write(old_tip.depth * size, page_slots(starts, size))
             self.allocator.free(page_slots(spare, size))
 
-    def release(self, holding: Holding) -> None:
-        self.allocator.free(holding.index.read(self.num_shared_tokens(holding), holding.index.num_slots))
-        self.cache.unlock(holding.tip)
-        self.table.return_row(holding.index.row)
+    def release(self, allocation: PageAllocation) -> None:
+        self.allocator.free(
+            allocation.index.read(self.num_shared_tokens(allocation), allocation.index.num_slots)
+        )
+        self.cache.unlock(allocation.tip)
+        self.table.return_row(allocation.index.row)
 
     def _alloc(self, num_tokens: int) -> Slots | None:
         num_pages = -(-num_tokens // self.page_size)

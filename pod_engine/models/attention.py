@@ -9,7 +9,7 @@ from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_kernels.interface import Ops, Selection
 from kvrelay_kernels.kv_pool import KVShape
 from kvrelay_kernels.weights import Indexer, Matrix, Rope
-from pod_engine.models.parts import Memory, Parts
+from pod_engine.models.parts import ForwardContext, Parts
 
 
 def head_dim(config: Checkpoint) -> int:
@@ -59,10 +59,10 @@ class KeySelector:
         tail = parts.state_columns([(group - 1) * dim])
         return cls(parts.chooser(weight[:-dim]), parts.chooser(weight[-dim:]), indexer, tail)
 
-    def __call__(self, ops: Ops, x: Tensor, memory: Memory, layer: int) -> Selection:
+    def __call__(self, ops: Ops, x: Tensor, context: ForwardContext, layer: int) -> Selection:
         queries, keys = ops.linear(x, self.queries), ops.linear(x, self.keys)
-        index_keys, tail = memory.pool.index_keys[layer], memory.states[:, self.tail]
-        return ops.select_keys(queries, keys, self.indexer, index_keys, tail, memory.batch)
+        index_keys, tail = context.pool.index_keys[layer], context.states[:, self.tail]
+        return ops.select_keys(queries, keys, self.indexer, index_keys, tail, context.batch)
 
 
 @dataclass(frozen=True)
@@ -105,10 +105,10 @@ class Attention:
             output=parts.linear(prefix, {"o_proj": parts.hidden}, q, bias=bias and family != "qwen2"),
         )
 
-    def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor:
-        queries = ops.rope_store(ops.linear(x, self.qkv), self.rope, memory.pool, self.layer, memory.batch)
-        selection = self.selector(ops, x, memory, self.layer) if self.selector else None
-        out = ops.attention(queries, memory.pool, self.layer, memory.batch, selection)
+    def __call__(self, ops: Ops, x: Tensor, context: ForwardContext) -> Tensor:
+        queries = ops.rope_store(ops.linear(x, self.qkv), self.rope, context.pool, self.layer, context.batch)
+        selection = self.selector(ops, x, context, self.layer) if self.selector else None
+        out = ops.attention(queries, context.pool, self.layer, context.batch, selection)
         if self.gate:
             out = ops.gate(out, ops.linear(x, self.gate))
         return ops.linear(out, self.output)

@@ -9,7 +9,7 @@ from kvrelay_kernels.weights import Matrix
 from pod_engine.models.attention import Attention
 from pod_engine.models.delta_net import DeltaNet
 from pod_engine.models.mlp import Mixture, Mlp
-from pod_engine.models.parts import Block, Embedder, Memory, Parts
+from pod_engine.models.parts import Block, Embedder, ForwardContext, Parts
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Decoder:
             ]
         return cls(*parts.embedding_and_head(), blocks, parts.norm("model.norm", parts.hidden), parts.eps)
 
-    def forward(self, ops: Ops, memory: Memory) -> Tensor:
-        residual, update = self.embedding(ops, memory), None
+    def forward(self, ops: Ops, context: ForwardContext) -> Tensor:
+        residual, update = self.embedding(ops, context), None
         for norm, block in self.blocks:
-            update = block(ops, ops.add_rms_norm(residual, update, norm, self.eps), memory)
+            update = block(ops, ops.add_rms_norm(residual, update, norm, self.eps), context)
         return ops.add_rms_norm(residual, update, self.final_norm, self.eps)
 
 

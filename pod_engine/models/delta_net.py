@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.weights import DeltaRule, Matrix
-from pod_engine.models.parts import Memory, Parts
+from pod_engine.models.parts import ForwardContext, Parts
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class DeltaNet:
             rule_state=parts.state_columns([key_dim * values // key_heads], key_heads),
         )
 
-    def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor:
-        states, batch = memory.states, memory.batch
+    def __call__(self, ops: Ops, x: Tensor, context: ForwardContext) -> Tensor:
+        states, batch = context.states, context.batch
         qkv = ops.conv(ops.linear(x, self.qkv), self.conv, 1, states[:, self.conv_state], batch)
         rates, gates = ops.linear(x, self.rates), ops.linear(x, self.gates)
         out = ops.delta_rule(qkv, rates, gates, self.rule, states[:, self.rule_state], batch)

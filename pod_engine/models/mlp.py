@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.weights import Experts, Matrix
-from pod_engine.models.parts import Memory, Parts, Weight
+from pod_engine.models.parts import ForwardContext, Parts, Weight
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Mlp:
             parts.linear(prefix, {"down_proj": parts.hidden}, width, bias=bias),
         )
 
-    def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, context: ForwardContext) -> Tensor:
         return ops.linear(ops.linear(x, self.gate_up), self.down)
 
 
@@ -58,9 +58,9 @@ class Mixture:
         experts = Experts(gate_up, down, top_k, normalize=config.flag("norm_topk_prob", default=is_qwen4))
         return cls(parts.chooser(parts.weight(f"{prefix}.gate", count, hidden)), experts, shared)
 
-    def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, context: ForwardContext) -> Tensor:
         out = ops.experts(x, ops.linear(x, self.router), self.experts)
         if self.shared:
             mlp, gate = self.shared
-            ops.inject(out, mlp(ops, x, memory), ops.linear(x, gate), scale=1, gain=1)
+            ops.inject(out, mlp(ops, x, context), ops.linear(x, gate), scale=1, gain=1)
         return out

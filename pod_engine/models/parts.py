@@ -23,7 +23,7 @@ Weight = Tensor | Packed
 
 
 @dataclass(frozen=True)
-class Memory:
+class ForwardContext:
     """All that a forward reads and writes besides its weights."""
 
     batch: Batch
@@ -36,10 +36,10 @@ class Memory:
 class Block(Protocol):
     """Attention, a delta net, an MLP or a mixture of experts."""
 
-    def __call__(self, ops: Ops, x: Tensor, memory: Memory) -> Tensor: ...
+    def __call__(self, ops: Ops, x: Tensor, context: ForwardContext) -> Tensor: ...
 
 
-Embedder = Callable[[Ops, Memory], Tensor]
+Embedder = Callable[[Ops, ForwardContext], Tensor]
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Embedding:
     table: Matrix
     first: int | None = None  # the token of its first row, if it is a slice
 
-    def __call__(self, ops: Ops, memory: Memory) -> Tensor:
-        return ops.embed(self.table, memory.batch.token_ids, self.first)
+    def __call__(self, ops: Ops, context: ForwardContext) -> Tensor:
+        return ops.embed(self.table, context.batch.token_ids, self.first)
 
 
 class StateField(NamedTuple):
@@ -63,7 +63,7 @@ class Model(Protocol):
     @property
     def head(self) -> Matrix: ...
 
-    def forward(self, ops: Ops, memory: Memory) -> Tensor:
+    def forward(self, ops: Ops, context: ForwardContext) -> Tensor:
         """[rows, hidden_size], ready for the head."""
 
 

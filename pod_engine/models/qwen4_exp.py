@@ -10,7 +10,7 @@ from kvrelay_kernels.weights import Matrix
 from pod_engine.models.decoder import load_token_mixer
 from pod_engine.models.mlp import Mixture
 from pod_engine.models.ngram_tables import NgramConfig
-from pod_engine.models.parts import Block, Embedder, Memory, Parts
+from pod_engine.models.parts import Block, Embedder, ForwardContext, Parts
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ class HyperConnection:
         outputs = {"block_inject_weight": reader.norm.num_streams}
         return cls(reader, block, parts.linear(prefix, outputs, len(reader.norm.weight)))
 
-    def __call__(self, ops: Ops, streams: Tensor, memory: Memory) -> None:
+    def __call__(self, ops: Ops, streams: Tensor, context: ForwardContext) -> None:
         x, normed = self.reader(ops, streams)
-        update, logits = self.block(ops, x, memory), ops.linear(normed, self.shares)
+        update, logits = self.block(ops, x, context), ops.linear(normed, self.shares)
         ops.inject(streams, update, logits, scale=1 / self.shares.outputs, gain=2)
 
 
@@ -101,12 +101,12 @@ class PerLayerEmbedding:
             conv_state=parts.state_columns([(taps - 1) * ngrams.size * width]),
         )
 
-    def __call__(self, ops: Ops, streams: Tensor, memory: Memory) -> None:
-        assert memory.lane
-        rows, states = ops.ngram_rows(memory.lane, self.table), memory.states[:, self.conv_state]
+    def __call__(self, ops: Ops, streams: Tensor, context: ForwardContext) -> None:
+        assert context.lane
+        rows, states = ops.ngram_rows(context.lane, self.table), context.states[:, self.conv_state]
         keys, queries = self.key_norm(ops, ops.linear(rows, self.keys)), self.query_norm(ops, streams)
         gated = ops.match_gate(keys, queries, ops.linear(rows, self.value))
-        ops.add(gated, ops.conv(self.conv_norm(ops, gated), self.conv, self.dilation, states, memory.batch))
+        ops.add(gated, ops.conv(self.conv_norm(ops, gated), self.conv, self.dilation, states, context.batch))
         ops.add(streams, gated)
 
 
@@ -139,10 +139,10 @@ class Qwen4Exp:
             *parts.embedding_and_head(), updates, StreamReader.load(parts, "model.hyper_connection_mixer")
         )
 
-    def forward(self, ops: Ops, memory: Memory) -> Tensor:
-        if isinstance(memory.lane, Lane):
-            ops.request_ngrams(memory.lane, memory.batch)  # first, so that it works while the layers do
-        streams = ops.repeat(self.embedding(ops, memory), self.final_reader.norm.num_streams)
+    def forward(self, ops: Ops, context: ForwardContext) -> Tensor:
+        if isinstance(context.lane, Lane):
+            ops.request_ngrams(context.lane, context.batch)  # first, so that it works while the layers do
+        streams = ops.repeat(self.embedding(ops, context), self.final_reader.norm.num_streams)
         for update in self.updates:
-            update(ops, streams, memory)
+            update(ops, streams, context)
         return self.final_reader(ops, streams)[0]

@@ -33,7 +33,7 @@ class Collectives:
         else:
             self._group = distributed.ProcessGroupGloo(store, ranks.rank, ranks.count, _TIMEOUT)
 
-    def add_up(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """In place. gloo's own sum adds in an order that depends on a row's place in the batch."""
         if self._is_gpu:
             _wait(self._group.allreduce([x]))

@@ -8,7 +8,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Link
 from kvrelay_kernels.lane import Lane, LaneError
 from pod_engine.cache.allocator import Slots
-from pod_engine.forward import LocalForward
+from pod_engine.execution.forward import LocalForward
 from pod_engine.ranks.collectives import Collectives
 from pod_engine.scheduler.plan import Span
 

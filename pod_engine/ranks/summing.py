@@ -19,22 +19,24 @@ class _Summed:
     """A block or an embedding."""
 
     part: Callable[..., Tensor]
-    add_up: Sum
+    all_reduce: Sum
 
     def __call__(self, ops: Ops, *arguments: Any, **named: Any) -> Tensor:
-        ops.collective(out := self.part(ops, *arguments, **named), self.add_up)
+        ops.collective(out := self.part(ops, *arguments, **named), self.all_reduce)
         return out
 
 
-def summed(model: Decoder | Qwen4Exp, first_token: int, add_up: Sum) -> Decoder | Qwen4Exp:
+def summed(model: Decoder | Qwen4Exp, first_token: int, all_reduce: Sum) -> Decoder | Qwen4Exp:
     """All that lies between blocks is small, and every rank computes it."""
     assert isinstance(model.embedding, Embedding)
-    embedding = _Summed(replace(model.embedding, first=first_token), add_up)
+    embedding = _Summed(replace(model.embedding, first=first_token), all_reduce)
     if isinstance(model, Decoder):
-        blocks: list[tuple[Tensor, Block]] = [(norm, _Summed(each, add_up)) for norm, each in model.blocks]
+        blocks: list[tuple[Tensor, Block]] = [
+            (norm, _Summed(each, all_reduce)) for norm, each in model.blocks
+        ]
         return replace(model, embedding=embedding, blocks=blocks)
     updates = [
-        replace(each, block=_Summed(each.block, add_up)) if isinstance(each, HyperConnection) else each
+        replace(each, block=_Summed(each.block, all_reduce)) if isinstance(each, HyperConnection) else each
         for each in model.updates
     ]
     return replace(model, embedding=embedding, updates=updates)

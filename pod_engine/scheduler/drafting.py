@@ -46,8 +46,8 @@ class Drafting:
             sequence = span.sequence
             limit = min(self._max_tokens, sequence.num_tokens_left - 1, rows_left)
             span.drafts = self._drafter(sequence).propose(limit, min_chance)
-            if sequence.guide:
-                span.drafts = sequence.guide.improve_drafts(span.drafts)[:limit]
+            if sequence.matcher:
+                span.drafts = sequence.matcher.improve_drafts(span.drafts)[:limit]
             rows_left -= len(span.drafts)
             if self._lane and span.drafts:
                 context = self._lane.context(sequence.token_ids, span.start)
@@ -60,7 +60,7 @@ class Drafting:
         for span, token_id in zip(spans, token_ids, strict=True):
             drafter = self._drafter(span.sequence)
             drafter.extend([token_id])
-            if span.sequence.guide or drafter.propose(1, min_chance):
+            if span.sequence.matcher or drafter.propose(1, min_chance):
                 return True
         return False
 

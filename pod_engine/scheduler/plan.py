@@ -23,7 +23,7 @@ class Span:
 
     @property
     def first_state(self) -> int:
-        return self.coming_state or self.sequence.holding.state
+        return self.coming_state or self.sequence.allocation.state
 
     @property
     def drafts_start(self) -> int:

@@ -1,7 +1,7 @@
 """What a hybrid model adds to scheduling: its pages are of use only where its recurrent state was kept."""
 
 from kvrelay_core.page_hash import PageHashes
-from pod_engine.cache.pages import Holding, Pages
+from pod_engine.cache.pages import PageAllocation, Pages
 from pod_engine.cache.states import NO_STATE, States
 from pod_engine.scheduler.plan import Span
 from pod_engine.scheduler.sequence import Sequence
@@ -21,32 +21,32 @@ class Recurrence:
         self._states = states
         self._page_size = pages.page_size
 
-    def catch_up(self, holding: Holding, num_computed: int) -> int:
-        """Switch to the furthest snapshot on the holding's cached pages. Return the tokens that it covers."""
-        node = holding.tip
+    def catch_up(self, allocation: PageAllocation, num_computed: int) -> int:
+        """Switch to the furthest snapshot on the cached pages. Return the tokens that it covers."""
+        node = allocation.tip
         while node.parent and node.depth * self._page_size > num_computed:
             if state := self._states.find(node.hash):
-                self.switch(holding, state)
+                self.switch(allocation, state)
                 return node.depth * self._page_size
             node = node.parent
         return num_computed
 
-    def switch(self, holding: Holding, state: int) -> None:
-        old, holding.state = holding.state, self._states.hold(state)
+    def switch(self, allocation: PageAllocation, state: int) -> None:
+        old, allocation.state = allocation.state, self._states.hold(state)
         self._states.drop(old)
 
-    def expect(self, holding: Holding) -> int:
+    def expect(self, allocation: PageAllocation) -> int:
         """Reserve a state for a transfer to write."""
-        holding.incoming = self._guaranteed()
-        return holding.incoming
+        allocation.incoming = self._guaranteed()
+        return allocation.incoming
 
-    def stop_expecting(self, holding: Holding) -> None:
-        self._states.drop(holding.incoming)
-        holding.incoming = NO_STATE
+    def stop_expecting(self, allocation: PageAllocation) -> None:
+        self._states.drop(allocation.incoming)
+        allocation.incoming = NO_STATE
 
-    def release(self, holding: Holding) -> None:
-        self.stop_expecting(holding)
-        self.switch(holding, NO_STATE)
+    def release(self, allocation: PageAllocation) -> None:
+        self.stop_expecting(allocation)
+        self.switch(allocation, NO_STATE)
 
     def assign(self, spans: list[Span], running: list[Sequence]) -> None:
         """Choose the rows after which the forward saves a state. A draft that can't have one is dropped."""
@@ -74,8 +74,8 @@ class Recurrence:
 
     def keep(self, sequence: Sequence, states: dict[int, int]) -> None:
         """Of states by their length, keep the sequence's latest, and those that end a cached page."""
-        holding = sequence.holding
-        self.switch(holding, states[sequence.num_computed])
+        allocation = sequence.allocation
+        self.switch(allocation, states[sequence.num_computed])
         for length, state in sorted(states.items()):
             if length % self._page_size or length > sequence.num_computed:
                 continue
@@ -101,7 +101,7 @@ class Recurrence:
             return set()
         size, sequence = self._page_size, span.sequence
         first, end = span.start // size, (span.start + span.num_prefill) // size
-        pages = {end, sequence.holding.tip.depth, (sequence.prefill_end - _TEMPLATE_TAIL) // size}
+        pages = {end, sequence.allocation.tip.depth, (sequence.prefill_end - _TEMPLATE_TAIL) // size}
         for other in running:
             if other.num_prefill_left and other is not sequence:
                 pages.add(

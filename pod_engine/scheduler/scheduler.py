@@ -7,7 +7,7 @@ from operator import attrgetter
 from kvrelay_core.report import Load
 from kvrelay_core.request import ChunkPolicy, Failure, PromptReport, Scores, Token
 from pod_engine.cache.allocator import Slots
-from pod_engine.cache.pages import Holding, Pages
+from pod_engine.cache.pages import PageAllocation, Pages
 from pod_engine.cache.states import NO_STATE
 from pod_engine.scheduler.chunking import cut_chunks
 from pod_engine.scheduler.drafting import Drafting
@@ -35,7 +35,7 @@ class Scheduler:
         self._events: list[tuple[str, Event]] = []
         self._arrivals = itertools.count()
         self._prefill_forwards = itertools.count(1)
-        self._num_pauses = 0
+        self._num_preemptions = 0
 
     def submit(self, job: Job, policy: ChunkPolicy) -> None:
         self._jobs[job.id] = []
@@ -48,15 +48,15 @@ class Scheduler:
     def end_transfer(self, job_id: str, num_tokens: int, *, whole: bool) -> None:
         """A receiving job has pages for its first `num_tokens`. It computes whatever is missing itself."""
         for sequence in list(self._jobs.get(job_id, ())):
-            holding = sequence.holding
-            sequence.move_to(State.RUNNING, holding)
+            allocation = sequence.allocation
+            sequence.move_to(State.RUNNING, allocation)
             sequence.num_scored = num_tokens
             # A hybrid model's state comes last, and without it the pages are of no use.
             if whole or not self._recurrence:
                 sequence.advance_to(num_tokens)
-            self._settle(sequence, {num_tokens: holding.incoming} if whole else None)
+            self._settle(sequence, {num_tokens: allocation.incoming} if whole else None)
             if self._recurrence:
-                self._recurrence.stop_expecting(holding)
+                self._recurrence.stop_expecting(allocation)
 
     def cancel(self, job_id: str, choice: int | None = None) -> None:
         """End a job or one of its choices. No transfer may touch its slots from here on."""
@@ -73,7 +73,7 @@ class Scheduler:
         spans = self._pick()
         self.drafting.propose(spans)
         for span in spans:
-            if span.drafts and not self.pages.grow(span.sequence.holding, span.end):
+            if span.drafts and not self.pages.grow(span.sequence.allocation, span.end):
                 span.drafts = []
         if self._recurrence:
             self._recurrence.assign(spans, self._running)
@@ -90,7 +90,7 @@ class Scheduler:
                 span.num_prefill or span.drafts or span.sequence.num_tokens_left < 2 for span in current.spans
             )
             or len(sequences) < sum(sequence.state is State.RUNNING for sequence in self._running)
-            or not all(self.pages.grow(span.sequence.holding, span.end + 1) for span in current.spans)
+            or not all(self.pages.grow(span.sequence.allocation, span.end + 1) for span in current.spans)
         ):
             return None
         spans = [Span(span.sequence, span.end, 0, decodes=True) for span in current.spans]
@@ -102,7 +102,7 @@ class Scheduler:
         """The tokens of its rows, or None if these results call for another plan."""
         token_ids = []
         for span, result in zip(ahead.spans, results, strict=True):
-            if result.failure or result.tokens[0][0] in span.sequence.job.rules.stop_token_ids:
+            if result.failure or result.tokens[0][0] in span.sequence.job.params.stop_token_ids:
                 return None
             token_ids.append(result.tokens[0][0])
         return None if self.drafting.may_propose(ahead.spans, token_ids) else token_ids
@@ -136,7 +136,7 @@ class Scheduler:
                 if not _expects_transfer(sequence)
             ),
             pages=self.pages.counts(),
-            pauses=self._num_pauses,
+            pauses=self._num_preemptions,
             request_ids=tuple(self._jobs),
             decoding_ids=tuple(
                 job_id
@@ -169,17 +169,17 @@ class Scheduler:
             self._finish(sequence)
 
     def _fail(self, sequence: Sequence, message: str) -> None:
-        dead_end = sequence.guide.error if sequence.guide else None  # it left no token to draw
+        dead_end = sequence.matcher.error if sequence.matcher else None  # it left no token to draw
         self._emit(sequence, Failure(dead_end or message, invalid=bool(dead_end)))
         if sequence.job.kind == "export":
-            sequence.move_to(State.SENDING, sequence.holding)  # its earlier pages may still be on their way
+            sequence.move_to(State.SENDING, sequence.allocation)  # a transfer may be reading its pages
         else:
             self.cancel(sequence.job.id)
 
     def _grow(self) -> None:
-        """Give each decode row its slot, oldest first, pausing the youngest sequences if pages run out."""
+        """Give each decode row its slot, oldest first, preempting the youngest sequences if pages run out."""
         for sequence in list(self._running):
-            while sequence.has_pages and not self.pages.grow(sequence.holding, sequence.num_slots_needed):
+            while sequence.has_pages and not self.pages.grow(sequence.allocation, sequence.num_slots_needed):
                 youngest = next(other for other in reversed(self._running) if other.job.kind != "export")
                 if youngest.state is State.RECEIVING:
                     # Its pages are ours once its transfer has stopped. Until then this row sits out.
@@ -187,36 +187,36 @@ class Scheduler:
                         self._emit(youngest, Recalled())
                     youngest.recalled = True
                     break
-                self._pause(youngest)
+                self._preempt(youngest)
 
     def _admit(self) -> list[tuple[Slots, Slots]]:
         """Admit in order of seniority. A whole prompt is reserved at once, so none gets stuck half done."""
         copies = []
         while self._waiting:
             sequence = self._waiting[0]
-            holding = self.pages.acquire(sequence.hashes, sequence.num_readable, sequence.num_slots_needed)
-            if holding is None:
+            allocation = self.pages.acquire(sequence.hashes, sequence.num_readable, sequence.num_slots_needed)
+            if allocation is None:
                 break
             bisect.insort(self._running, self._waiting.pop(0), key=_seniority)
-            cached, end = self._usable_tokens(holding, 0), sequence.prefill_end
+            cached, end = self._usable_tokens(allocation, 0), sequence.prefill_end
             receives = _expects_transfer(sequence) and cached < end
-            sequence.move_to(State.RECEIVING if receives else State.RUNNING, holding)
+            sequence.move_to(State.RECEIVING if receives else State.RUNNING, allocation)
             sequence.advance_to(cached, cached=True)
-            start = min(self.pages.num_shared_tokens(holding), end)
+            start = min(self.pages.num_shared_tokens(allocation), end)
             if receives:
-                state = self._recurrence.expect(holding) if self._recurrence else NO_STATE
-                self._emit(sequence, Reserved(start, holding.index.read(start, end), cached, state))
+                state = self._recurrence.expect(allocation) if self._recurrence else NO_STATE
+                self._emit(sequence, Reserved(start, allocation.index.read(start, end), cached, state))
             elif cached < end and (sibling := self._sibling_to_fork(sequence)):
                 if start < end:
-                    copies.append((sibling.index.read(start, end), holding.index.read(start, end)))
+                    copies.append((sibling.index.read(start, end), allocation.index.read(start, end)))
                 if self._recurrence:
-                    self._recurrence.switch(holding, sibling.state)
+                    self._recurrence.switch(allocation, sibling.state)
                 sequence.advance_to(end)
             else:
                 self._settle(sequence)
         return copies
 
-    def _sibling_to_fork(self, sequence: Sequence) -> Holding | None:
+    def _sibling_to_fork(self, sequence: Sequence) -> PageAllocation | None:
         """Another choice that has the whole prompt. A hybrid model's must not have gone past it.
 
         Resumed choices have parted already, and share only what the cache has.
@@ -224,20 +224,20 @@ class Scheduler:
         end = sequence.prefill_end
         for other in () if sequence.job.resumed else self._jobs[sequence.job.id]:
             if other.num_computed == end or (other.num_computed > end and not self._recurrence):
-                return other.holding
+                return other.allocation
         return None
 
-    def _usable_tokens(self, holding: Holding, num_computed: int) -> int:
+    def _usable_tokens(self, allocation: PageAllocation, num_computed: int) -> int:
         if self._recurrence:
-            return self._recurrence.catch_up(holding, num_computed)
-        return self.pages.num_shared_tokens(holding)
+            return self._recurrence.catch_up(allocation, num_computed)
+        return self.pages.num_shared_tokens(allocation)
 
     def _pick(self) -> list[Span]:
         runnable = [
             sequence
             for sequence in self._running
             if sequence.state is State.RUNNING
-            and sequence.holding.index.num_slots >= sequence.num_slots_needed
+            and sequence.allocation.index.num_slots >= sequence.num_slots_needed
         ]
         spans = [Span(s, s.num_computed, 0, decodes=True) for s in runnable if not s.num_prefill_left]
         if queue := [sequence for sequence in runnable if sequence.num_prefill_left]:
@@ -253,10 +253,10 @@ class Scheduler:
 
     def _settle(self, sequence: Sequence, states: dict[int, int] | None = None) -> None:
         """Trade pages and new states with the prefix cache, and announce how far the prompt has come."""
-        self.pages.share(sequence.holding, sequence.hashes, sequence.num_computed, sequence.num_readable)
+        self.pages.share(sequence.allocation, sequence.hashes, sequence.num_computed, sequence.num_readable)
         if self._recurrence and states:
             self._recurrence.keep(sequence, states)
-        sequence.advance_to(self._usable_tokens(sequence.holding, sequence.num_computed), cached=True)
+        sequence.advance_to(self._usable_tokens(sequence.allocation, sequence.num_computed), cached=True)
         if sequence.prompt_done:
             return
         sequence.prompt_done = sequence.num_computed >= sequence.prefill_end
@@ -271,13 +271,13 @@ class Scheduler:
     def _export(self, sequence: Sequence) -> None:
         # A transfer gets only slots that can't be swapped for a duplicate and freed under it: those that
         # the cache owns, and at the end the partial page.
-        start, end = sequence.num_exported, self.pages.num_shared_tokens(sequence.holding)
+        start, end = sequence.num_exported, self.pages.num_shared_tokens(sequence.allocation)
         if sequence.prompt_done:
             end = sequence.prefill_end
-            sequence.move_to(State.SENDING, sequence.holding)
+            sequence.move_to(State.SENDING, sequence.allocation)
         if start < end or sequence.prompt_done:
-            holding, last = sequence.holding, sequence.prompt_done
-            slots, state = holding.index.read(start, end), holding.state if last else NO_STATE
+            allocation, last = sequence.allocation, sequence.prompt_done
+            slots, state = allocation.index.read(start, end), allocation.state if last else NO_STATE
             chunks = tuple(sequence.chunks)
             self._emit(sequence, Computed(start, slots, chunks, sequence.num_cached_tokens, last, state))
             sequence.num_exported, sequence.chunks = end, []
@@ -286,10 +286,10 @@ class Scheduler:
         self._jobs[sequence.job.id].append(sequence)
         bisect.insort(self._waiting, sequence, key=_seniority)
 
-    def _pause(self, sequence: Sequence) -> None:
-        self._leave(sequence, State.PAUSED)
+    def _preempt(self, sequence: Sequence) -> None:
+        self._leave(sequence, State.PREEMPTED)
         bisect.insort(self._waiting, sequence, key=_seniority)
-        self._num_pauses += 1
+        self._num_preemptions += 1
 
     def _finish(self, sequence: Sequence) -> None:
         self._leave(sequence, State.FINISHED)
@@ -300,9 +300,9 @@ class Scheduler:
 
     def _leave(self, sequence: Sequence, state: State) -> None:
         if sequence.has_pages:
-            self.pages.release(sequence.holding)
+            self.pages.release(sequence.allocation)
             if self._recurrence:
-                self._recurrence.release(sequence.holding)
+                self._recurrence.release(sequence.allocation)
         (self._running if sequence.has_pages else self._waiting).remove(sequence)
         sequence.move_to(state, None)
 

@@ -6,17 +6,17 @@ from enum import Enum, auto
 from typing import Literal, Protocol
 
 from kvrelay_core.page_hash import PageHashes
-from kvrelay_core.request import ChunkPolicy, Rules
-from pod_engine.cache.pages import Holding
-from pod_engine.guide import Guide
+from kvrelay_core.request import ChunkPolicy, SamplingParams
+from pod_engine.cache.pages import PageAllocation
+from pod_engine.sampling.grammar import GrammarMatcher
 
 
 @dataclass(frozen=True)
-class Resumed:
+class Progress:
     """How far a choice had come on another pod."""
 
     token_ids: tuple[int, ...] = ()
-    guide: Guide | None = None  # after those tokens
+    matcher: GrammarMatcher | None = None  # after those tokens
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,16 @@ class Job:
 
     id: str
     prompt: tuple[int, ...]
-    rules: Rules
+    params: SamplingParams
     kind: Literal["generate", "receive", "export"] = "generate"
     num_held_elsewhere: int = 0  # of an export: the tokens whose pages the other pod already has
     num_cached_elsewhere: int = 0  # those of them that it counts as cache hits
-    guide: Guide | None = None  # at the start of `rules.grammar`
-    resumed: Mapping[int, Resumed] = field(default_factory=dict)  # if there are any, only these choices run
+    matcher: GrammarMatcher | None = None  # at the start of `params.grammar`
+    resumed: Mapping[int, Progress] = field(default_factory=dict)  # if there are any, only these choices run
 
     @property
     def choices(self) -> list[int]:
-        return list(self.resumed or range(self.rules.n))
+        return list(self.resumed or range(self.params.n))
 
 
 class Drafter(Protocol):
@@ -56,16 +56,16 @@ class State(Enum):
     RECEIVING = auto()  # a transfer is writing to its pages
     RUNNING = auto()
     SENDING = auto()  # computed, and a transfer is still reading its pages
-    PAUSED = auto()
+    PREEMPTED = auto()
     FINISHED = auto()
 
 
 _NEXT_STATES = {
     State.WAITING: {State.RECEIVING, State.RUNNING, State.FINISHED},
     State.RECEIVING: {State.RUNNING, State.FINISHED},
-    State.RUNNING: {State.SENDING, State.PAUSED, State.FINISHED},
+    State.RUNNING: {State.SENDING, State.PREEMPTED, State.FINISHED},
     State.SENDING: {State.FINISHED},
-    State.PAUSED: {State.RUNNING, State.FINISHED},
+    State.PREEMPTED: {State.RUNNING, State.FINISHED},
     State.FINISHED: set(),
 }
 
@@ -76,16 +76,16 @@ class Sequence:
         self.arrival = arrival
         self.choice = choice
         self.chunk_policy = policy
-        past = job.resumed.get(choice, Resumed(guide=job.guide))
+        past = job.resumed.get(choice, Progress(matcher=job.matcher))
         self.token_ids = [*job.prompt, *past.token_ids]
         self.prefill_end = len(self.token_ids) - 1  # the last token is the first decode row
-        self.hashes = PageHashes(self.token_ids, page_size, job.rules.cache_salt)
+        self.hashes = PageHashes(self.token_ids, page_size, job.params.cache_salt)
         self.state = State.WAITING
         self.num_computed = 0
         self.drafter: Drafter | None = None
-        self.guide = past.guide.copy() if past.guide else None
+        self.matcher = past.matcher.copy() if past.matcher else None
         self.chunk_snapshot = self.answer_snapshot = b""  # the pages at which it last left one of each
-        self._holding: Holding | None = None
+        self._allocation: PageAllocation | None = None
 
         # The prompt is the first choice's work. The others start once it is done.
         self.prompt_done = choice != job.choices[0]
@@ -94,21 +94,21 @@ class Sequence:
         self.num_exported = job.num_held_elsewhere
         self.chunks: list[int] = []  # not yet reported
         self.num_cached_tokens = 0
-        self._num_reached = job.num_cached_elsewhere  # a hit below this is no news
+        self._num_reached = job.num_cached_elsewhere  # tokens below this are already counted
 
     @property
     def seniority(self) -> tuple[int, int]:
         return (self.arrival, self.choice)
 
     @property
-    def holding(self) -> Holding:
-        if self._holding is None:
+    def allocation(self) -> PageAllocation:
+        if self._allocation is None:
             raise RuntimeError(f"a {self.state.name} sequence holds no pages")
-        return self._holding
+        return self._allocation
 
     @property
     def has_pages(self) -> bool:
-        return self._holding is not None
+        return self._allocation is not None
 
     @property
     def num_slots_needed(self) -> int:
@@ -116,7 +116,7 @@ class Sequence:
 
     @property
     def num_prefill_left(self) -> int:
-        """Tokens to compute before a decode row. After a pause they include the answer so far."""
+        """Tokens to compute before a decode row. After preemption they include the answer so far."""
         return len(self.token_ids) - 1 - self.num_computed
 
     @property
@@ -125,22 +125,22 @@ class Sequence:
 
     @property
     def num_tokens_left(self) -> int:
-        return self.job.rules.max_tokens - self.num_generated
+        return self.job.params.max_tokens - self.num_generated
 
     @property
     def is_scoring(self) -> bool:
-        return self.job.rules.prompt_logprobs is not None and not self.prompt_done
+        return self.job.params.prompt_logprobs is not None and not self.prompt_done
 
     @property
     def num_readable(self) -> int:
         """How many tokens may come from the cache. A token has to be computed to be scored."""
         return self.num_scored if self.is_scoring else len(self.token_ids) - 1
 
-    def move_to(self, state: State, holding: Holding | None) -> None:
+    def move_to(self, state: State, allocation: PageAllocation | None) -> None:
         if state not in _NEXT_STATES[self.state]:
             raise RuntimeError(f"a {self.state.name} sequence cannot become {state.name}")
-        self.state, self._holding = state, holding
-        if holding is None:
+        self.state, self._allocation = state, allocation
+        if allocation is None:
             self.num_computed = 0
 
     def advance_to(self, num_computed: int, *, cached: bool = False) -> None:
@@ -154,8 +154,8 @@ class Sequence:
     def append(self, token_id: int) -> str | None:
         """Add a generated token. Return the finish reason if it is the last."""
         self.token_ids.append(token_id)
-        if token_id in self.job.rules.stop_token_ids:
+        if token_id in self.job.params.stop_token_ids:
             return "stop"
-        if self.guide:
-            self.guide.advance(token_id)
-        return "length" if self.num_generated == self.job.rules.max_tokens else None
+        if self.matcher:
+            self.matcher.advance(token_id)
+        return "length" if self.num_generated == self.job.params.max_tokens else None

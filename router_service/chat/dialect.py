@@ -7,7 +7,7 @@ from typing import Any
 from kvrelay_core.api import Chat, Message, Tool, ToolCall
 from kvrelay_core.errors import InvalidRequestError
 from router_service.chat.call_formats import CallFormat, LlamaJson, QwenJson, QwenXml
-from router_service.chat.shape import END_THINK, THINK, Shape, Thinking
+from router_service.chat.reply_format import END_THINK, THINK, ReplyFormat, Thinking
 from router_service.chat.template import ChatTemplate
 from router_service.chat.tools import Function, json_object, read_tools
 
@@ -21,7 +21,7 @@ class Dialect:
         if "tools" in template.variables:
             self._calls = self._recognize([QwenJson(), QwenXml(), LlamaJson(python_tag)])
 
-    def render(self, chat: Chat) -> tuple[str, Shape]:
+    def render(self, chat: Chat) -> tuple[str, ReplyFormat]:
         tools = read_tools(chat)
         if tools.shown and not self._calls:
             raise InvalidRequestError(
@@ -34,7 +34,7 @@ class Dialect:
         if "tools" not in self._template.variables:
             messages = _spell_out_tools(messages, tools.shown)
         text = self._template.render(messages, shown or None, variables)
-        return text, Shape(None, self._thinking(text), self._calls if shown else None, tools)
+        return text, ReplyFormat(None, self._thinking(text), self._calls if shown else None, tools)
 
     def _thinking(self, prompt: str) -> Thinking:
         ending = prompt[-64:].rstrip()

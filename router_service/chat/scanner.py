@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
-from router_service.text_stream import certain_end, first_match
+from router_service.request.text_stream import certain_end, first_match
 
 T = TypeVar("T")
 Step: TypeAlias = Generator[None, None, T]

@@ -106,11 +106,11 @@ async def test_pages_travel_and_serve_a_second_request_while_the_first_is_mid_pr
 
 async def test_cancel_mid_transfer_frees_both_pods_and_spares_the_next_owner_of_the_pages(cluster):
     prefill, decode, router = await cluster.pair(chunk_size=64, kv_cache_tokens=336)
-    holding, resume = asyncio.Event(), asyncio.Event()
+    allocation, resume = asyncio.Event(), asyncio.Event()
 
     async def hold_second_frame(frame):
         if frame.start:
-            holding.set()
+            allocation.set()
             with contextlib.suppress(asyncio.CancelledError):  # a sender that is slow to notice the cancel
                 await resume.wait()
             await resume.wait()
@@ -118,7 +118,7 @@ async def test_cancel_mid_transfer_frees_both_pods_and_spares_the_next_owner_of_
 
     prefill.tamper = hold_second_frame
     cancelled = asyncio.create_task(router.client.generate(random_prompt(300, seed=1), SAMPLING))
-    await holding.wait()
+    await allocation.wait()
     cancelled.cancel()
     await until(lambda: decode.pod.load.pages.held == 0)
 

@@ -120,12 +120,12 @@ def test_a_chunk_that_skips_the_last_layer_stores_the_same_pages(start):
 
 def test_smollm2_in_bfloat16(smollm2):
     prompts = [random_prompt(280), random_prompt(280)[:100] + random_prompt(9, seed=1)]
-    rules = {"max_tokens": 24, "temperature": 1.0, "seed": 3, "logprobs": 5}
+    params = {"max_tokens": 24, "temperature": 1.0, "seed": 3, "logprobs": 5}
     plain = Driver.real(smollm2, threads=2)
-    expected = [plain.tokens(plain.run(prompt, prompt_logprobs=0, **rules)) for prompt in prompts]
+    expected = [plain.tokens(plain.run(prompt, prompt_logprobs=0, **params)) for prompt in prompts]
     crowded = Driver.real(smollm2, page_size=3, kv_cache_tokens=321, token_index_mode="device")
     for index, prompt in enumerate(prompts):
-        crowded.submit(str(index), prompt, chunk=67, **rules)
+        crowded.submit(str(index), prompt, chunk=67, **params)
     crowded.finish()
     assert [crowded.tokens("0"), crowded.tokens("1")] == expected
     assert crowded.scheduler.load().pauses > 0

@@ -6,7 +6,7 @@ import tokenizers
 
 from kvrelay import Chat, Message, Tool
 from kvrelay_core.checkpoint import open_checkpoint
-from router_service.served_model import ServedModel
+from router_service.request.served_model import ServedModel
 from support.checkpoints import TEMPLATE, copy_with
 
 _FRAME = (

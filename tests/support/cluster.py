@@ -18,12 +18,12 @@ from kvrelay_core.wire import from_proto
 from kvrelay_protos.v1 import pod_pb2_grpc
 from kvtransfer.messages import Frame
 from kvtransfer.opening import open_transport
-from pod_engine.engine_thread import Patience
-from pod_engine.pod import Pod
-from pod_engine.server import serve_pod
+from pod_engine.execution.engine_thread import StallLimits
+from pod_engine.serving.pod import Pod
+from pod_engine.serving.server import serve_pod
 from prefill_service.servicer import PrefillServicer
+from router_service.request.served_model import ServedModel
 from router_service.router import Router
-from router_service.served_model import ServedModel
 from router_service.server import listen
 from support.engine import assert_only_snapshots_hold_states, load, pod_settings
 from support.metrics import Metrics
@@ -43,7 +43,7 @@ class RunningPod:
         self.role = role
         self.pod = Pod(role, model)
         self.transport = open_transport(role, settings, self.pod.memory, model.spread, ranks)
-        self.pod.thread.patience = Patience(looks=999)  # a test may hold the engine
+        self.pod.thread.stall_limits = StallLimits(looks=999)  # a test may hold the engine
         self.pages = model.scheduler.pages
         self.forwards = []  # the prefill tokens of each that had any
         self.tamper = None  # an async function from a frame to the frames to send instead

@@ -26,8 +26,8 @@ from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.ops import TritonOps
 from kvrelay_kernels.weights import Experts
-from pod_engine import loader, rank_loader
-from pod_engine.hardware import gpu_hardware
+from pod_engine.loading import loader, rank_loader
+from pod_engine.loading.hardware import gpu_hardware
 from support.checkpoints import random_prompt
 from support.engine import Driver
 from support.tables import random_rows, write_table
@@ -97,14 +97,14 @@ def load(settings, folder):
 
 def exercise(model):
     driver, pool = Driver(model.scheduler, model.runner), model.runner.memory.pool
-    rules = [
+    params = [
         {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 1},
-        {"guide": AllowAll(model.vocab_size), "logprobs": 16},
+        {"matcher": AllowAll(model.vocab_size), "logprobs": 16},
         {"prompt_logprobs": 0, "n": 3},
     ]
     for index, length in enumerate([1, 2, 17, 65, 513, 2100, *range(20, 40)]):
         driver.submit(
-            str(index), random_prompt(length, index), chunk=1024, max_tokens=1 + index, **rules[index % 3]
+            str(index), random_prompt(length, index), chunk=1024, max_tokens=1 + index, **params[index % 3]
         )
         driver.step()
     driver.finish()

@@ -8,18 +8,18 @@ import torch
 
 from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.ranks import Ranks
-from kvrelay_core.request import ChunkPolicy, PromptReport, Rules, Scores, Token
+from kvrelay_core.request import ChunkPolicy, PromptReport, SamplingParams, Scores, Token
 from kvrelay_core.settings import PodSettings
 from pod_engine.cache.allocator import Allocator
 from pod_engine.cache.pages import Pages
 from pod_engine.cache.request_table import RequestTable
 from pod_engine.cache.states import NO_STATE, States
-from pod_engine.loader import load_model
+from pod_engine.execution.steps import run_steps
+from pod_engine.loading.loader import load_model
 from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import SpanResult
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.scheduler.sequence import Job
-from pod_engine.steps import run_steps
 
 
 def pod_settings(**settings):
@@ -112,10 +112,10 @@ class Driver:
             Scheduler(pages, drafting or Drafting(0, 0), table.width), CheckingRunner(pages, num_states)
         )
 
-    def submit(self, job_id, prompt, *, chunk=0, kind="generate", held=0, guide=None, **rules):
-        rules = Rules(**{"max_tokens": 8, "temperature": 0} | rules)
+    def submit(self, job_id, prompt, *, chunk=0, kind="generate", held=0, matcher=None, **params):
+        params = SamplingParams(**{"max_tokens": 8, "temperature": 0} | params)
         self.scheduler.submit(
-            Job(job_id, tuple(prompt), rules, kind, held, held, guide), ChunkPolicy(chunk, chunk)
+            Job(job_id, tuple(prompt), params, kind, held, held, matcher), ChunkPolicy(chunk, chunk)
         )
 
     def step(self):
@@ -202,11 +202,11 @@ class CheckingRunner:
         return lambda: results
 
     def _run(self, span, table, late_token):
-        sequence, holding = span.sequence, span.sequence.holding
-        slots = table[holding.index.row, : span.end]
+        sequence, allocation = span.sequence, span.sequence.allocation
+        slots = table[allocation.index.row, : span.end]
         expected = fingerprints(sequence.token_ids[: span.end] + late_token + span.drafts)
-        stored = min(max(span.start, self._pages.num_shared_tokens(holding)), span.end)
-        assert holding.index.num_slots >= span.end
+        stored = min(max(span.start, self._pages.num_shared_tokens(allocation)), span.end)
+        assert allocation.index.num_slots >= span.end
         assert (self.pool[slots[:stored]] == expected[:stored]).all()
         self.pool[slots[stored:]] = expected[stored:]
         if self._pages.states:

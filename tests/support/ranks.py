@@ -9,7 +9,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Link, RankGoneError, Ranks
 from kvtransfer.opening import open_shard
 from kvtransfer.shard import serve_shard
-from pod_engine.rank_loader import load_rank
+from pod_engine.loading.rank_loader import load_rank
 from pod_engine.ranks.lockstep import follow
 
 

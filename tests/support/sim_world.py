@@ -13,7 +13,7 @@ from decode_service.servicer import DecodeServicer
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.completion import join_deltas
 from kvrelay_core.report import Identity
-from kvrelay_core.request import Rules
+from kvrelay_core.request import SamplingParams
 from kvrelay_core.settings import RouterSettings
 from kvrelay_kernels.device import Device
 from kvrelay_kernels.kv_pool import KVShape
@@ -21,15 +21,15 @@ from kvtransfer.inline import InlineTransport
 from kvtransfer.receiver import Channels
 from kvtransfer.shard import Shard, Shards
 from pod_engine.models.parts import StateField
-from pod_engine.pod import Pod
 from pod_engine.ranks.spread import Spread
-from pod_engine.server import PodServicer
+from pod_engine.serving.pod import Pod
+from pod_engine.serving.server import PodServicer
 from prefill_service.servicer import PrefillServicer
-from router_service.answer import Answer
-from router_service.chat.shape import Shape
-from router_service.monitor import Origin
+from router_service.chat.reply_format import ReplyFormat
+from router_service.request.answer import Answer
+from router_service.request.monitor import Origin
+from router_service.request.served_model import Request
 from router_service.router import Router
-from router_service.served_model import Request
 from support.engine import Driver, assert_only_snapshots_hold_states, fake_answer, scripted_drafting
 from support.sim_network import Network, VirtualLoop
 
@@ -75,7 +75,7 @@ class SimPod:
             identity=identity,
             max_tokens=world.pool_tokens,
             vocab_size=len(LETTERS),
-            **dict.fromkeys(("checkpoint", "warm_up_rows", "patience")),
+            **dict.fromkeys(("checkpoint", "warm_up_rows", "stall_limits")),
         )
         fields = [StateField(0, 2, by_head=False)] * bool(world.num_states)
         spread = Spread(KVShape(1, 1, 1, torch.int32), [range(1)], [range(0)], fields)
@@ -89,7 +89,7 @@ class SimPod:
         if role == "prefill":
             world.network.hosts[address]["Lease"] = PrefillServicer(pod, transport).Lease
         else:
-            shared = Shared(pod, transport, Channels(world.network.dialer(address)), guides=None)
+            shared = Shared(pod, transport, Channels(world.network.dialer(address)), compiler=None)
             world.network.hosts[address]["Serve"] = DecodeServicer(shared).Serve
 
     async def run(self):
@@ -153,23 +153,23 @@ class World:
         await started.wait()
         return router
 
-    async def ask(self, router, prompt, *, stop=(), read_s=0.0, **rules):
+    async def ask(self, router, prompt, *, stop=(), read_s=0.0, **params):
         """Returns the completion, once it has been checked against the stand-in's own answer."""
-        request, deltas = Request(tuple(prompt), Rules(**rules), stop, Shape()), []
+        request, deltas = Request(tuple(prompt), SamplingParams(**params), stop, ReplyFormat()), []
         answer = Answer(router.registry.mint_request_id(), request, lambda token: LETTERS[token].encode())
         async with contextlib.aclosing(router.generate(answer, Origin("grpc"))) as stream:
             async for delta in stream:
                 deltas.append(delta)
                 await asyncio.sleep(read_s)
         done, lengths = join_deltas(deltas), []
-        assert len(done.choices) == request.rules.n
+        assert len(done.choices) == request.params.n
         for index, choice in enumerate(done.choices):
-            expected = fake_answer(prompt, request.rules.max_tokens, index)
+            expected = fake_answer(prompt, request.params.max_tokens, index)
             text = "".join(LETTERS[token] for token in expected)
             text, matched, _ = text.partition(stop[0]) if stop else (text, "", "")
             lengths.append(len(text + matched))
             assert (list(choice.token_ids), choice.text) == (expected[: lengths[-1]], text)
-        scored = range(len(prompt) - 1) if rules.get("prompt_logprobs") is not None else ()
+        scored = range(len(prompt) - 1) if params.get("prompt_logprobs") is not None else ()
         assert [entry.token_id for entry in done.prompt_logprobs] == list(scored)
         assert done.usage.completion_tokens == sum(lengths)
         assert done.usage.cached_tokens < len(prompt)

@@ -284,7 +284,7 @@ class Report(_message.Message):
 Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
-class Rules(_message.Message):
+class SamplingParams(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -377,7 +377,7 @@ class Rules(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
-Global___Rules: _TypeAlias = Rules  # noqa: Y015
+Global___SamplingParams: _TypeAlias = SamplingParams  # noqa: Y015
 
 @_typing.final
 class ChunkPolicy(_message.Message):
@@ -402,7 +402,7 @@ class ChunkPolicy(_message.Message):
 Global___ChunkPolicy: _TypeAlias = ChunkPolicy  # noqa: Y015
 
 @_typing.final
-class Begun(_message.Message):
+class ResumedChoice(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CHOICE_FIELD_NUMBER: _builtins.int
@@ -422,42 +422,42 @@ class Begun(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Begun: _TypeAlias = Begun  # noqa: Y015
+Global___ResumedChoice: _TypeAlias = ResumedChoice  # noqa: Y015
 
 @_typing.final
 class Start(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    RULES_FIELD_NUMBER: _builtins.int
+    PARAMS_FIELD_NUMBER: _builtins.int
     CHUNK_POLICY_FIELD_NUMBER: _builtins.int
     PREFILL_PODS_FIELD_NUMBER: _builtins.int
-    BEGUN_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
     TIMEOUT_S_FIELD_NUMBER: _builtins.int
     timeout_s: _builtins.float
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def rules(self) -> Global___Rules: ...
+    def params(self) -> Global___SamplingParams: ...
     @_builtins.property
     def chunk_policy(self) -> Global___ChunkPolicy: ...
     @_builtins.property
     def prefill_pods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
-    def begun(self) -> _containers.RepeatedCompositeFieldContainer[Global___Begun]: ...
+    def resumed(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResumedChoice]: ...
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        rules: Global___Rules | None = ...,
+        params: Global___SamplingParams | None = ...,
         chunk_policy: Global___ChunkPolicy | None = ...,
         prefill_pods: _abc.Iterable[_builtins.str] | None = ...,
-        begun: _abc.Iterable[Global___Begun] | None = ...,
+        resumed: _abc.Iterable[Global___ResumedChoice] | None = ...,
         timeout_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "chunk_policy", b"chunk_policy", "rules", b"rules", "timeout_s", b"timeout_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "chunk_policy", b"chunk_policy", "params", b"params", "timeout_s", b"timeout_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "begun", b"begun", "chunk_policy", b"chunk_policy", "prefill_pods", b"prefill_pods", "rules", b"rules", "timeout_s", b"timeout_s", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "chunk_policy", b"chunk_policy", "params", b"params", "prefill_pods", b"prefill_pods", "resumed", b"resumed", "timeout_s", b"timeout_s", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
     _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from kvrelay.bench import targets
 from kvrelay.bench.results import Run, Targets, load_run, summarize
 from kvrelay.bench.targets import Record
-from kvrelay.cli import app
+from kvrelay.cli.commands import app
 from kvrelay_core.errors import SetupError
 
 

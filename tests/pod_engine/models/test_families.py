@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvrelay_kernels.native import _core
-from pod_engine import sampler
+from pod_engine.sampling import sampler
 from support.checkpoints import ENGLISH, EOS, copy_with, make_tiny, random_prompt, with_tensors
 from support.engine import Driver
 from support.oracle import assert_matches_transformers

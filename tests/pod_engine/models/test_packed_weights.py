@@ -9,11 +9,11 @@ from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_kernels.native.backend import NativeBackend
 from kvrelay_kernels.weights import Matrix
+from pod_engine.loading.rank_loader import build_model
 from pod_engine.models.packed_weights import take_packed
 from pod_engine.models.parts import Parts
 from pod_engine.models.rope import rotation_table
 from pod_engine.models.weights import Weights
-from pod_engine.rank_loader import build_model
 from support.checkpoints import copy_with, make_small, make_tiny, random_prompt, with_tensors
 from support.engine import load
 from support.oracle import assert_matches_transformers

@@ -10,11 +10,11 @@ from transformers import AutoConfig, Qwen4ExpForCausalLM
 from benchmarks.gpu.shapes import FLASH_NEXT
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_kernels.reference.backend import ReferenceBackend
+from pod_engine.loading.rank_loader import build_model
 from pod_engine.models.attention import kv_shape
 from pod_engine.models.ngram_tables import NgramConfig
 from pod_engine.models.parts import Parts
 from pod_engine.models.rope import rotation_table
-from pod_engine.rank_loader import build_model
 
 
 class MetaWeights(dict):

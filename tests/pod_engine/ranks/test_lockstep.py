@@ -61,7 +61,7 @@ def test_packed_weights_are_cut_with_their_scales(tmp_path, preset):
 
 
 def test_at_one_size_the_bits_depend_on_no_batch_chunk_or_fork(tmp_path):
-    folder, rules = (
+    folder, params = (
         make_tiny(tmp_path, "qwen4_exp_text", **FOUR_WAYS),
         {"logprobs": 2, "temperature": 1, "n": 2},
     )
@@ -71,7 +71,7 @@ def test_at_one_size_the_bits_depend_on_no_batch_chunk_or_fork(tmp_path):
             driver = Driver.real(folder, **arguments)
             for seed in range(crowd):
                 driver.submit(f"other {seed}", random_prompt(9 + seed, seed + 1), chunk=chunk, max_tokens=20)
-            job = driver.run(PROMPT, chunk=chunk, **rules)
+            job = driver.run(PROMPT, chunk=chunk, **params)
             answers.append([token.logprobs for choice in (0, 1) for token in driver.tokens(job, choice)])
     assert answers[0] == answers[1]
     assert len(answers[0]) == 16

@@ -14,10 +14,10 @@ from benchmarks.gpu.shapes import FLASH_NEXT, LLAMA_8B
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_kernels.reference.backend import ReferenceBackend
+from pod_engine.loading.rank_loader import build_model
 from pod_engine.models.cut import Cut, fingerprint
 from pod_engine.models.parts import Parts
 from pod_engine.models.rope import rotation_table
-from pod_engine.rank_loader import build_model
 from pod_engine.ranks.slicing import Slice
 
 FP8_BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}

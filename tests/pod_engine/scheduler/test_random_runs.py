@@ -86,7 +86,7 @@ class RandomRun(RuleBasedStateMachine):
     def each_page_has_one_owner(self):
         pages, own, locked = self.scheduler.pages, [], set()
         for sequence in self.scheduler._running:
-            index, depth = sequence.holding.index, sequence.holding.tip.depth
+            index, depth = sequence.allocation.index, sequence.allocation.tip.depth
             starts = index.read(0, index.num_slots)[:: self.size].tolist()
             assert starts[:depth] == [pages.cache.find(sequence.hashes[page]).start for page in range(depth)]
             locked.update(starts[:depth])

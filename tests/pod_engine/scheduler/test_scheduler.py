@@ -4,7 +4,7 @@ from kvrelay_core.request import ChunkPolicy
 from kvrelay_core.settings import RouterSettings
 from pod_engine.scheduler.plan import Recalled, Reserved
 from pod_engine.scheduler.sequence import State
-from router_service.chunk_policy import choose_chunk_policy
+from router_service.fleet.chunk_policy import choose_chunk_policy
 from support.checkpoints import random_prompt
 from support.engine import Driver, fake_answer, fingerprints
 

@@ -53,12 +53,12 @@ def test_tools_calls_and_variables_render_as_in_transformers(templated, family, 
     ],
 )
 def test_the_template_tells_how_its_model_calls_and_thinks(templated, family, variables, calls, thinking):
-    shape = (
+    reply_format = (
         served(templated[family])
         .prepare(chat(tools=TOOLS, template_kwargs=variables), Sampling(), 4096)
-        .shape
+        .reply_format
     )
-    assert (type(shape.calls), shape.thinking) == (calls, thinking)
+    assert (type(reply_format.calls), reply_format.thinking) == (calls, thinking)
 
 
 def test_a_template_that_knows_no_tools_still_shows_them_and_the_calls_so_far(templated):

@@ -1,0 +1,1 @@
+"""The `kvrelay` command and its flags."""

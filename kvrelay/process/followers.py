@@ -1,0 +1,92 @@
+"""Starts a pod's other ranks as child processes, and ends the pod when one of them ends."""
+
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+import psutil
+
+from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.ranks import Link, Ranks
+from kvrelay_core.settings import LogSettings, PodSettings, Role
+
+_LOOK_S = 0.25
+_MAX_LOOKS_STOPPED = 20  # they are counted, so that a pod that was frozen as a whole goes on
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Followers:
+    ranks: Ranks
+    processes: Sequence[psutil.Popen]
+    dismissed: threading.Event
+
+    def exit_if_one_ends(self) -> None:
+        """Or stays frozen. This rank may be in a collective that would wait for it for ever."""
+
+        def watch(rank: int, process: psutil.Popen) -> None:
+            looks = 0
+            while process.poll() is None and looks < _MAX_LOOKS_STOPPED:
+                time.sleep(_LOOK_S)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    looks = looks + 1 if process.status() == psutil.STATUS_STOPPED else 0
+            if not self.dismissed.is_set():
+                code = process.poll()
+                log.error(
+                    "This pod stops, because rank %d %s",
+                    rank,
+                    "is frozen" if code is None else f"ended, {ending(code)}",
+                )
+                os._exit(1)
+
+        for rank, process in enumerate(self.processes, 1):
+            threading.Thread(target=watch, args=[rank, process], name="rank watch", daemon=True).start()
+
+
+def ending(code: int) -> str:
+    return f"killed by signal {-code}" if code < 0 else f"with exit code {code}"
+
+
+@contextlib.contextmanager
+def start_followers(
+    role: Role, checkpoint: Checkpoint, settings: PodSettings, logs: LogSettings
+) -> Iterator[Followers]:
+    """On the main thread, whose end the system takes for this process's."""
+    links, transfer_links, processes = list[Link](), list[Link](), list[psutil.Popen]()
+    followers = Followers(
+        Ranks(0, settings.tensor_parallel, links, transfer_links), processes, threading.Event()
+    )
+    given = asdict(settings) | {"ngram_table": settings.ngram_table and str(settings.ngram_table)}
+    try:
+        for rank in range(1, settings.tensor_parallel):
+            ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
+            descriptors = [each.fileno() for each in theirs]
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "kvrelay.process.run_rank",
+                *map(str, [rank, *descriptors]),
+            ]
+            with theirs[0], theirs[1]:
+                processes.append(
+                    psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=descriptors)
+                )
+            links.append(Link(ours[0].detach(), rank))
+            transfer_links.append(Link(ours[1].detach(), rank))
+            links[-1].send([role, str(checkpoint.folder), given, asdict(logs)])
+        yield followers
+    finally:
+        followers.dismissed.set()
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+            process.wait()

@@ -1,0 +1,72 @@
+"""The life of any rank but 0: load its slice, then take part in rank 0's forwards and transfers."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from kvrelay_core import logs
+from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.errors import SetupError
+from kvrelay_core.ranks import Link, RankGoneError, Ranks
+from kvrelay_core.settings import LogSettings, PodSettings, Role
+
+_PR_SET_PDEATHSIG = 1
+_REPORT_WAIT_S = 5.0
+
+log = logging.getLogger("kvrelay.process.run_rank")
+
+
+def main(rank: int, descriptor: int, transfer_descriptor: int) -> None:
+    # Rank 0 drains and stops the pod, and a signal to the whole group must not cut that short.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    link = Link(descriptor, 0)
+    role, folder, given, log_settings = link.receive()
+    logs.set_up(f"{role}.{rank}", LogSettings(**log_settings))
+    settings = PodSettings(**given | {"ngram_table": given["ngram_table"] and Path(given["ngram_table"])})
+    ranks = Ranks(rank, settings.tensor_parallel, [link], [Link(transfer_descriptor, 0)])
+    _exit_after(lambda: _run(role, folder, settings, ranks), link)
+
+
+def _run(role: Role, folder: str, settings: PodSettings, ranks: Ranks) -> None:
+    from kvtransfer.opening import open_shard
+    from kvtransfer.shard import serve_shard
+    from pod_engine.loading.rank_loader import load_rank
+    from pod_engine.ranks.lockstep import follow
+
+    own = load_rank(
+        open_checkpoint(folder, weights=True, own_table=not settings.ngram_table), settings, ranks
+    )
+    shard = open_shard(role, settings, own.forward.memory, own.spread, ranks)
+    (link,), (transfer_link,) = ranks.links, ranks.transfer_links
+    serving = [lambda: serve_shard(shard, transfer_link), transfer_link]
+    threading.Thread(target=_exit_after, args=serving, name="transfers", daemon=True).start()
+    assert own.collectives
+    follow(own.forward, link, own.collectives)
+
+
+def _exit_after(work: Callable[[], None], link: Link) -> None:
+    try:
+        work()
+    except RankGoneError:
+        pass
+    except SetupError as error:
+        with contextlib.suppress(RankGoneError):
+            link.fail(error)
+        time.sleep(_REPORT_WAIT_S)  # rank 0 reports it and ends this process, unless it is busy
+        log.error("%s", error)
+    except BaseException:
+        log.exception("This rank has failed")
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

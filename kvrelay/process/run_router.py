@@ -1,0 +1,91 @@
+"""The life of a router's process, in front of given pods or of pods that it starts itself."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+
+from kvrelay.process import launcher
+from kvrelay.process.event_loop import run_until_signal
+from kvrelay.process.ports import Ports
+from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.rpc import Dialer
+from kvrelay_core.settings import LogSettings, PodSettings, Role, RouterSettings
+from router_service.fleet.registry import PodView
+from router_service.request.served_model import ServedModel
+from router_service.router import Router
+from router_service.server import Addresses, listen
+
+_MAX_SECONDS_AWAY = 20
+
+log = logging.getLogger(__name__)
+
+
+def run_router(model: str, ports: Ports, settings: RouterSettings, pods: Sequence[tuple[Role, str]]) -> None:
+    ports.check()
+    router = Router(ServedModel(open_checkpoint(model, weights=False)), settings, Dialer(ports.pod_secret))
+
+    async def serve() -> None:
+        async with _listen(router, ports) as addresses, asyncio.TaskGroup() as tasks:
+            await router.fleet.connect(pods, tasks)
+            _announce(model, addresses, ports)
+
+    run_until_signal(serve(), router.drain, ports.drain_seconds)
+
+
+def run_local(
+    model: str,
+    ports: Ports,
+    settings: RouterSettings,
+    pod_settings: PodSettings,
+    log_settings: LogSettings,
+    counts: Mapping[Role, int],
+) -> None:
+    ports.check()
+    # Here, so that there is one download and one progress bar.
+    checkpoint = open_checkpoint(model, weights=True, own_table=not pod_settings.ngram_table)
+    # Without one, any program on this machine could get past --api-key by calling a pod.
+    secret = ports.pod_secret or secrets.token_urlsafe()
+    router = Router(ServedModel(checkpoint), settings, Dialer(secret))
+    recipe = launcher.Recipe(checkpoint.folder, pod_settings, log_settings, ports.drain_seconds, secret)
+
+    async def serve() -> None:
+        async with _listen(router, ports) as addresses:
+            log.info("Starting %d prefill and %d decode pods", counts["prefill"], counts["decode"])
+            with launcher.launch(recipe, counts) as pods:
+                async with asyncio.TaskGroup() as tasks:
+                    starts = [tasks.create_task(pod.started()) for pod in pods]
+                    await router.fleet.connect(
+                        [(pod.role, await start) for pod, start in zip(pods, starts, strict=True)], tasks
+                    )
+                    _announce(model, addresses, ports)
+                    for pod, view in zip(pods, router.registry.pods, strict=True):
+                        tasks.create_task(_keep_running(pod, view, router))
+
+    run_until_signal(serve(), router.drain, ports.drain_seconds)
+
+
+async def _keep_running(pod: launcher.PodProcess, view: PodView, router: Router) -> None:
+    while True:
+        ending, seconds_away = asyncio.ensure_future(pod.ended()), 0
+        while not (await asyncio.wait([ending], timeout=1))[0]:
+            seconds_away = 0 if view.info else seconds_away + 1
+            if seconds_away == _MAX_SECONDS_AWAY:
+                log.error("Killing the %s pod %s, which has stopped answering", pod.role, view.address)
+                pod.process.kill()
+        if router.admission.draining and pod.role == "prefill":  # the last streams can do without it
+            return
+        log.error("A %s pod ended, %s. Starting it again", pod.role, ending.result())
+        address = await pod.restart()
+        router.fleet.remove(view)
+        view = router.fleet.add(pod.role, address)
+
+
+def _listen(router: Router, ports: Ports) -> AbstractAsyncContextManager[Addresses]:
+    return listen(router, ports.host, ports.grpc, ports.http or 0, ports.guard)
+
+
+def _announce(model: str, addresses: Addresses, ports: Ports) -> None:
+    scheme = "https" if ports.guard.tls else "http"
+    log.info("Serving %s: gRPC on %s, HTTP on %s://%s", model, addresses.grpc, scheme, addresses.http)

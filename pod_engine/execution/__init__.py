@@ -1,0 +1,1 @@
+"""The step loop, and how a step's plan becomes a forward."""

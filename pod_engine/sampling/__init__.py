@@ -1,0 +1,1 @@
+"""Draws each sequence's next token from its logits, within its grammar."""

@@ -1,0 +1,1 @@
+"""A pod as its event loop and its ports see it."""

@@ -1,0 +1,140 @@
+"""The engine as the asyncio loop sees it: jobs go in, and events and reports come out."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
+
+from kvrelay_core.errors import InvalidRequestError
+from kvrelay_core.report import Load, PodInfo, Report
+from kvrelay_core.request import ChunkPolicy, check_request
+from kvrelay_core.settings import Role
+from kvrelay_kernels.lane import LANE_COUNTERS, Lane
+from pod_engine.execution.engine import Engine, Update
+from pod_engine.execution.engine_thread import EngineThread
+from pod_engine.execution.meters import Meters
+from pod_engine.loading.loader import LoadedModel
+from pod_engine.scheduler.plan import Event
+from pod_engine.scheduler.scheduler import Scheduler
+from pod_engine.scheduler.sequence import Job
+
+# A watcher that falls this far behind is dropped, and starts again from a snapshot.
+_MAX_UNREAD_REPORTS = 4096
+
+
+class Pod:
+    def __init__(self, role: Role, model: LoadedModel) -> None:
+        self.info = PodInfo(
+            role, uuid.uuid4().hex, model.identity, model.max_tokens, bool(model.scheduler.pages.states)
+        )
+        self.memory = model.runner.memory
+        self._draft_counts = model.scheduler.drafting.counts
+        self.checkpoint = model.checkpoint
+        self.meters = Meters()
+        self.load = Load()
+        self._vocab_size = model.vocab_size
+        self.engine = Engine(model.scheduler, model.runner, self.meters, self._publish)
+        self.thread = EngineThread(self.engine, model.warm_up_rows, model.stall_limits)
+        self.draining = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop
+        self._listeners: dict[str, Callable[[Event], None]] = {}
+        self._cached: set[bytes] = set()
+        self._report_number = 0
+        self._watchers: list[asyncio.Queue[Report]] = []
+        self._num_sent = 0
+        self._num_applied = -1  # until the engine has warmed up
+        self._progress = asyncio.Event()
+
+    async def run(self) -> None:
+        """Run the engine until cancelled. An error or a stall ends the pod, whose pages can't be trusted."""
+        self._loop = asyncio.get_running_loop()
+        await self.thread.run()
+
+    async def drain(self) -> None:
+        """Have routers send no more, and wait until the last job is released."""
+        self.draining.set()
+        self._report()
+        while self._listeners:
+            self._progress.clear()
+            await self._progress.wait()
+
+    def submit(self, job: Job, policy: ChunkPolicy, listener: Callable[[Event], None]) -> None:
+        """`listener` gets the job's events until `release`, which every submitted job needs."""
+        check_request(job.prompt, job.params, self._vocab_size, self.info.max_tokens)
+        for choice, past in job.resumed.items():
+            rest = replace(job.params, max_tokens=job.params.max_tokens - len(past.token_ids), min_tokens=0)
+            check_request(job.prompt + past.token_ids, rest, self._vocab_size, self.info.max_tokens)
+            if not 0 <= choice < job.params.n:
+                raise InvalidRequestError(f"a request of {job.params.n} choices has no choice {choice}")
+        if job.id in self._listeners:
+            raise InvalidRequestError(f"request id {job.id} is already in use on this pod")
+        self._listeners[job.id] = listener
+        self._send(lambda scheduler: scheduler.submit(job, policy))
+
+    def set_chunk_policy(self, job_id: str, policy: ChunkPolicy) -> None:
+        self._send(lambda scheduler: scheduler.set_chunk_policy(job_id, policy))
+
+    def end_transfer(self, job_id: str, num_tokens: int, *, whole: bool) -> None:
+        self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens, whole=whole))
+
+    def stop_choice(self, job_id: str, choice: int) -> None:
+        self._send(lambda scheduler: scheduler.cancel(job_id, choice))
+
+    def release(self, job_id: str) -> None:
+        """Cancel what is left of a job. The caller has stopped reading and writing its slots."""
+        del self._listeners[job_id]
+        self._send(lambda scheduler: scheduler.cancel(job_id))
+
+    def load_with_counters(self) -> Load:
+        own = self.memory.lane
+        lane = own.counters() if isinstance(own, Lane) else dict.fromkeys(LANE_COUNTERS, 0)
+        return replace(self.load, lane=lane | vars(self._draft_counts), totals=dict(self.meters.totals))
+
+    async def caught_up(self) -> None:
+        """Wait until `load` reflects every call so far."""
+        target = self._num_sent
+        while self._num_applied < target:
+            self._progress.clear()
+            await self._progress.wait()
+
+    async def watch(self) -> AsyncGenerator[Report, None]:
+        """A snapshot, then each change."""
+        unread: asyncio.Queue[Report] = asyncio.Queue()
+        unread.put_nowait(
+            Report(self._report_number, self.load, tuple(self._cached), (), self.info, self.draining.is_set())
+        )
+        self._watchers.append(unread)
+        try:
+            while unread in self._watchers:
+                yield await unread.get()
+        finally:
+            self._watchers = [other for other in self._watchers if other is not unread]
+
+    def _send(self, command: Callable[[Scheduler], None]) -> None:
+        self._num_sent += 1
+        self.engine.send(command)
+
+    def _report(self, stored: tuple[bytes, ...] = (), evicted: tuple[bytes, ...] = ()) -> None:
+        self._report_number += 1
+        report = Report(self._report_number, self.load, stored, evicted, draining=self.draining.is_set())
+        for unread in self._watchers:
+            unread.put_nowait(report)
+        self._watchers = [unread for unread in self._watchers if unread.qsize() < _MAX_UNREAD_REPORTS]
+
+    def _publish(self, update: Update) -> None:
+        """On the engine's thread, which a long forward may keep running after the loop has closed."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._apply, update)
+
+    def _apply(self, update: Update) -> None:
+        if update.stored or update.evicted or update.load != self.load:
+            self.load = update.load
+            self._cached.difference_update(update.evicted)
+            self._cached.update(update.stored)
+            self._report(update.stored, update.evicted)
+        for job_id, event in update.events:
+            if listener := self._listeners.get(job_id):
+                listener(event)
+        self._num_applied = update.num_commands
+        self._progress.set()

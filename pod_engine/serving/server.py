@@ -1,0 +1,77 @@
+"""The ports of either kind of pod: gRPC, through which routers watch it, and HTTP for its metrics."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+import grpc
+from aiohttp import web
+
+from kvrelay_core import metrics, rpc
+from kvrelay_core.access import Guard
+from kvrelay_core.wire import to_proto
+from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
+from pod_engine.serving.pod import Pod
+
+# A long chunk keeps the engine from its commands. The load that it published before that chunk then stands.
+_LOAD_WAIT_S = 0.5
+
+
+class PodServicer(pod_pb2_grpc.PodServicer):
+    def __init__(self, pod: Pod) -> None:
+        self._pod = pod
+
+    async def Watch(self, request: pod_pb2.WatchRequest, context: rpc.Context) -> None:  # type: ignore[override]
+        async with contextlib.aclosing(self._pod.watch()) as reports:
+            async for report in reports:
+                if not await rpc.try_write(context, to_proto(pod_pb2.Report, report)):
+                    return
+
+    async def GetLoad(self, request: pod_pb2.GetLoadRequest, context: rpc.Context) -> pod_pb2.Load:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._pod.caught_up(), _LOAD_WAIT_S)
+        return to_proto(pod_pb2.Load, self._pod.load_with_counters())
+
+
+def http_app(pod: Pod) -> web.Application:
+    async def export(request: web.Request) -> web.Response:
+        load, page_size = pod.load_with_counters(), pod.info.identity.page_size
+        occupancy = metrics.Occupancy(
+            load.running, load.waiting, load.pages.held * page_size, load.pages.total * page_size
+        )
+        return metrics.respond(
+            [
+                *pod.meters.registry.collect(),
+                *metrics.load_metrics([({"role": pod.info.role}, load)]),
+                *metrics.gateway_metrics(pod.checkpoint.name, occupancy),
+            ]
+        )
+
+    app = web.Application()
+    app.add_routes([web.get("/metrics", export)])
+    return app
+
+
+async def serve_pod(
+    pod: Pod,
+    host: str,
+    port: int,
+    add_service: Callable[[Pod, grpc.aio.Server], str],
+    on_ready: Callable[[str], None],
+    secret: str | None = None,
+) -> None:
+    """Serve until cancelled. `add_service` returns the service's name, and `on_ready` gets the address."""
+    server = rpc.Server(host, port, rpc.POD_MESSAGE_BYTES, Guard.of_pod(secret), public=False)
+    pod_pb2_grpc.add_PodServicer_to_server(PodServicer(pod), server.grpc)
+    services = [pod_pb2.DESCRIPTOR.services_by_name["Pod"].full_name, add_service(pod, server.grpc)]
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(pod.run())
+        await pod.caught_up()
+        await server.start(services, ready=True)
+        try:
+            on_ready(server.address)
+            await pod.draining.wait()
+            await server.set_ready(False)
+            await asyncio.Future()
+        finally:
+            await server.stop()

@@ -1,0 +1,1 @@
+"""kvrelay's own gRPC service, and what it shares with vLLM's."""

@@ -1,0 +1,68 @@
+"""The public kvrelay.v1.Inference service: translates between protobuf and the router."""
+
+import contextlib
+
+import grpc
+
+from kvrelay_core import rpc
+from kvrelay_core.api import Chat, Sampling
+from kvrelay_core.wire import from_proto, to_proto
+from kvrelay_protos.v1 import inference_pb2 as pb
+from router_service.api.grpc.calls import errors_as_status, origin_of, parse
+from router_service.request.served_model import Prompt, check_lengths, check_messages
+from router_service.router import Router
+
+
+def add_service(router: Router, server: grpc.aio.Server) -> str:
+    async def generate(data: bytes, context: rpc.Context) -> None:
+        origin = origin_of(context, "grpc")
+        async with errors_as_status(context):
+            with router.admit(origin):
+                with router.monitor.refusals(origin):
+                    answer = await router.accept(*await router.workers.read(data, _read_request))
+                async with contextlib.aclosing(router.generate(answer, origin)) as deltas:
+                    async for delta in deltas:
+                        response = to_proto(pb.GenerateResponse, delta)
+                        if not await rpc.try_write(context, response.SerializeToString()):
+                            return
+
+    async def tokenize(data: bytes, context: rpc.Context) -> bytes:
+        async with errors_as_status(context):
+            with router.admit(origin_of(context, "grpc")):
+                prompt = await router.workers.read(
+                    data, lambda own: _text_or_chat(parse(pb.TokenizeRequest, own))
+                )
+                return pb.TokenizeResponse(token_ids=await router.tokenize(prompt)).SerializeToString()
+
+    async def get_model_info(data: bytes, context: rpc.Context) -> bytes:
+        return to_proto(pb.ModelInfo, router.model_info()).SerializeToString()
+
+    name = str(pb.DESCRIPTOR.services_by_name["Inference"].full_name)
+    methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+        "Generate": grpc.unary_stream_rpc_method_handler(generate),
+        "Tokenize": grpc.unary_unary_rpc_method_handler(tokenize),
+        "GetModelInfo": grpc.unary_unary_rpc_method_handler(get_model_info),
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
+    return name
+
+
+def _read_request(data: bytes) -> tuple[Prompt, Sampling]:
+    request = parse(pb.GenerateRequest, data)
+    prompt = request.token_ids.ids if request.HasField("token_ids") else _text_or_chat(request)
+    return prompt, _sampling(request.sampling)
+
+
+def _sampling(given: pb.Sampling) -> Sampling:
+    check_lengths(
+        logit_bias=given.logit_bias, stop_token_ids=given.stop_token_ids, stop=given.stop, choice=given.choice
+    )
+    return from_proto(Sampling, given)
+
+
+def _text_or_chat(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Chat:
+    if not request.HasField("chat"):
+        return request.text
+    check_messages(request.chat.messages)
+    check_lengths(tools=request.chat.tools)
+    return from_proto(Chat, request.chat)

@@ -1,0 +1,165 @@
+"""Writes answers as OpenAI's objects: one for the whole reply, or a chunk for each delta."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from kvrelay_core.api import Delta, TokenLogprobs, ToolCall
+from kvrelay_core.completion import Choice, join_deltas
+from kvrelay_core.tokenizer import Tokenizer
+from router_service.api.openai import logprobs, requests
+from router_service.api.openai.bodies import ChatBody, CompletionBody, JsonObject
+from router_service.request.answer import Answer
+
+Piece = Delta | Choice  # a part of a choice, or all of it
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    answer: Answer
+    number: int  # in the body's list
+    scores: list[TokenLogprobs]
+
+
+class Replies:
+    def __init__(
+        self, body: ChatBody | CompletionBody, answers: Sequence[Answer], model: str, tokenizer: Tokenizer
+    ) -> None:
+        self._body = body
+        self._tokenizer = tokenizer
+        self._prompts = [_Prompt(answer, number, []) for number, answer in enumerate(answers)]
+        self._is_chat = isinstance(body, ChatBody)
+        self._is_echo_only = isinstance(body, CompletionBody) and requests.is_echo_only(body)
+        self._head = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{answers[0].id}",
+            "object": ("chat.completion" + ".chunk" * body.stream) if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+        # By the index of each choice that has begun.
+        self._num_calls: dict[int, int] = {}
+        self._logprobs: dict[int, logprobs.CompletionLogprobs] = {}
+
+    def whole(self, deltas: Sequence[Sequence[Delta]]) -> JsonObject:
+        """`deltas` are by prompt."""
+        choices = []
+        for prompt, own in zip(self._prompts, deltas, strict=True):
+            completion = join_deltas(own)
+            prompt.scores.extend(completion.prompt_logprobs)
+            choices += [self._choice(prompt, *numbered) for numbered in enumerate(completion.choices)]
+        about_prompt = self._about_prompt(self._prompts[0]) if self._is_chat else {}
+        return self._head | {
+            "choices": choices,
+            "usage": self._usage(),
+            **about_prompt,
+            **self._trace(self._prompts[0]),
+        }
+
+    def chunks(self, number: int, delta: Delta) -> list[JsonObject]:
+        """Every token has one, even if it adds no text yet, so that a client can time them."""
+        prompt, options = self._prompts[number], self._body.stream_options
+        prompt.scores.extend(delta.prompt_logprobs)
+        if not delta.token_ids:
+            return []
+        chunk = self._head | (self._about_prompt(prompt) if self._is_chat and not self._num_calls else {})
+        chunk["choices"] = [self._choice(prompt, delta.index, delta)]
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return [chunk | (self._trace(prompt) if delta.trace else {})]
+
+    def closing_chunks(self) -> list[JsonObject]:
+        wanted = self._body.stream_options.include_usage
+        return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
+
+    def _index(self, prompt: _Prompt, choice: int) -> int:
+        return prompt.number * prompt.answer.request.params.n + choice
+
+    def _choice(self, prompt: _Prompt, choice: int, piece: Piece) -> JsonObject:
+        index, body = self._index(prompt, choice), self._body
+        is_first = index not in self._num_calls
+        self._num_calls.setdefault(index, 0)
+        if self._is_echo_only:
+            piece = replace(
+                piece, text="", token_ids=(), logprobs=(), finish_reason="length", matched_stop=None
+            )
+        result: JsonObject = {"index": index}
+        if isinstance(body, ChatBody):
+            result["delta" if body.stream else "message"] = self._message(index, piece, is_first=is_first)
+            result["logprobs"] = logprobs.for_chat(self._tokenizer, piece.logprobs) if body.logprobs else None
+        else:
+            result |= self._text(body, prompt, index, piece, is_first=is_first)
+        result["finish_reason"] = piece.finish_reason
+        if piece.matched_stop:
+            result["stop_reason"] = piece.matched_stop
+        if body.return_token_ids:
+            result["token_ids"] = piece.token_ids
+        if len(self._prompts) > 1 and not body.stream:
+            result |= self._trace(prompt)
+        return result
+
+    def _message(self, index: int, piece: Piece, *, is_first: bool) -> JsonObject:
+        message: JsonObject = {"role": "assistant", "content": ""} if is_first else {}
+        if piece.text:
+            message["content"] = piece.text
+        elif piece.tool_calls and not self._body.stream:
+            message["content"] = None
+        if piece.reasoning:  # clients know it by either name
+            message["reasoning"] = message["reasoning_content"] = piece.reasoning
+        if piece.tool_calls:
+            message["tool_calls"] = [self._call(index, call) for call in piece.tool_calls]
+        return message
+
+    def _call(self, index: int, call: ToolCall) -> JsonObject:
+        self._num_calls[index] += bool(call.id)
+        result: JsonObject = {"index": self._num_calls[index] - 1} if self._body.stream else {}
+        if not call.id:
+            return result | {"function": {"arguments": call.arguments}}
+        return result | {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+
+    def _text(
+        self, body: CompletionBody, prompt: _Prompt, index: int, piece: Piece, *, is_first: bool
+    ) -> JsonObject:
+        token_ids, echo = prompt.answer.request.token_ids, ""
+        if is_first and body.echo:
+            echo = body.prompt[prompt.number]
+            if not isinstance(echo, str):
+                echo = b"".join(map(self._tokenizer.token_bytes, token_ids)).decode(errors="replace")
+        result: JsonObject = {"text": echo + piece.text, "logprobs": None}
+        if body.logprobs is not None:
+            if is_first:
+                self._logprobs[index] = logprobs.CompletionLogprobs(self._tokenizer, body.logprobs)
+            if is_first and body.echo:
+                self._logprobs[index].echo(echo, token_ids, prompt.scores)
+            self._logprobs[index].add(piece.logprobs)
+            result["logprobs"] = self._logprobs[index].take()
+        return result | (self._about_prompt(prompt) if is_first else {})
+
+    def _about_prompt(self, prompt: _Prompt) -> JsonObject:
+        """vLLM's extras. They stand at the top of a chat, and in each choice of a completion."""
+        result: JsonObject = {}
+        if self._body.return_token_ids:
+            result["prompt_token_ids"] = prompt.answer.request.token_ids
+        if self._body.prompt_logprobs is not None:
+            result["prompt_logprobs"] = logprobs.for_prompt(
+                self._tokenizer, prompt.scores, self._body.prompt_logprobs
+            )
+        return result
+
+    def _trace(self, prompt: _Prompt) -> dict[str, Any]:
+        return {"kvrelay": asdict(prompt.answer.trace())}
+
+    def _usage(self) -> JsonObject:
+        usages = [prompt.answer.usage() for prompt in self._prompts]
+        num_prompt = sum(usage.prompt_tokens for usage in usages)
+        num_generated = 0 if self._is_echo_only else sum(usage.completion_tokens for usage in usages)
+        return {
+            "prompt_tokens": num_prompt,
+            "completion_tokens": num_generated,
+            "total_tokens": num_prompt + num_generated,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+        }

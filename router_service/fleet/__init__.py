@@ -1,0 +1,1 @@
+"""The pods as the router knows them, and the choice of pods and chunk size for a request."""

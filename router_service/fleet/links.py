@@ -1,0 +1,139 @@
+"""The router's connections to one pod: its reports, and for a decode pod the stream of requests."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import grpc
+
+from kvrelay_core import rpc
+from kvrelay_core.errors import UnavailableError
+from kvrelay_core.report import Load, Report
+from kvrelay_core.request import Command, Output, Start
+from kvrelay_core.wire import from_proto, to_proto
+from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
+from router_service.fleet.registry import PodView, Registry
+
+_RETRY_S = 0.1
+_LOAD_TIMEOUT_S = 2.0
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A decode pod has gone, with its requests."""
+
+    reason: str
+    orderly: bool  # so none of them can be to blame
+
+
+Listener = Callable[[Output | Loss], None]
+
+
+class PodLink:
+    def __init__(
+        self, registry: Registry, pod: PodView, dialer: rpc.Dialer, on_change: Callable[[PodView], None]
+    ) -> None:
+        self.tried = asyncio.Event()  # set once the pod has answered, or has failed to
+        self.stream = DecodeStream()
+        self._registry = registry
+        self._pod = pod
+        self._on_change = on_change
+        self._metadata = dialer.metadata
+        self._channel = dialer.open(pod.address)
+        self._stub = pod_pb2_grpc.PodStub(self._channel)
+
+    async def follow(self) -> None:
+        """Keep the registry's view of the pod current, until cancelled."""
+        async with self._channel:
+            try:
+                while True:
+                    self._lose(await self._stay_connected(), orderly=self._pod.draining)
+                    await asyncio.sleep(_RETRY_S)
+            finally:
+                self.stream.fail(Loss(f"left the decode pod {self._pod.address}", orderly=True))
+
+    async def current_load(self) -> Load:
+        call = self._stub.GetLoad(pod_pb2.GetLoadRequest(), timeout=_LOAD_TIMEOUT_S, metadata=self._metadata)
+        try:
+            return from_proto(Load, await call)
+        except grpc.aio.AioRpcError as error:
+            raise UnavailableError(f"unreachable ({rpc.describe(error)})") from None
+
+    async def _stay_connected(self) -> str:
+        """Return why either stream has ended. The other then ends too."""
+        serve = self.stream.run(self._channel, self._metadata)
+        tasks = [asyncio.create_task(self._watch()), asyncio.create_task(serve)]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return next(task.result() for task in tasks if task in done)
+
+    async def _watch(self) -> str:
+        """A stream starts with a snapshot, so a new one is the cure for a missed report."""
+        while True:
+            call = self._stub.Watch(pod_pb2.WatchRequest(), metadata=self._metadata)
+            try:
+                async for message in call:
+                    if message is None or not self._registry.apply(self._pod, from_proto(Report, message)):
+                        break
+                    self._announce()
+            except grpc.aio.AioRpcError as error:
+                return rpc.describe(error)
+            finally:
+                call.cancel()
+            await asyncio.sleep(_RETRY_S)
+
+    def _lose(self, reason: str, *, orderly: bool) -> None:
+        """The pod is out of the registry before its requests look for another."""
+        self._registry.disconnect(self._pod, reason)
+        lost, self.stream = self.stream, DecodeStream()
+        self._announce()
+        lost.fail(Loss(f"lost the decode pod {self._pod.address} ({reason})", orderly))
+
+    def _announce(self) -> None:
+        self.tried.set()
+        self._on_change(self._pod)
+
+
+class DecodeStream:
+    """Carries all of the router's requests to one decode pod, for as long as one connection lasts."""
+
+    def __init__(self) -> None:
+        self._listeners: dict[str, Listener] = {}
+        self._outbox = rpc.Outbox[pod_pb2.Command]()
+        self._used = asyncio.Event()
+
+    def start(self, request_id: str, start: Start, listener: Listener) -> None:
+        self._listeners[request_id] = listener
+        self._used.set()
+        self.send(Command(request_id, start=start))
+
+    def send(self, command: Command) -> None:
+        self._outbox.put(to_proto(pod_pb2.Command, command))
+
+    def release(self, request_id: str) -> None:
+        del self._listeners[request_id]
+        self.send(Command(request_id, release=True))
+
+    def fail(self, loss: Loss) -> None:
+        for listener in list(self._listeners.values()):
+            listener(loss)
+
+    async def run(self, channel: grpc.aio.Channel, metadata: tuple[tuple[str, str], ...]) -> str:
+        await self._used.wait()
+        call = pod_pb2_grpc.DecodeStub(channel).Serve(aiter(self._outbox), metadata=metadata)
+        try:
+            async for message in call:
+                if message is None:  # gRPC gives that for garbage
+                    return "it sent a damaged message"
+                for output in message.outputs:
+                    if listener := self._listeners.get(output.request_id):
+                        listener(from_proto(Output, output))
+        except grpc.aio.AioRpcError as error:
+            return rpc.describe(error)
+        finally:
+            call.cancel()
+            self._outbox.close()
+        return "it closed the stream"

@@ -1,0 +1,44 @@
+"""Asks every pod for its load now, because its last report may be a step old and has no counters."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from kvrelay_core.errors import UnavailableError
+from kvrelay_core.metrics import Occupancy
+from kvrelay_core.report import Load
+from router_service.fleet.links import PodLink
+from router_service.fleet.registry import PodView
+
+
+@dataclass(frozen=True)
+class Reading:
+    pod: PodView
+    load: Load
+    problem: str | None
+
+
+async def survey(links: Mapping[PodView, PodLink]) -> list[Reading]:
+    async def read(pod: PodView, link: PodLink) -> Reading:
+        try:
+            return Reading(pod, await link.current_load() if pod.info else pod.load, pod.problem)
+        except UnavailableError as error:
+            return Reading(pod, pod.load, str(error))
+
+    return await asyncio.gather(*(read(pod, link) for pod, link in links.items()))
+
+
+def occupancy(readings: Sequence[Reading]) -> Occupancy:
+    """The deployment as one worker. Every request holds its place on a decode pod from start to end."""
+    decode = [(each.pod, each.load) for each in readings if each.pod.role == "decode" and not each.problem]
+    on_their_way = sum(
+        not (own.reported or request_id in pod.streaming or request_id in load.request_ids)
+        for pod, load in decode
+        for request_id, own in pod.assignments.items()
+    )
+    return Occupancy(
+        running=sum(load.running for _, load in decode),
+        waiting=sum(load.waiting for _, load in decode) + on_their_way,
+        held_tokens=sum(load.pages.held * pod.page_size for pod, load in decode),
+        total_tokens=sum(load.pages.total * pod.page_size for pod, load in decode),
+    )

@@ -1,0 +1,145 @@
+"""Turns a decode pod's outputs for one request into the user's stream, and remembers enough to resume it."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from kvrelay_core.api import Delta, Trace, Usage
+from kvrelay_core.errors import DeadlineError, GenerationError, InvalidRequestError
+from kvrelay_core.request import ChunkPolicy, Output, PromptReport, ResumedChoice, Start, Token
+from router_service.chat.reply import Reply
+from router_service.request.served_model import Request
+from router_service.request.text_stream import TextStream
+
+
+@dataclass
+class _Choice:
+    text: TextStream
+    reply: Reply | None  # None if all of the text is answer
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+
+
+class Answer:
+    def __init__(self, request_id: str, request: Request, token_bytes: Callable[[int], bytes]) -> None:
+        self.id = request_id
+        self.request = request
+        self.migrations = 0
+        self._decode_pod = ""
+        self._token_bytes = token_bytes
+        self._open_choices = {
+            index: _Choice(
+                TextStream(request.stop),
+                None if request.reply_format.is_plain else Reply(request.reply_format.parse),
+            )
+            for index in range(request.params.n)
+        }
+        self._prompt: PromptReport | None = None  # the first
+        self._expected_cached: int | None = None  # when it was first placed
+        self._num_scores = self._num_repeated_scores = 0
+        self._num_tokens = self._num_drafted = self._num_accepted = 0
+
+    @property
+    def finished(self) -> bool:
+        return not self._open_choices
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._num_tokens or self._num_scores)
+
+    def remainder(self) -> Start:
+        """What a pod has to do for the rest. The router has yet to place it."""
+        params, resumed = self.request.params, tuple[ResumedChoice, ...]()
+        if self._prompt:
+            params = replace(params, prompt_logprobs=None)
+        if self._num_tokens:
+            resumed = tuple(
+                ResumedChoice(index, tuple(choice.token_ids)) for index, choice in self._open_choices.items()
+            )
+        return Start(self.request.token_ids, params, ChunkPolicy(0, 0), resumed=resumed)
+
+    def runs_on(self, decode_pod: str, num_cached: int) -> None:
+        """Outputs from here on are those of a `remainder`, which scores a prompt from its start."""
+        self._decode_pod, self._num_repeated_scores = decode_pod, self._num_scores
+        if self._expected_cached is None:
+            self._expected_cached = num_cached
+
+    def add(self, output: Output) -> Delta | None:
+        if failure := output.failure:
+            kind = (
+                DeadlineError
+                if failure.expired
+                else InvalidRequestError
+                if failure.invalid
+                else GenerationError
+            )
+            raise kind(failure.message)
+        if output.prompt and not self._prompt:
+            self._prompt = prompt = output.prompt
+            if self.migrations:  # what its own lost attempts left in a cache is no hit
+                self._prompt = replace(
+                    prompt, cached_tokens=min(prompt.cached_tokens, self._expected_cached or 0)
+                )
+        if output.scores:
+            new = output.scores.logprobs[self._num_repeated_scores :]
+            self._num_repeated_scores -= len(output.scores.logprobs) - len(new)
+            self._num_scores += len(new)
+            return Delta(prompt_logprobs=new) if new else None
+        # A pod runs on for a step or two before it hears of a stop string. Those tokens are dropped.
+        if output.token and output.token.choice in self._open_choices:
+            delta = self._add_token(output.token)
+            return replace(delta, usage=self.usage(), trace=self.trace()) if self.finished else delta
+        return None
+
+    def usage(self) -> Usage:
+        """So far."""
+        return Usage(
+            prompt_tokens=len(self.request.token_ids),
+            completion_tokens=self._num_tokens,
+            cached_tokens=self._prompt.cached_tokens if self._prompt else 0,
+        )
+
+    def trace(self) -> Trace:
+        prompt = self._prompt or PromptReport(0, ())
+        return Trace(
+            placement="remote" if prompt.remote else "local",
+            prefill_pod=prompt.prefill_pod,
+            decode_pod=self._decode_pod,
+            chunks=prompt.chunks,
+            transferred_tokens=prompt.transferred_tokens,
+            drafted_tokens=self._num_drafted,
+            accepted_tokens=self._num_accepted,
+            migrations=self.migrations,
+            request_id=self.id,
+        )
+
+    def _add_token(self, token: Token) -> Delta:
+        choice = self._open_choices[token.choice]
+        choice.token_ids.append(token.token_id)
+        self._num_tokens += 1
+        self._num_drafted += token.drafted
+        self._num_accepted += token.accepted
+        text = choice.text.push(
+            b"" if token.finish_reason == "stop" else self._token_bytes(token.token_id),
+            may_stop=len(choice.token_ids) > self.request.params.min_tokens,
+            last=token.finish_reason is not None,
+        )
+        reason = "stop" if choice.text.matched else token.finish_reason
+        if reason:
+            del self._open_choices[token.choice]
+        text, reasoning, calls = (
+            choice.reply.push(text, last=bool(reason)) if choice.reply else (text, "", ())
+        )
+        # A grammar allows a special token only after whole calls. Any other stop may have cut one short.
+        ended_itself = token.finish_reason == "stop" and not self._token_bytes(token.token_id)
+        if ended_itself and choice.reply and choice.reply.has_calls and not choice.text.matched:
+            reason = "tool_calls"
+        return Delta(
+            index=token.choice,
+            text=text,
+            reasoning=reasoning,
+            tool_calls=calls,
+            token_ids=(token.token_id,),
+            logprobs=(token.logprobs,) if token.logprobs else (),
+            finish_reason=reason,
+            matched_stop=choice.text.matched,
+        )

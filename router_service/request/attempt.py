@@ -1,0 +1,84 @@
+"""One stretch of a request on one decode pod."""
+
+import asyncio
+from collections.abc import Callable
+
+from kvrelay_core.request import ChunkPolicy, Command, Output, Start
+from router_service.fleet.links import DecodeStream, Loss
+from router_service.fleet.placement import Placement
+
+# A request whose client is this far behind leaves its pod, and is resumed once the client has caught up.
+MAX_UNREAD_OUTPUTS = 4096
+_CHOICES_PER_ALLOWANCE = 8  # every step brings an output for each choice
+
+
+class Attempt:
+    """All that a request holds in the registry and on its pods is taken here, and given back by `close`.
+
+    `on_progress` is called once the prompt is computed, once the first token has come, and on closing.
+    """
+
+    def __init__(
+        self,
+        attempt_id: str,
+        placement: Placement,
+        stream: DecodeStream,
+        start: Start,
+        on_progress: Callable[["Attempt"], None],
+    ) -> None:
+        self.id = attempt_id
+        self.placement = placement
+        self.policy = start.chunk_policy
+        self.has_token = self.closed = False
+        self.in_prompt = True
+        self.loss: Loss | None = None
+        self._max_unread = MAX_UNREAD_OUTPUTS * -(-start.params.n // _CHOICES_PER_ALLOWANCE)
+        self._stream = stream
+        self._on_progress = on_progress
+        self._unread: asyncio.Queue[Output | None] = asyncio.Queue()
+        placement.decode.assign(attempt_id, 0 if placement.prefill else placement.num_prefill)
+        if placement.prefill:
+            placement.prefill.assign(attempt_id, placement.num_prefill)
+        stream.start(attempt_id, start, self._hear)
+
+    async def next_output(self) -> Output | None:
+        """None after the last one that came before it closed."""
+        return await self._unread.get()
+
+    def revise(self, policy: ChunkPolicy) -> None:
+        self.policy = policy
+        self._stream.send(Command(self.id, chunk_policy=policy))
+
+    def stop_choice(self, choice: int) -> None:
+        if not self.closed:
+            self._stream.send(Command(self.id, stop_choice=choice))
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._stream.release(self.id)
+            self.placement.decode.unassign(self.id)
+            self._unread.put_nowait(None)
+            self._end_prompt()
+
+    def _hear(self, news: Output | Loss) -> None:
+        if isinstance(news, Loss):
+            self.loss = news
+            self.close()
+            return
+        self._unread.put_nowait(news)
+        if news.prompt:
+            self.placement.decode.streaming.add(self.id)
+            self._end_prompt()
+        elif news.token and not self.has_token:
+            self.has_token = True
+            self._on_progress(self)
+        # Not within the prompt, whose scores would only come again.
+        if self.has_token and self._unread.qsize() >= self._max_unread:
+            self.close()
+
+    def _end_prompt(self) -> None:
+        if self.in_prompt and self.placement.prefill:
+            self.placement.prefill.unassign(self.id)
+        self.in_prompt = False
+        self._on_progress(self)

@@ -1,0 +1,193 @@
+"""Records what becomes of each request: in metrics, in the log, and for the live page's plots."""
+
+import contextlib
+import logging
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+
+from prometheus_client import Counter, Histogram
+
+from kvrelay_core import metrics
+from kvrelay_core.api import Delta
+from kvrelay_core.errors import DeadlineError, InvalidRequestError, OverloadedError, UnavailableError
+from kvrelay_core.logs import about
+from kvrelay_core.request import ChunkPolicy
+from router_service.request.answer import Answer
+
+RECENT_SECONDS = 300
+_MAX_CLIENT_ID_LENGTH = 200
+_MAX_RETRY_AFTER_S = 30
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How and when a request came in."""
+
+    api: str  # "grpc", "openai" or "vllm"
+    client_id: str = ""  # the client's own name for it
+    deadline: float | None = None  # by time.monotonic
+    arrival: float = field(default_factory=time.monotonic)
+
+    def log_fields(self) -> dict[str, str]:
+        return {"client_id": self.client_id[:_MAX_CLIENT_ID_LENGTH], "api": self.api}
+
+
+class Latency:
+    """A histogram, plus the median and the worst of each recent second."""
+
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram = histogram
+        self._seconds: deque[tuple[int, float, float]] = deque(maxlen=RECENT_SECONDS)
+        self._second, self._values = 0, list[float]()
+
+    def observe(self, now: float, seconds: float) -> None:
+        self._histogram.observe(seconds)
+        if int(now) != self._second:
+            self._seconds += self._summary()
+            self._second, self._values = int(now), []
+        self._values.append(seconds)
+
+    def recent(self, now: float) -> list[tuple[int, float, float]]:
+        """(seconds ago, median, worst), oldest first."""
+        seconds = ((int(now) - at, median, worst) for at, median, worst in [*self._seconds, *self._summary()])
+        return [second for second in seconds if second[0] < RECENT_SECONDS]
+
+    def _summary(self) -> list[tuple[int, float, float]]:
+        return [(self._second, statistics.median(self._values), max(self._values))] if self._values else []
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self.registry = metrics.new_registry()
+        self.first_token = Latency(self._histogram("time_to_first_token", "From a request's arrival."))
+        self.token_gap = Latency(self._histogram("token_gap", "Between two tokens of one choice."))
+        self._duration = self._histogram("request", "From the arrival to the end of a finished request.")
+        self._requests = self._counter("requests", "Requests that have ended.", "api", "outcome")
+        self._placements = self._counter("placements", "Where prompts were sent.", "placement")
+        self._chunk_decisions = self._counter("chunk_decisions", "Chunk sizes chosen or revised.", "size")
+        self._migrations = self._counter("migrations", "Requests resumed after their decode pod had gone.")
+        self._slow_readers = self._counter(
+            "slow_readers", "Requests resumed after their client had fallen behind."
+        )
+        self._last_first_token_s = 0.0
+        self._tokens = {
+            "prompt_tokens": self._counter("prompt_tokens", "Tokens of the prompts that got an answer."),
+            "cached_tokens": self._counter("cached_tokens", "Those found in either pod's prefix cache."),
+            "completion_tokens": self._counter("completion_tokens", "Tokens generated."),
+        }
+        for placement in ("local", "remote"):
+            self._placements.labels(placement)
+
+    def placed(self, *, remote: bool) -> None:
+        self._placements.labels("remote" if remote else "local").inc()
+
+    def chose(self, policy: ChunkPolicy) -> None:
+        self._chunk_decisions.labels(policy.size).inc()
+
+    def moved(self, answer: Answer, reason: str, *, orderly: bool) -> None:
+        self._migrations.inc()
+        log.log(
+            logging.INFO if orderly else logging.WARNING,
+            "Resuming a request: %s",
+            reason,
+            extra=about(answer.id),
+        )
+
+    def fell_behind(self, answer: Answer) -> None:
+        self._slow_readers.inc()
+        log.info("Resuming a request whose client had fallen behind", extra=about(answer.id))
+
+    def retry_after_s(self) -> int:
+        """About half of the queue will have moved on by then."""
+        return min(_MAX_RETRY_AFTER_S, 1 + int(self._last_first_token_s / 2))
+
+    @contextlib.contextmanager
+    def refusals(self, origin: Origin) -> Iterator[None]:
+        """Around the checks of a request. The reason isn't logged, because it may quote the prompt."""
+        try:
+            yield
+        except (InvalidRequestError, OverloadedError, UnavailableError) as error:
+            self._requests.labels(origin.api, _outcome(error)).inc()
+            log.info("Request refused", extra=about("", **origin.log_fields(), outcome=_outcome(error)))
+            raise
+
+    @contextlib.contextmanager
+    def watching(self, answer: Answer, origin: Origin) -> Iterator[Callable[[Delta], None]]:
+        """Around a request's life. Yields the function to call with each of its deltas."""
+        first: float | None = None
+        last_times: dict[int, float] = {}
+
+        def on_delta(delta: Delta) -> None:
+            nonlocal first
+            if not delta.token_ids:
+                return
+            now = time.monotonic()
+            if first is None:
+                first = self._last_first_token_s = now - origin.arrival
+                self.first_token.observe(now, first)
+            elif delta.index in last_times:
+                self.token_gap.observe(now, now - last_times[delta.index])
+            last_times[delta.index] = now
+            if answer.finished:  # now, so that a client that has its answer finds it counted
+                self._ended(answer, origin, first, None)
+
+        try:
+            yield on_delta
+        except BaseException as error:
+            if not answer.finished:
+                self._ended(answer, origin, first, error)
+            raise
+
+    def _ended(
+        self, answer: Answer, origin: Origin, first: float | None, error: BaseException | None
+    ) -> None:
+        outcome, elapsed = _outcome(error), time.monotonic() - origin.arrival
+        usage, trace = asdict(answer.usage()), answer.trace()
+        self._requests.labels(origin.api, outcome).inc()
+        if error is None:
+            self._duration.observe(elapsed)
+        if first is not None:
+            for name, count in usage.items():
+                self._tokens[name].inc(count)
+        is_ours = outcome in ("unavailable", "failed")
+        fields = about(
+            answer.id,
+            **origin.log_fields(),
+            outcome=outcome,
+            **usage,
+            prefill_pod=trace.prefill_pod,
+            decode_pod=trace.decode_pod,
+            first_token_ms=None if first is None else 1000 * first,
+            total_ms=1000 * elapsed,
+            error=str(error) if is_ours else None,
+        )
+        log.log(logging.WARNING if is_ours else logging.INFO, "Request ended", extra=fields)
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        name = f"kvrelay_router_{name}_seconds"
+        return Histogram(name, description, buckets=metrics.SECONDS_BUCKETS, registry=self.registry)
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"kvrelay_router_{name}_total", description, labels, registry=self.registry)
+
+
+def _outcome(error: BaseException | None) -> str:
+    match error:
+        case None:
+            return "finished"
+        case InvalidRequestError():
+            return "invalid"
+        case UnavailableError():
+            return "unavailable"
+        case OverloadedError():
+            return "overloaded"
+        case DeadlineError():
+            return "cancelled"
+        case Exception():
+            return "failed"
+    return "cancelled"

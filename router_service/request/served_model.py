@@ -1,0 +1,149 @@
+"""The model as the router knows it: turns a user's request into token ids and sampling parameters."""
+
+import secrets
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeAlias
+
+from kvrelay_core.api import Chat, ModelInfo, Sampling
+from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.errors import ContextLengthError, InvalidRequestError, SetupError
+from kvrelay_core.request import SamplingParams, check_params, check_request
+from kvrelay_core.tokenizer import Tokenizer
+from router_service.chat.dialect import Dialect
+from router_service.chat.reply_format import ReplyFormat, read_structure
+from router_service.chat.template import ChatTemplate
+
+Prompt: TypeAlias = str | Chat | Sequence[int]
+
+# More than any vocabulary has. Copying a much longer list would hold up every stream.
+_MAX_ENTRIES = 1 << 18
+_MAX_MESSAGES = 10_000
+_MAX_STOP_STRINGS = 32
+_MAX_STOP_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    token_ids: tuple[int, ...]
+    params: SamplingParams  # for the decode pod. The router applies the rest
+    stop: Sequence[str]
+    reply_format: ReplyFormat
+
+
+class ServedModel:
+    """Safe to use from any thread."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.tokenizer = Tokenizer(checkpoint)
+        self.template = ChatTemplate(checkpoint)
+        self._dialect = Dialect(self.template, self.tokenizer.token_id("<|python_tag|>"))
+        generation = checkpoint.read_optional("generation_config.json")
+        self.info = ModelInfo(
+            name=checkpoint.name,
+            architecture=checkpoint.architecture,
+            vocab_size=checkpoint.vocab_size,
+            context_length=checkpoint.context_length,
+            eos_token_ids=self._eos_token_ids(checkpoint, generation),
+            has_chat_template=self.template.exists,
+            defaults=_defaults(checkpoint, generation),
+        )
+
+    def tokenize(self, prompt: str | Chat) -> list[int]:
+        return self._read(prompt)[0]
+
+    def prepare(self, prompt: Prompt, sampling: Sampling, context_length: int) -> Request:
+        """Fill in every default, and raise InvalidRequestError if the request is wrong."""
+        _check_stop_strings(sampling.stop)
+        token_ids, reply_format = (
+            self._read(prompt) if isinstance(prompt, str | Chat) else (prompt, ReplyFormat())
+        )
+        reply_format = replace(reply_format, structure=read_structure(sampling))
+        stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.info.eos_token_ids)}
+        params = SamplingParams(max_tokens=context_length - len(token_ids), seed=secrets.randbits(63))
+        params = replace(params, **(_params_in(self.info.defaults) | _params_in(sampling)))
+        params = replace(params, stop_token_ids=tuple(stop_ids), grammar=reply_format.grammar())
+        check_request(token_ids, params, self.info.vocab_size, context_length)
+        if params.grammar and not stop_ids:
+            lack = "ignore_eos is set" if sampling.ignore_eos else "the model has no EOS token"
+            raise InvalidRequestError(
+                f"{reply_format.field} needs a token to end on, but {lack}; set stop_token_ids"
+            )
+        return Request(tuple(token_ids), params, sampling.stop, reply_format)
+
+    def _read(self, prompt: str | Chat) -> tuple[list[int], ReplyFormat]:
+        text, reply_format = (
+            self._dialect.render(prompt) if isinstance(prompt, Chat) else (prompt, ReplyFormat())
+        )
+        limit = self.info.context_length
+        if len(text) > limit * self.tokenizer.longest_token:  # spares the memory and time to count them
+            raise ContextLengthError(
+                f"prompt has {len(text)} characters, which is more than a context of {limit} tokens can hold"
+            )
+        # A template writes its own special tokens.
+        return self.tokenizer.encode(
+            text, add_special_tokens=isinstance(prompt, str)
+        ) if text else [], reply_format
+
+    def _eos_token_ids(self, checkpoint: Checkpoint, generation: dict[str, Any]) -> tuple[int, ...]:
+        """generation_config.json has the last word. Without it, a chat's end may be named only as a token."""
+        value: Any = generation.get("eos_token_id")
+        token_ids = value if isinstance(value, list) else [value]
+        if value is None:
+            named = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
+            token_ids = sorted(
+                {*checkpoint.whole_numbers("eos_token_id"), *([] if named is None else [named])}
+            )
+        if any(type(token_id) is not int for token_id in token_ids):
+            raise SetupError(f"eos_token_id in {checkpoint.folder} must be an id or a list of ids: {value!r}")
+        # The model can't choose an id outside its vocabulary.
+        return tuple(token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size)
+
+
+def _params_in(sampling: Sampling) -> dict[str, Any]:
+    values = {field.name: getattr(sampling, field.name, None) for field in fields(SamplingParams)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
+    path = checkpoint.folder / "generation_config.json"
+    values = {}
+    for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
+        if (value := generation.get(name)) is not None:
+            if type(value) not in ((int,) if name == "top_k" else (int, float)):
+                raise SetupError(f"{path}: {name} must be a {'whole ' * (name == 'top_k')}number: {value!r}")
+            values[name] = value
+    if not isinstance(do_sample := generation.get("do_sample"), bool | None):
+        raise SetupError(f"{path}: do_sample must be true or false: {do_sample!r}")
+    if do_sample is False:
+        values["temperature"] = 0.0
+    try:
+        check_params(SamplingParams(max_tokens=1, **values), checkpoint.vocab_size)
+    except InvalidRequestError as error:
+        raise SetupError(f"{path}: {error}") from None
+    return Sampling(**values)
+
+
+def check_lengths(**lists: Sized) -> None:
+    for name, entries in lists.items():
+        if len(entries) > _MAX_ENTRIES:
+            raise InvalidRequestError(
+                f"{name} has {len(entries)} entries; no list may have over {_MAX_ENTRIES}"
+            )
+
+
+def check_messages(messages: Sized) -> None:
+    """For adapters, before they copy them."""
+    if len(messages) > _MAX_MESSAGES:
+        raise InvalidRequestError(f"messages has {len(messages)} entries; the limit is {_MAX_MESSAGES}")
+
+
+def _check_stop_strings(stop: Sequence[str]) -> None:
+    if len(stop) > _MAX_STOP_STRINGS:
+        raise InvalidRequestError(f"stop has {len(stop)} strings; the limit is {_MAX_STOP_STRINGS}")
+    for index, string in enumerate(stop):
+        if not 1 <= len(string) <= _MAX_STOP_LENGTH:
+            raise InvalidRequestError(
+                f"stop[{index}] must have from 1 to {_MAX_STOP_LENGTH} characters, not {len(string)}"
+            )

@@ -1,0 +1,37 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pod_engine.execution.batch import BatchBuilder
+from support.checkpoints import random_prompt
+from support.engine import Driver
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.sampled_from([1, 3, 16]), st.integers(0, 2))
+def test_reused_buffers_say_what_a_loop_over_tokens_would(lengths, size, num_padding):
+    driver = Driver.fake(pool_tokens=480, page_size=size, rows=8)
+    builder = BatchBuilder(driver.scheduler.pages.table, 480)
+    batch = builder.batch
+    for index, length in enumerate(lengths):
+        driver.submit(str(index), random_prompt(length, index), chunk=25, max_tokens=1 + index)
+
+    while (plan := driver.scheduler.plan()).spans:
+        rows, starts, tables = [], [0], []
+        for span in plan.spans:
+            slots = span.sequence.allocation.index.read(0, span.end).tolist()
+            rows += [(span.sequence.token_ids[at], at, slots[at]) for at in range(span.start, span.end)]
+            starts.append(len(rows))
+            tables.append([slot // size for slot in slots[::size]])
+        for _ in range(num_padding):
+            rows.append((0, 0, -1))
+            starts.append(len(rows))
+            tables.append([0])
+        width = max(map(len, tables))
+        padded = [page for table in tables for page in table + [0] * (width - len(table))]
+
+        assert builder.build(plan.spans, [1] * num_padding) == len(rows)
+        columns = (tensor[: len(rows)].tolist() for tensor in (batch.token_ids, batch.positions, batch.slots))
+        assert list(zip(*columns, strict=True)) == rows
+        assert batch.sizes.tolist() == [len(tables), width]
+        assert batch.query_starts[: len(starts)].tolist() == starts
+        assert batch.block_table[: len(padded)].tolist() == padded
+        driver.scheduler.advance(plan, driver.runner.run(plan))

@@ -1,0 +1,140 @@
+"""Whole models on the Triton back end: on the GPU if there is one, else in the interpreter."""
+
+import pytest
+import torch
+
+from kvrelay_core.request import Failure
+from kvrelay_kernels.triton import launch
+from pod_engine.execution.device_forward import DeviceForward
+from support.checkpoints import make_small, random_prompt
+from support.engine import Driver, load, scripted_drafting
+from support.sides import DEVICE_NAME, needs_gpu
+
+TRITON = {
+    "device": DEVICE_NAME,
+    "kernels": "triton",
+    "dtype": "float32",
+    "kv_cache_tokens": 256,
+    "page_size": 4,
+}
+RULES = {
+    "plain": {"max_tokens": 7},
+    "sampled": {
+        "max_tokens": 6,
+        "temperature": 0.9,
+        "top_k": 9,
+        "seed": 5,
+        "repetition_penalty": 1.5,
+        "n": 2,
+    },
+    "scored": {"max_tokens": 2, "logprobs": 2, "prompt_logprobs": 1, "logit_bias": {7: 2.0}},
+}
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen4_exp_text"])
+def small(request, tmp_path_factory):
+    return make_small(tmp_path_factory.mktemp("small"), request.param)
+
+
+def run_together(driver):
+    for index, (name, params) in enumerate(RULES.items()):
+        driver.submit(name, random_prompt(11 - 3 * index, index), chunk=14, **params)
+    driver.finish()
+    tokens = [driver.token_ids(name, choice) for name in RULES for choice in (0, 1)]
+    entries = driver.scores("scored") + [token.logprobs for token in driver.tokens("scored")]
+    return tokens, torch.tensor([(entry.logprob, *entry.top_logprobs[:1]) for entry in entries])
+
+
+def test_a_mixed_batch_gives_the_native_tokens_with_one_upload_and_one_wait_a_step(small, monkeypatch):
+    expected_tokens, expected_logprobs = run_together(Driver.real(small, dtype="float32"))
+    driver, calls = Driver.real(small, draft_tokens=0, **TRITON), []
+    forward = driver.runner.forward
+    if not forward.memory.device.is_gpu:  # a GPU has captured all of its buckets
+        forward.buckets = [1, 4]
+        forward.capture()
+
+    def note(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: calls.append(name) or method(*arguments))
+
+    for owner, name in (
+        (forward._staging, "pack"),
+        (forward._staging, "upload"),
+        (forward.memory.device, "wait"),
+    ):
+        note(owner, name)
+    tokens, logprobs = run_together(driver)
+    assert tokens == expected_tokens
+    torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-3, rtol=0)
+    assert [call for call in calls if call != "pack"] == ["upload", "wait"] * len(driver.forwards)
+    assert " ".join(calls).count("upload pack wait") == driver.num_overlapped > 1
+
+
+def test_drafts_are_verified_in_a_padded_graph(small):
+    prompt, native = random_prompt(6), Driver.real(small, dtype="float32")
+    expected = native.token_ids(native.run(prompt, max_tokens=9))
+    driver = Driver.real(small, **TRITON)
+    driver.scheduler.drafting = drafting = scripted_drafting(lambda _: expected, 5, driver.runner.memory.lane)
+    assert driver.token_ids(driver.run(prompt, max_tokens=9)) == expected
+    assert 0 < drafting.counts.accepted_tokens < drafting.counts.drafted_tokens
+
+
+def test_a_bucket_has_the_same_buffers_and_launches_for_every_batch(tmp_path, monkeypatch):
+    """A graph replays the launches of the padding that it was captured with."""
+    model, launches = load(make_small(tmp_path, "qwen4_exp_text"), **TRITON), []
+    forward = model.runner.forward
+    staged = forward._staging._on_device.untyped_storage().data_ptr()
+
+    def describe(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.data_ptr() if value.untyped_storage().data_ptr() == staged else value.shape
+
+    def record(kernel, grid, *arguments, **constants):
+        launches[-1].append((kernel, grid, [*map(describe, arguments)], constants))
+
+    monkeypatch.setattr(launch, "_start", record)
+    forward._graphs.clear()
+    driver = Driver(model.scheduler, None)
+    for index in range(3):
+        driver.submit(str(index), [5])
+    spans = model.scheduler.plan().spans
+    spans[0].drafts = [6, 7]
+    model.scheduler.pages.grow(spans[0].sequence.allocation, 3)
+    for own, padding in (([], [1] * 8), (spans, [])):
+        launches.append([])
+        forward.prepare(own, padding)
+        forward._prepared()
+    assert launches[0] == launches[1]
+    assert len(launches[0]) > 30
+
+
+def test_a_lane_that_does_not_answer_fails_the_step_and_not_the_pod(tmp_path):
+    driver = Driver.real(make_small(tmp_path, "qwen4_exp_text"), **TRITON)
+    driver.runner.forward._port._gave_up[0] = 1
+    assert "did not answer" in driver.of_type(driver.run([5]), Failure)[0].message
+    driver.runner.memory.lane.wait(0)
+    assert len(driver.tokens(driver.run([5], max_tokens=1))) == 1
+
+
+@needs_gpu
+def test_a_step_neither_waits_for_the_gpu_nor_compiles(small, monkeypatch):
+    import triton
+
+    driver = Driver.real(small, **TRITON | {"dtype": "bfloat16"})
+    forward = driver.runner.forward
+    driver.scheduler.pages.allocator.__dict__.pop("free")  # filling freed pages with NaN would wait
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: pytest.fail("a step compiled"))
+
+    def finish():
+        torch.cuda.set_sync_debug_mode("default")
+        DeviceForward.finish(forward)
+        torch.cuda.set_sync_debug_mode("error")
+
+    forward.finish = finish
+    try:
+        torch.cuda.set_sync_debug_mode("error")
+        tokens, _ = run_together(driver)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert list(map(len, tokens)) == [7, 0, 6, 6, 2, 0]

@@ -1,0 +1,73 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvrelay_core.errors import SetupError
+from kvrelay_core.settings import PodSettings
+from pod_engine.loading import budgets
+from pod_engine.loading.hardware import take_gpu
+from support.engine import load
+
+GIB = 1 << 30
+
+
+def test_asking_for_a_gpu_that_is_not_there_says_so_in_one_line(processes, tiny):
+    done = processes.run("decode", tiny, "--device=cuda", "--port=0", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert "--device cuda needs an NVIDIA GPU" in line
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"device": "cuda", "kernels": "native"}, "runs on the CPU"),
+        ({"kernels": "triton", "dtype": "bfloat16"}, "needs --dtype float32"),
+        ({"kernels": "triton", "quantize": "int8"}, "--quantize is not for the Triton kernels"),
+        ({"gpu_memory_share": 0.5}, "this pod runs on the CPU"),
+        ({"device": "cuda", "isa": "portable"}, "--isa is not for the Triton kernels"),
+        ({"device": "auto", "gpu_memory_share": float("nan")}, "above 0 and at most 1"),
+    ],
+)
+def test_settings_that_do_not_fit_the_hardware_are_refused(tiny, monkeypatch, settings, words):
+    pretend_gpu(monkeypatch, (9, 0))
+    with pytest.raises(SetupError, match=words):
+        load(tiny, **settings)
+
+
+def pretend_gpu(monkeypatch, capability):
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "get_device_capability": capability,
+        "get_device_name": "X",
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+
+
+def test_auto_takes_the_cpu_for_its_own_options_and_says_when_the_gpu_is_too_old(tiny, monkeypatch, caplog):
+    pretend_gpu(monkeypatch, (7, 5))
+    assert ("native" in load(tiny, device="auto", quantize="int8").description, caplog.text) == (True, "")
+    assert "native" in load(tiny, device="auto").description
+    assert "Running on the CPU" in caplog.text
+    with pytest.raises(SetupError, match=r"compute capability 8\.0 or later, not X"):
+        load(tiny, device="cuda")
+
+
+@given(st.integers(1, 20), st.integers(1, 9))
+def test_the_pods_of_one_machine_share_each_gpu_out_exactly(num_pods, num_gpus):
+    seats = [take_gpu(index, num_pods, num_gpus) for index in range(num_pods)]
+    assert {gpu for gpu, _ in seats} == set(range(min(num_pods, num_gpus)))
+    assert all(seats.count(seat) == seat[1] for seat in seats)
+
+
+def test_a_gpus_pool_takes_its_spare_memory_less_a_margin():
+    slot = 128 << 10
+    assert 48 * GIB < budgets.num_gpu_pages(PodSettings(), slot, 50 * GIB) * 16 * slot < 49 * GIB
+    assert budgets.num_gpu_pages(PodSettings(kv_cache_tokens=160), slot, 50 * GIB) == 10
+    with pytest.raises(SetupError, match=r"needs 122\.1 GiB; the GPU's spare memory holds"):
+        budgets.num_gpu_pages(PodSettings(kv_cache_tokens=10**6), slot, 50 * GIB)
+    with pytest.raises(SetupError, match="leaves no room"):
+        budgets.num_gpu_pages(PodSettings(), slot, GIB)

@@ -1,0 +1,97 @@
+import shutil
+
+import pytest
+import torch
+
+from kvrelay_core.errors import SetupError
+from kvrelay_core.request import Failure
+from support.checkpoints import copy_with, make_tiny, with_tensors
+from support.engine import Driver, load
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop(NORM), f"lack the tensor {NORM}"),
+        (lambda tensors: tensors.update({"model.scale": torch.ones(1)}), "have the tensor model.scale"),
+        (
+            lambda tensors: tensors.update({NORM: torch.ones(3)}),
+            r"shape \[3\], but config.json calls for \[72\]",
+        ),
+        (
+            lambda tensors: tensors.update({NORM: torch.ones(72, dtype=torch.int8)}),
+            "is I8, not F32 or BF16 or F16",
+        ),
+    ],
+)
+def test_a_missing_unexpected_or_misshapen_tensor_is_named(tiny, tmp_path, change, message):
+    with pytest.raises(SetupError, match=message):
+        load(with_tensors(tiny, tmp_path, change))
+
+
+@pytest.mark.parametrize("keep", [0, 5, 100, -1])
+def test_a_truncated_weight_file_is_named(tiny, tmp_path, keep):
+    file = copy_with(tiny, tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:keep])
+    with pytest.raises(SetupError, match=r"model\.safetensors is truncated or damaged"):
+        load(tmp_path)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = sorted(make_tiny(tmp_path, shard_size="100KB").glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(SetupError, match=f"{shard.name} is missing"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden_act": "gelu"}, "does not support hidden_act 'gelu'"),
+        ({"use_sliding_window": True}, "does not support sliding-window"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope type 'longrope'"),
+        (
+            {"rope_parameters": {"rope_type": "llama3", "factor": 8}},
+            "low_freq_factor must be a positive number",
+        ),
+        ({"hidden_size": "72"}, "hidden_size must be a positive whole number"),
+    ],
+)
+def test_a_config_that_cannot_be_run_as_written_is_refused(tiny, tmp_path, change, message):
+    with pytest.raises(SetupError, match=message):
+        load(copy_with(tiny, tmp_path, **change))
+
+
+@pytest.mark.parametrize(("tokens", "message"), [(15, "too small"), (2**40, "the available memory holds")])
+def test_a_pool_that_cannot_work_is_refused(tiny, tokens, message):
+    with pytest.raises(SetupError, match=f"--kv-cache-tokens.*{message}"):
+        load(tiny, kv_cache_tokens=tokens)
+
+
+def test_identity_follows_the_weights_and_not_their_files(tiny, tmp_path):
+    identity = load(tiny).identity
+    assert load(make_tiny(tmp_path / "sharded", dtype="bfloat16", shard_size="50KB")).identity == identity
+    assert load(shutil.copytree(tiny, tmp_path / "moved"), kernels="reference").identity == identity
+    nudged = with_tensors(tiny, tmp_path / "nudged", lambda tensors: tensors[NORM][-1].add_(1))
+    assert load(nudged).identity.difference(identity).startswith("weights")
+
+
+def test_nan_logits_fail_only_their_own_request(tiny, tmp_path):
+    broken = with_tensors(tiny, tmp_path, lambda t: t["model.embed_tokens.weight"][7].fill_(torch.nan))
+    driver, undisturbed = Driver.real(broken), Driver.real(tiny)
+    driver.submit("bad", [5, 7, 9], n=2)
+    driver.submit("good", [5, 6, 9], logit_bias={7: -100})
+    driver.finish()
+    assert driver.of_type("bad", Failure) == [Failure("the model's logits are NaN or infinite")]
+    assert driver.tokens("good") == undisturbed.tokens(undisturbed.run([5, 6, 9], logit_bias={7: -100}))
+
+
+def test_an_instruction_set_is_pinned_or_refused(tiny, monkeypatch):
+    assert "native portable kernels" in load(tiny, isa="portable").description
+    with pytest.raises(SetupError, match="--isa is for the native kernels"):
+        load(tiny, isa="portable", kernels="reference")
+    monkeypatch.setattr("pod_engine.loading.hardware.supported_isas", lambda: ["portable"])
+    with pytest.raises(SetupError, match="can't run --isa avx2; it has portable"):
+        load(tiny, isa="avx2")

@@ -1,0 +1,31 @@
+import pytest
+
+from kvrelay_core.report import Load
+from kvrelay_core.settings import RouterSettings
+from router_service.fleet.chunk_policy import choose_chunk_policy
+
+LOAD = Load(decode_step_ms=10, prefill_token_ms=0.5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "idle", "contended"),
+    [
+        ({}, 2048, 512),
+        ({"chunk_size": 2048}, 2048, 2048),
+        ({"chunk_size": 512}, 512, 512),
+        ({"chunk_size": 0}, 0, 0),
+        ({"itl_target_ms": 50}, 2048, 80),
+        ({"itl_target_ms": 57}, 2048, 80),
+        ({"itl_target_ms": 5}, 2048, 16),
+        ({"itl_target_ms": 1e308}, 2048, 512),
+        ({"itl_target_ms": 50, "chunk_size": 300}, 300, 300),
+    ],
+)
+def test_sizes(settings, idle, contended):
+    policies = [
+        choose_chunk_policy(RouterSettings(**settings), LOAD, contended=state) for state in (False, True)
+    ]
+    assert [(policy.size, policy.contended_size) for policy in policies] == [
+        (idle, contended),
+        (contended,) * 2,
+    ]
