@@ -1,6 +1,7 @@
 """Real shapes in bfloat16, through Triton's compiler and ptxas, with no GPU."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -24,7 +25,7 @@ TENSOR_CORE_KERNELS = {
 }
 
 
-@pytest.fixture(scope="module", params=[(80, OLDEST_TRITON), (90, None)], ids=["sm_80, Triton 3.6", "sm_90"])
+@pytest.fixture(scope="module", params=[(90, OLDEST_TRITON), (80, None)], ids=["sm_90, Triton 3.6", "sm_80"])
 def report(request):
     architecture, triton = request.param
     if triton and not triton.exists():
@@ -57,6 +58,27 @@ def test_products_use_tensor_cores(report):
 def test_every_kernel_fits_the_shared_memory_of_the_smallest_card(report):
     limit = (227 if report["architecture"] == 90 else 99) * 1024
     assert not [kernel for kernel in report["kernels"] if kernel["shared_bytes"] > limit]
+
+
+@pytest.mark.parametrize("report", [(90, OLDEST_TRITON)], ids=["sm_90, Triton 3.6"], indirect=True)
+def test_no_kernel_spills_registers(report):
+    assert not [kernel for kernel in report["kernels"] if kernel["stack_bytes"]]
+
+
+def test_decode_attention_loads_one_block_of_keys_and_values_while_it_multiplies_another(report):
+    kernels = [kernel for kernel in report["kernels"] if kernel["name"] == "_rows"]
+    assert {kernel["constants"]["NUM_GROUPS"] != "0" for kernel in kernels} == {False, True}
+    for kernel in kernels:
+        assert kernel["buffers"].count("2x{KEYS}x{DIM}xbf16".format(**kernel["constants"])) == 2, kernel
+
+
+def test_a_packed_decode_product_of_4096_outputs_fills_an_h100(report):
+    grids = [
+        kernel["grid"]
+        for kernel in report["kernels"]
+        if kernel["name"] == "_packed_linear" and kernel["constants"]["ROWS"] == "16"
+    ]
+    assert [math.prod(grid) >= 2 * 132 for grid in grids] == [True, True]
 
 
 def test_nothing_compiles_once_a_model_has_loaded(report):

@@ -5,6 +5,8 @@ what it compiled as JSON. It needs a process without TRITON_INTERPRET.
 """
 
 import json
+import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -134,7 +136,15 @@ def compile_packed_weights():
             matrix(packing, 512, 1280, 2560, gated=True), matrix(packing, 512, 2560, 640), 10, True
         )
         ops.experts(empty(8, 2560), empty(8, 512), experts)
-        ops.linear(empty(8, 4096), matrix(packing, 6144, 4096))
+        ops.linear(empty(8, 4096), matrix(packing, 4096, 4096))
+
+
+def stack_bytes(cubin):
+    """A thread's stack holds the registers that it spills."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
 
 
 def main(architecture):
@@ -143,7 +153,12 @@ def main(architecture):
     def compile_only(kernel, *arguments, grid, warmup, **constants):
         assert all(size < limit for size, limit in zip(grid, (2**31, 2**16, 2**16), strict=False)), grid
         binary = run(kernel, *arguments, grid=grid, warmup=True, **constants)
+        if binary.hash in compiled:
+            return
         compiled[binary.hash] = {
+            "grid": grid,
+            "stack_bytes": stack_bytes(binary.asm["cubin"]),
+            "buffers": re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\w+)", binary.asm["ttgir"]),
             "name": kernel.__name__,
             "constants": {name: str(value) for name, value in constants.items()},
             "shared_bytes": binary.metadata.shared,

@@ -37,7 +37,8 @@ def attention(
 ) -> Tensor:
     """`layer` is [KV heads, slots, 2, head_dim]. `tile` is for tuning."""
     out = torch.empty_like(queries)
-    by_row = partial(_by_row, queries, layer, batch, extent, selection, out, tile or _row_tile(layer))
+    row_tile = tile or _row_tile(layer, selection)
+    by_row = partial(_by_row, queries, layer, batch, extent, selection, out, row_tile)
     by_row(range(extent.num_decode_rows), SPLITS)
     if selection:  # each row has keys of its own
         by_row(range(extent.num_decode_rows, len(out)), 1)
@@ -80,9 +81,14 @@ def _chunk_tile(layer: Tensor) -> Tile:
     return by_bytes.get(_head_bytes(layer), Tile(16, 16, 4, 2))
 
 
-def _row_tile(layer: Tensor) -> Tile:
-    """Small, so that several programs share a multiprocessor and hide each other's waits for memory."""
-    return Tile(0, min(64, max(16, 16384 // _head_bytes(layer))), 4, 1 if layer.dtype == torch.float32 else 3)
+def _row_tile(layer: Tensor, selection: Selection | None) -> Tile:
+    """Small, so that several programs share a multiprocessor and hide each other's waits for memory.
+
+    Triton divides the stages after the first among a chain of dependent loads: the chosen group if there is
+    a selection, the page, and the keys. Each needs two for one block to load while another is multiplied.
+    """
+    stages = 1 if layer.dtype == torch.float32 else 1 + 2 * (3 if selection else 2)
+    return Tile(0, min(64, max(16, 16384 // _head_bytes(layer))), 4, stages)
 
 
 @triton.jit(do_not_specialize=["num_slots", "first_sequence"])

@@ -16,7 +16,8 @@ from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
 from kvrelay_kernels.triton.rowwise import load_floats, norm_and_gate
 from kvrelay_kernels.weights import DeltaRule
 
-_BLOCK_ROWS, _VALUE_COLUMNS = 32, 32
+# With blocks of 32 rows, heads of 128 need more than a thread's 255 registers.
+_BLOCK_ROWS, _VALUE_COLUMNS = 16, 32
 
 
 def delta_rule(
@@ -42,9 +43,9 @@ def delta_rule(
         blocks = {"ROWS": _BLOCK_ROWS, "PRECISION": "tf32x3" if qkv.dtype == torch.float32 else "tf32"}
         mixing = (out.new_empty(len(out), rule.num_heads, 2, _BLOCK_ROWS), extent.num_decoding)
         grid = (extent.num_chunks, rule.num_heads, tiles(extent.longest_chunk, _BLOCK_ROWS))
-        launch(_solve_blocks, grid, *inputs, *mixing, **sizes, **blocks, num_warps=8)
+        launch(_solve_blocks, grid, *inputs, *mixing, **sizes, **blocks)
         grid = (extent.num_chunks, *heads)
-        launch(_by_block, grid, *inputs, *memory, *mixing, **sizes, **blocks, VALUES=columns, num_warps=8)
+        launch(_by_block, grid, *inputs, *memory, *mixing, **sizes, **blocks, VALUES=columns)
     return norm_and_gate(out, gates, rule.norm, rule.eps, sigmoid=rule.sigmoid_gate)
 
 
@@ -94,6 +95,9 @@ def _solve_blocks(
     write, log_decay = _rates(rates, forget_scale, forget_bias, row, row < end_row, head, HEADS)
     # Summed from j on. A difference of two sums from 0 would lose a slow decay that follows a fast one.
     decay = tl.where(i >= j, tl.exp(tl.cumsum(tl.where(i > j, log_decay, 0), 0)), 0)
+    # Stored before the loop, so that the queries and keys hold no registers through it.
+    lines = mixing + (row * HEADS + head) * (2 * ROWS) + j
+    tl.store(lines + ROWS, decay * tl.dot(queries, tl.trans(keys), input_precision=PRECISION), row < end_row)
     overlap = write * decay * tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
 
     # Given the inverses of the diagonal blocks of one size, this gives those of twice the size.
@@ -104,9 +108,7 @@ def _solve_blocks(
             tl.dot(inverse, corners, input_precision="tf32x3"), inverse, input_precision="tf32x3"
         )
         size *= 2
-    lines = mixing + (row * HEADS + head) * (2 * ROWS) + j
     tl.store(lines, inverse, row < end_row)
-    tl.store(lines + ROWS, decay * tl.dot(queries, tl.trans(keys), input_precision=PRECISION), row < end_row)
 
 
 @triton.jit(do_not_specialize=["first_sequence"])

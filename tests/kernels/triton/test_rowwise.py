@@ -77,6 +77,18 @@ def test_a_row_of_nan_routes_within_the_experts_and_spoils_no_other():
 
 
 @pytest.mark.parametrize("packing", ["fp8", "nvfp4"])
+def test_decode_rows_that_divide_a_packed_products_inputs_match_the_reference(dtype, packing):
+    """Three splits, of unequal length, of which one adds the bias."""
+
+    def run(side):
+        matrix = side.backend.packed_matrix(random_packed(packing, 70, 1584), torch.randn(70))
+        ops, _ = side.ops(make_batch([(0, 0, 1), (1, 0, 1), (2, 0, 1)]), None)
+        return [ops.linear(side.activation(torch.randn(3, 1584) / 8), matrix)]
+
+    assert_sides_agree(dtype, run)
+
+
+@pytest.mark.parametrize("packing", ["fp8", "nvfp4"])
 def test_packed_linears_and_experts_match_the_reference(dtype, packing):
     def run(side):
         pack, x = side.backend.packed_matrix, side.activation(torch.randn(19, 144))
