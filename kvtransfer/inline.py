@@ -1,7 +1,7 @@
 """--transfer grpc: frames carry the bytes themselves, in a form that every pod can read."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class InlineTransport(Transport):
         self._slot_runs = [slices.slot_runs(spread, rank) for rank in range(shards.count)]
         self._state_runs = [slices.state_runs(spread, rank) for rank in range(shards.count)]
 
-    def frames(self, start: int, slots: Slots, state: int) -> Iterator[Frame]:
+    def frames(self, start: int, slots: Slots, state: int, lease: Hashable) -> Iterator[Frame]:
         """A GPU copies the next frame out while this one is being sent."""
         step, end = max(1, _FRAME_BYTES // self.slot_bytes), start + len(slots)
         pending = itertools.chain(

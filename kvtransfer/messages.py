@@ -22,7 +22,10 @@ class LeaseStart:
 
 @dataclass(frozen=True)
 class Push:
-    """Asks the prefill pod to write what it has offered, because NIXL can't read it from there."""
+    """Asks the prefill pod to write what it has offered, because NIXL can't read it from there.
+
+    With no targets, it says instead that the bay whose first place is `ticket` has been fetched.
+    """
 
     ticket: int  # the notice that follows the writes
     targets: bytes  # each decode rank's agent, and the addresses of its pools
@@ -44,7 +47,9 @@ class Offer:
 
     sources: bytes  # each rank's agent, and the addresses of its pools
     num_tokens: int
-    places: tuple[int, ...]  # the pages' numbers, or the state's
+    places: tuple[
+        int, ...
+    ]  # the pages' numbers, or the state's. Negative ones are in a bay: see nixl/bays.py
     checksums: tuple[int, ...]  # of what all heads have in common, and then of each head
 
 

@@ -1,7 +1,7 @@
 """What a way of moving pages must do. The lease, and all that is said on it, is the same for each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 
 from kvtransfer.messages import Frame, Push
 from kvtransfer.shard import Shards
@@ -27,8 +27,14 @@ class Transport(ABC):
         self._shards = shards
 
     @abstractmethod
-    def frames(self, start: int, slots: Slots, state: int) -> Iterator[Frame]:
-        """For these slots, and then for the state if there is one."""
+    def frames(self, start: int, slots: Slots, state: int, lease: Hashable) -> Iterator[Frame]:
+        """For these slots, and then for the state if there is one. `lease` names what it lends for them."""
+
+    async def wait_for_turn(self, lease: Hashable) -> None:  # noqa: B027
+        """Until the decode pod has fetched enough of this lease's frames for another to be made."""
+
+    def end_loan(self, lease: Hashable) -> None:  # noqa: B027
+        """Take back what was lent for this lease's frames."""
 
     @abstractmethod
     def measure(self, frame: Frame) -> tuple[int, int]:
@@ -44,7 +50,7 @@ class Transport(ABC):
         or is cancelled.
         """
 
-    def push(self, push: Push) -> None:
+    def push(self, push: Push, lease: Hashable) -> None:
         """Do what a decode pod's `store` has asked for."""
         raise TransferError("this transport offers nothing to push")
 

@@ -56,6 +56,7 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
                 if self._transport.loan_s:
                     await asyncio.wait([revisions], timeout=self._transport.loan_s)
             finally:
+                self._transport.end_loan(job.id)
                 self._pod.release(job.id)
             await asyncio.wait([revisions], timeout=_LINGER_S)
         finally:
@@ -64,7 +65,7 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
     async def _follow(self, job: Job, messages: AsyncIterator[pod_pb2.LeaseMessage]) -> None:
         async for message in messages:
             if (own := from_proto(LeaseMessage, message)).push:
-                self._transport.push(own.push)
+                self._transport.push(own.push, job.id)
             else:
                 self._pod.set_chunk_policy(job.id, own.chunk_policy)
 
@@ -82,10 +83,11 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
                         num_computed += sum(event.chunks)
                         if event.last:
                             meters.add(prompt_tokens=len(job.prompt), prefix_hit_tokens=event.cached_tokens)
-                        for frame in cut_frames(self._transport, event, scores):
+                        for frame in cut_frames(self._transport, event, scores, job.id):
                             num_bytes += (size := self._transport.num_bytes(frame))
                             if not await self._write(frame, size, context):
                                 return
+                            await self._transport.wait_for_turn(job.id)
                         if event.last:
                             return
         finally:

@@ -62,6 +62,8 @@ class Agent:
         # Where UCX emulates a read or a write, the passive process aborts if the other goes away meanwhile.
         # Only a write into a GPU's memory over TCP can't do without that.
         os.environ["UCX_PROTOS"] = "^get/am/bcopy" + ",put/am/bcopy" * (not pools[0].is_cuda)
+        # By default UCX reads through CUDA IPC only if the card has NVLink, even from that same card.
+        os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = has_thread, _IDLE_WAIT_US
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
@@ -83,14 +85,16 @@ class Agent:
         """Return the other agent's name."""
         return str(self._agent.loadRemoteMD(metadata).decode())
 
-    def post(self, name: str, ours: Ranges, theirs: Ranges, theirs_on_gpu: bool, notice: bytes | None) -> int:
-        """Start a read, or with a notice a write, which that follows. Return a handle for `is_done`."""
+    def post(
+        self, name: str, ours: Ranges, theirs: Ranges, theirs_on_gpu: bool, *, writes: bool, notice: bytes
+    ) -> int:
+        """Start a read or a write, followed by the notice if there is one. Return a handle for `is_done`."""
         nixl = self._nixl
         handle: int = self._agent.createXferReq(
-            nixl.NIXL_WRITE if notice else nixl.NIXL_READ,
+            nixl.NIXL_WRITE if writes else nixl.NIXL_READ,
             nixl.nixlXferDList(self._segment(self._on_gpu), ours),
             nixl.nixlXferDList(self._segment(theirs_on_gpu), theirs),
-            *(name, notice or b"", []),
+            *(name, notice, []),
         )
         self._handles.add(handle)
         self._agent.postXferReq(handle, b"")

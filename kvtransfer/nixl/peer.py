@@ -1,12 +1,13 @@
 """One rank's connection to the ranks of another pod."""
 
+import itertools
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,10 @@ from numpy.typing import NDArray
 from kvtransfer.nixl.agent import Agent, Ranges
 from kvtransfer.nixl.planes import Kind, blocks, stretches
 
-Card = dict[str, Any]  # of a rank: its agent, its GPU's number, and an outline of each kind of plane
+Card = dict[str, Any]  # of a rank: its agent, its GPU's number, and an outline of each area
+
+MAX_COPIES = 512  # that are posted at once. Each costs the event loop a system call or a CUDA call
+_AREA_PAIRS = [("state", "state"), *itertools.product(("pages", "bays"), repeat=2)]  # of source and target
 
 
 class Way(NamedTuple):
@@ -47,7 +51,7 @@ class Peer:
             try:
                 agent, sources = new_agent(), json.loads(way.sources)
                 self._others = json.loads(way.targets) if way.action == "write" else sources
-                self._routes = {kind: self._find_routes(kind, rank, sources) for kind in get_args(Kind)}
+                self._routes = {areas: self._find_routes(areas, rank, sources) for areas in _AREA_PAIRS}
                 needed = {route.other for routes in self._routes.values() for route in routes}
                 self._names = {
                     other: agent.connect(bytes.fromhex(self._others[other]["agent"]))
@@ -67,44 +71,64 @@ class Peer:
     def start(
         self, notice_number: int, kind: Kind, source: Sequence[int], target: Sequence[int]
     ) -> Callable[[], bool]:
-        """Between these places. The function returned tells whether all has arrived."""
-        agent, routes, (starts, counts) = self._agent.result(), self._routes[kind], stretches(source, target)
-        notice = str(notice_number).encode()
+        """Between these places. The function returned posts more copies, and tells whether all have come."""
+        agent, notice = self._agent.result(), str(notice_number).encode()
+        routes = self._routes[_area(kind, source), _area(kind, target)]
         if self._action == "receive":
             return lambda: agent.take_notices(notice, len(routes))
-        pending, writes = [], self._action == "write"
-        for route in routes:
-            ends = [(route.sources, np.take(source, starts)), (route.targets, np.take(target, starts))]
-            ours, theirs = ends if writes else ends[::-1]
-            gpu = self._others[route.other]["gpu"]
-            ranges = _ranges(*ours, counts, self._own["gpu"]), _ranges(*theirs, counts, gpu)
-            pending.append(
-                agent.post(self._names[route.other], *ranges, gpu is not None, notice if writes else None)
-            )
+        moves = [self._move(route, source, target, notice) for route in routes]
 
         def is_done() -> bool:
-            pending[:] = [handle for handle in pending if not agent.is_done(handle)]
-            return not pending
+            moves[:] = [move for move in moves if next(move, False)]
+            return not moves
 
         return is_done
 
     def close(self) -> None:
         self._agent.add_done_callback(lambda made: None if made.exception() else made.result().close())
 
-    def _find_routes(self, kind: Kind, rank: int, sources: list[Card]) -> list[_Route]:
+    def _move(
+        self, route: _Route, source: Sequence[int], target: Sequence[int], notice: bytes
+    ) -> Iterator[bool]:
+        """Yields True while copies are on their way, and between two batches of them."""
+        agent, writes, (starts, counts) = (
+            self._agent.result(),
+            self._action == "write",
+            stretches(source, target),
+        )
+        ends = [(route.sources, np.take(source, starts)), (route.targets, np.take(target, starts))]
+        (own_end, other_end), gpu = ends if writes else ends[::-1], self._others[route.other]["gpu"]
+        ours, theirs = _ranges(*own_end, counts, self._own["gpu"]), _ranges(*other_end, counts, gpu)
+        for first in range(0, len(ours), MAX_COPIES):
+            batch, is_last = slice(first, first + MAX_COPIES), first + MAX_COPIES >= len(ours)
+            handle = agent.post(
+                *(self._names[route.other], ours[batch], theirs[batch], gpu is not None),
+                writes=writes,
+                notice=notice if writes and is_last else b"",
+            )
+            while not agent.is_done(handle):
+                yield True
+            if not is_last:
+                yield True
+
+    def _find_routes(self, areas: Sequence[str], rank: int, sources: list[Card]) -> list[_Route]:
         """This is where pages and states are sliced anew. Copies of a head take turns, to spread the load."""
         held, pairs, writes = (
-            [blocks(card[kind]) for card in sources],
+            [blocks(card[areas[0]]) for card in sources],
             defaultdict(list),
             self._action == "write",
         )
         for target, card in enumerate(self._others) if writes else [(rank, self._own)]:
-            for name, block in blocks(card[kind]).items():
+            for name, block in blocks(card[areas[1]]).items():
                 holders = [index for index, each in enumerate(held) if name in each]
                 source = holders[target % len(holders)]
                 if source == rank or not writes:
                     pairs[target if writes else source].append((held[source][name], block))
         return [_Route(other, *np.array(rows).swapaxes(0, 1)) for other, rows in pairs.items()]
+
+
+def _area(kind: Kind, places: Sequence[int]) -> str:
+    return "bays" if places[0] < 0 else kind
 
 
 def _ranges(

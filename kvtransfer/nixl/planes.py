@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay_core.errors import SetupError
+from kvrelay_kernels.device import Device
 from pod_engine.models.parts import ForwardContext
 from pod_engine.ranks.spread import Spread
 
@@ -28,11 +29,20 @@ class Planes:
     tensors: list[Tensor]
     first_heads: list[int]
 
-    def outline(self) -> Outline:
+    def outline(self, *, from_end: bool = False) -> Outline:
+        """`from_end` is for places that count back from the end, as negative indices do."""
         return [
-            [tensor.data_ptr(), first, *tensor.shape, *(4 * stride for stride in tensor.stride()[:3])]
+            [
+                tensor.data_ptr() + from_end * 4 * tensor.shape[2] * tensor.stride(2),
+                *(first, *tensor.shape, *(4 * stride for stride in tensor.stride()[:3])),
+            ]
             for tensor, first in zip(self.tensors, self.first_heads, strict=True)
         ]
+
+    def like(self, num_places: int, device: Device) -> "Planes":
+        """New planes of the same blocks."""
+        shapes = [(*each.shape[:2], num_places, each.shape[3]) for each in self.tensors]
+        return Planes([device.zeros(shape, torch.int32) for shape in shapes], self.first_heads)
 
     def sums(self, places: Sequence[int]) -> Tensor:
         """Of each block's words, where the pools are."""

@@ -5,19 +5,18 @@ import functools
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from kvtransfer.messages import Frame, Offer, Push
+from kvtransfer.nixl.bays import Bays
 from kvtransfer.nixl.moves import Moves, RefusedError
-from kvtransfer.nixl.peer import Way
-from kvtransfer.nixl.planes import COMMON, Kind
+from kvtransfer.nixl.peer import MAX_COPIES, Way
+from kvtransfer.nixl.planes import COMMON, Kind, stretches
 from kvtransfer.shard import Shards
 from kvtransfer.transport import TransferError, Transport
 from pod_engine.cache.allocator import Slots
 from pod_engine.ranks.spread import Spread
-
-# For each rank. A CPU reads and sums a frame on the event loop, in about five milliseconds.
-_HOST_FRAME_BYTES, _GPU_FRAME_BYTES = 16 << 20, 64 << 20
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +28,34 @@ class NixlTransport(Transport):
         super().__init__(shards, spread)
         memory = shards.own.memory
         self._page_size = memory.batch.page_size
-        frame_bytes = shards.count * (_GPU_FRAME_BYTES if memory.device.is_gpu else _HOST_FRAME_BYTES)
-        self._frame_tokens = max(1, frame_bytes // (self.slot_bytes * self._page_size)) * self._page_size
+        frame_pages, self._copies_per_stretch = shards.call("sizes")[0]
+        self._frame_tokens = frame_pages * self._page_size
+        self._bays = Bays(frame_pages)
         self._moves = Moves(shards)
         self._is_readable: dict[int, bool] = {}  # by the hash of the sources, once a frame has come
         self._writes: set[asyncio.Task[None]] = set()
 
-    def frames(self, start: int, slots: Slots, state: int) -> Iterator[Frame]:
+    def frames(self, start: int, slots: Slots, state: int, lease: Hashable) -> Iterator[Frame]:
         for at in range(0, len(slots), self._frame_tokens):
             own = slots[at : at + self._frame_tokens]
-            yield Frame(start + at, offer=self._offer("pages", self._pages(own), len(own)))
+            offer = self._offer("pages", pages := self._pages(own), len(own))
+            if bay := self._take_bay(lease, pages):
+                self._shards.call("gather", pages, bay[0])
+                offer = replace(offer, places=tuple(bay))
+            yield Frame(start + at, offer=offer)
         if state:
             yield Frame(start + len(slots), offer=self._offer("state", [state], 0))
 
-    def push(self, push: Push) -> None:
+    async def wait_for_turn(self, lease: Hashable) -> None:
+        await self._bays.wait_for_turn(lease)
+
+    def end_loan(self, lease: Hashable) -> None:
+        self._bays.free(lease)
+
+    def push(self, push: Push, lease: Hashable) -> None:
+        if not push.targets:
+            self._bays.free(lease, push.ticket)
+            return
         self._writes.add(task := asyncio.create_task(self._write(push)))
         task.add_done_callback(self._writes.discard)
 
@@ -63,11 +76,32 @@ class NixlTransport(Transport):
         assert offer
         kind: Kind = "pages" if offer.num_tokens else "state"
         places = self._pages(slots) if offer.num_tokens else [state]
-        if not await self._read(offer, kind, places):
-            await self._receive(offer, kind, places, ask)
+        step = self._bays.num_pages  # a pod with more ranks offers more at once than a bay here holds
+        for at in range(0, len(places), step):
+            part = replace(offer, places=offer.places[at : at + step])
+            await self._fetch(part, kind, places[at : at + step], ask)
+        if offer.places[0] < 0:
+            ask(Push(offer.places[0], b"", False, (), ()))
         expected = dict(enumerate(offer.checksums, COMMON))
         if any(expected.get(head) != checksum for head, checksum in self._checksums(kind, places)):
             raise TransferError(f"what came for position {frame.start} is damaged: its checksum differs")
+
+    async def _fetch(self, offer: Offer, kind: Kind, places: list[int], ask: Callable[[Push], None]) -> None:
+        bay = self._take_bay(holder := object(), places)
+        try:
+            if not await self._read(offer, kind, bay or places):
+                await self._receive(offer, kind, bay or places, ask)
+            if bay:
+                self._shards.call("scatter", places, bay[0])
+        finally:
+            self._bays.free(holder)
+
+    def _take_bay(self, holder: Hashable, pages: list[int]) -> list[int] | None:
+        """If the pages are scattered enough to need one. If none is free, they move in batches of copies."""
+        num_stretches = len(stretches(pages)[0])
+        if num_stretches == 1 or num_stretches * self._copies_per_stretch <= MAX_COPIES:
+            return None
+        return self._bays.take(holder, len(pages))
 
     async def _read(self, offer: Offer, kind: Kind, places: list[int]) -> bool:
         """False if it seems that no path can read from that pod."""
@@ -92,7 +126,7 @@ class NixlTransport(Transport):
             await self._moves.wait("poll", ticket)
         if hash(offer.sources) not in self._is_readable:
             self._is_readable[hash(offer.sources)] = False
-            log.warning("NIXL has only TCP to a prefill pod: no RDMA, NVLink or shared memory")
+            log.warning("NIXL has only TCP to a prefill pod: no RDMA, CUDA IPC or shared memory")
 
     async def _write(self, push: Push) -> None:
         way = Way("write", self._sources, push.targets)

@@ -5,18 +5,23 @@ import functools
 import itertools
 import os
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 import pytest
+import torch
 
 from kvrelay import Sampling
+from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.errors import SetupError
-from kvtransfer.nixl import agent, moves, shard
+from kvtransfer.nixl import agent, bays, moves, peer, shard, transport
 from kvtransfer.nixl.peer import Peer, Way
 from kvtransfer.nixl.transport import NixlTransport
 from kvtransfer.receiver import Transfer
+from pod_engine.cache.allocator import Allocator
+from pod_engine.models.attention import kv_shape
 from support.checkpoints import random_prompt
 from support.cluster import until
 from support.processes import has_ended, wait_until
@@ -179,6 +184,90 @@ async def test_the_connections_that_were_used_longest_ago_are_closed(
         router = await cluster.router(decode, prefill)
         assert (await router.client.generate(random_prompt(99, seed), SAMPLING)).trace.placement == "remote"
     assert len(decode.transport._shards.own._peers) == num_left
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The number of copies in each post of the pods in this process, which may post 8 at once."""
+    sizes, post = [], agent.Agent.post
+
+    def count(self, name, ours, *arguments, **options):
+        sizes.append(len(ours))
+        return post(self, name, ours, *arguments, **options)
+
+    monkeypatch.setattr(agent.Agent, "post", count)
+    for module in (peer, transport):
+        monkeypatch.setattr(module, "MAX_COPIES", 8)
+    return sizes
+
+
+async def scattered_pod(cluster, monkeypatch, role, frame_pages, **settings):
+    """No two of the pages that it hands out are neighbours."""
+    allocator, start = Allocator.__init__, 2 + (role == "decode")
+
+    def leave_gaps(self, *arguments):
+        allocator(self, *arguments)
+        starts = self._free_starts
+        starts[:] = [each for offset in range(start) for each in starts[offset::start]]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Allocator, "__init__", leave_gaps)
+        if frame_pages:
+            page_bytes = (
+                16 * kv_shape(open_checkpoint(str(cluster.folder), weights=True), torch.bfloat16).slot_bytes
+            )
+            patch.setattr(shard, "_HOST_FRAME_BYTES", frame_pages * page_bytes)
+        return await cluster.pod(role, **settings)
+
+
+@pytest.mark.parametrize(("decode_frame_pages", "num_moves"), [(6, 6), (3, 12)])
+async def test_scattered_pages_take_no_more_copies_than_neighbours(
+    cluster, network, batches, monkeypatch, decode_frame_pages, num_moves
+):
+    """The prompt has more frames than there are bays."""
+    prefill = await scattered_pod(cluster, monkeypatch, "prefill", 6)
+    decode = await scattered_pod(cluster, monkeypatch, "decode", decode_frame_pages)
+    router, prompt = await cluster.router(prefill, decode), random_prompt(36 * 16)
+    answer = await router.client.generate(prompt, SAMPLING)
+    assert (answer.trace.placement, answer.trace.transferred_tokens) == ("remote", len(prompt) - 1)
+    refused_reads = network == "TCP"
+    assert batches == [decode.transport._copies_per_stretch] * (refused_reads + num_moves)
+    await cluster.assert_undisturbed(answer, prompt, SAMPLING)
+
+
+async def test_with_no_bay_free_scattered_pages_move_in_batches(cluster, network, batches, monkeypatch):
+    pods = [await scattered_pod(cluster, monkeypatch, role, None) for role in ("prefill", "decode")]
+    for pod, _ in itertools.product(pods, range(bays.NUM_BAYS)):
+        pod.transport._bays.take("another lease", 1)
+    answer = await (await cluster.router(*pods)).client.generate(PROMPT, SAMPLING)
+    assert (answer.trace.placement, answer.trace.transferred_tokens) == ("remote", len(PROMPT) - 1)
+    assert (max(batches), sum(batches) >= 19 * pods[1].transport._copies_per_stretch) == (8, True)
+    await cluster.assert_undisturbed(answer, PROMPT, SAMPLING)
+
+
+async def test_a_cancelled_transfer_frees_its_bays(cluster, batches, stuck, monkeypatch):
+    pods = [await scattered_pod(cluster, monkeypatch, role, 6) for role in ("prefill", "decode")]
+    request = asyncio.create_task((await cluster.router(*pods)).client.generate(PROMPT, SAMPLING))
+
+    def num_held():
+        return [sum(map(bool, pod.transport._bays._holders.values())) for pod in pods]
+
+    await until(lambda: num_held() == [2, 1])
+    request.cancel()
+    stuck.clear()
+    await until(lambda: num_held() == [0, 0])
+
+
+@pytest.mark.parametrize(("given", "used"), [(None, "on"), ("auto", "auto")])
+async def test_cuda_ipc_reads_need_no_nvlink_unless_the_user_says_so(cluster, monkeypatch, given, used):
+    name = "UCX_CUDA_IPC_ENABLE_GET_ZCOPY"
+    monkeypatch.setenv(name, given or "")
+    if not given:
+        monkeypatch.delenv(name)
+    await cluster.pod("decode")
+    assert os.environ[name] == used
+    modules = Path(agent.library().__file__).parents[1].glob("nixl_cu*.libs/ucx/libuct_cuda.so*")
+    assert b"ENABLE_GET_ZCOPY" in next(modules).read_bytes()  # this UCX still has the setting
 
 
 async def test_pods_with_different_transports_are_not_paired(cluster):
