@@ -72,7 +72,6 @@ class Gpu(Device):
         self._side_stream = torch.cuda.Stream(self.torch, priority=-1)  # type: ignore[no-untyped-call]
         self._last_upload: torch.cuda.Event | None = None
         self._graph_memory = torch.cuda.graph_pool_handle()
-        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def attach(self) -> None:
         torch.cuda.set_device(self.torch)
@@ -101,7 +100,9 @@ class Gpu(Device):
                 result = launch()
         finally:
             gc.enable()
-        self._graphs.append(graph)  # their memory pool can't be used again once its last graph has gone
+        # This keeps the graph while the device lives: a memory pool can't be used again once its last graph
+        # has gone. At exit it runs before torch closes NCCL, which waits for every graph that captured it.
+        weakref.finalize(self, graph.reset)
 
         def replay() -> Tensor:
             graph.replay()
