@@ -12,6 +12,7 @@ Isa = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2
 Quantize = Literal["none", "int8"]
 Transport = Literal["grpc", "nixl"]
 TokenIndexMode = Literal["token", "page", "device"]
+Switch = Literal["on", "off"]
 LogFormat = Literal["text", "json"]
 LogLevel = Literal["info", "warning", "error"]
 
@@ -36,6 +37,7 @@ class PodSettings:
     ngram_cache_mib: int | None = None
     state_cache_mib: int | None = None
     gpu_memory_share: float | None = None
+    cuda_graphs: Switch = "on"
     tensor_parallel: int = 1
     transfer: Transport = "grpc"
     # `serve` starts so many pods, which take the machine's GPUs in turn.

@@ -180,6 +180,14 @@ GpuMemoryShare = Annotated[
         rich_help_panel=_POD,
     ),
 ]
+CudaGraphs = Annotated[
+    settings.Switch,
+    option(
+        "--cuda-graphs",
+        "off launches a GPU's decode steps kernel by kernel, which is slower. For finding faults.",
+        rich_help_panel=_POD,
+    ),
+]
 TensorParallel = Annotated[
     int,
     count(

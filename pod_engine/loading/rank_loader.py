@@ -117,7 +117,8 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
             num_pages = budgets.num_gpu_pages(settings, shape.slot_bytes, spare_gpu_bytes() or 0)
             forward.memory = replace(memory, pool=backend.kv_pool(shape, (num_pages + 1) * page_size))
             forward.rehearse(min(2, max_chunk))  # the layers of this pool may be aligned otherwise
-            forward.capture()
+            if settings.cuda_graphs == "on":
+                forward.capture()
     spread = Spread(
         kv_shape(checkpoint, shape.dtype),
         [each.kv_heads for each in slices],
