@@ -18,6 +18,7 @@ from kvrelay_kernels.triton.attention import Tile, attention
 from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.ops import TritonOps
+from kvrelay_kernels.weights import AttentionParams
 
 _PAGE = 16
 
@@ -45,7 +46,9 @@ class KernelTimer:
             Extent(batch.query_starts[:-1], count, count),
         )
         size: int = count * length * 2 * self._kv_heads * self._dim * layer.itemsize
-        return size / self._seconds(lambda: attention(queries, layer, batch, extent, None, tile))
+        return size / self._seconds(
+            lambda: attention(queries, layer, batch, extent, AttentionParams(), None, tile)
+        )
 
     def prefill_rate(self, tile: Tile | None = None) -> float:
         """FLOP/s of one causal prompt, on scattered pages."""
@@ -56,7 +59,7 @@ class KernelTimer:
             Extent(0 * batch.positions, 0, 0, 1, length),
         )
         return self._prefill_flops / self._seconds(
-            lambda: attention(queries, layer, batch, extent, None, tile)
+            lambda: attention(queries, layer, batch, extent, AttentionParams(), None, tile)
         )
 
     def sdpa_rate(self) -> float:

@@ -2,7 +2,8 @@
 //
 // Keys are visited in blocks at fixed absolute positions, with a running softmax. Keys that a row may not see
 // get a weight of exactly 0, so neither the chunk around a row nor the page size changes its bits. A sparse
-// row is a span by itself, whose keys are the chosen ones, side by side.
+// row is a span by itself, whose keys are the chosen ones, side by side. Slots behind a span's window may
+// have gone to another sequence, and are never read.
 #pragma once
 
 #include <vector>
@@ -51,10 +52,14 @@ class AttentionTask {
     }
     std::fill_n(outputs_, num_rows_ * depth_, 0.f);
     std::fill_n(totals_, num_rows_ * kLanes, 0.f);
-    std::fill_n(peaks_, num_rows_, -kInfinity);
+    for (int row = 0; row < num_rows_; ++row) {
+      peaks_[row] = args_.sinks ? args_.sinks[head_ * group_ + row % group_] / args_.scale : -kInfinity;
+      totals_[row * kLanes] = args_.sinks ? 1 : 0;
+    }
 
     const int num_keys = visible_keys(num_rows_ - 1);
-    for (int first_key = 0; first_key < num_keys; first_key += kBlockKeys) {
+    for (int first_key = first_visible(0) / kBlockKeys * kBlockKeys; first_key < num_keys;
+         first_key += kBlockKeys) {
       find_tiles(first_key, std::min(kBlockKeys, num_keys - first_key));
       for (int row = 0; row < num_rows_; row += kTileRows<T>) {
         attend(row, std::min(kTileRows<T>, num_rows_ - row), first_key);
@@ -69,6 +74,10 @@ class AttentionTask {
 
  private:
   int token(int row) const { return span_.first_token + row / group_; }
+  // A row sees the keys from first_visible up to visible_keys.
+  int first_visible(int row) const {
+    return std::max(0, args_.batch.positions[token(row)] + 1 - args_.window);
+  }
   int visible_keys(int row) const {
     const int seen = args_.batch.positions[token(row)] + 1, size = args_.selection.group_size;
     return sparse_ ? args_.selection.num_groups * size + seen % size : seen;
@@ -88,7 +97,8 @@ class AttentionTask {
   // Points at the block's tiles. A slot past the last key may hold anything, and 0 times NaN is NaN, so a
   // partial tile is copied with its spare values zeroed. Pages that don't line up with tiles are gathered.
   void find_tiles(int first_key, int num_keys) {
-    for (int t = 0; t * kStrip < num_keys; ++t) {
+    const int first_tile = std::max(0, first_visible(0) - first_key) / kStrip;
+    for (int t = first_tile; t * kStrip < num_keys; ++t) {
       const int position = first_key + t * kStrip, count = std::min(kStrip, num_keys - t * kStrip);
       T* spare = spare_tiles_ + t * kv_.tile_size();
       if (sparse_ || args_.batch.page_size % kStrip != 0) {
@@ -97,16 +107,18 @@ class AttentionTask {
         tiles_[t] = kv_.template tile<T>(head_, slot(position));
         if (count < kStrip) tiles_[t] = trim_tile(tiles_[t], count, spare);
       }
-      tile_offsets_[t] = tiles_[t] - tiles_[0];
+      tile_offsets_[t] = tiles_[t] - tiles_[first_tile];
     }
+    base_tile_ = tiles_[first_tile];
   }
 
   const T* gather_tile(int first_key, int count, T* spare) const {
-    if (count < kStrip || kv_.head_dim < depth_) std::fill_n(spare, kv_.tile_size(), T{});
+    const int first_entry = std::max(0, first_visible(0) - first_key);
+    if (first_entry || count < kStrip || kv_.head_dim < depth_) std::fill_n(spare, kv_.tile_size(), T{});
     const bool in_fours = (sparse_ ? args_.selection.group_size : args_.batch.page_size) % 4 == 0;
-    for (int entry = 0; entry < count;) {
+    for (int entry = first_entry; entry < count;) {
       const KvEntry<T> from = kv_entry<T>(kv_, head_, slot(first_key + entry)), to{spare, entry, depth_};
-      if (in_fours && entry + 4 <= count) {
+      if (in_fours && entry % 4 == 0 && entry + 4 <= count) {
         from.copy_four(to);
         entry += 4;
         continue;
@@ -128,18 +140,21 @@ class AttentionTask {
     return spare;
   }
 
-  void attend(int first_row, int rows, int first_key) {
-    const int num_keys = std::min(kBlockKeys, visible_keys(first_row + rows - 1) - first_key);
+  void attend(int first_row, int rows, int block_start) {
+    const int first_tile = std::max(0, first_visible(first_row) - block_start) / kStrip;
+    const int first_key = block_start + first_tile * kStrip;
+    const int num_keys = std::min(block_start + kBlockKeys, visible_keys(first_row + rows - 1)) - first_key;
     if (num_keys <= 0) return;
     const int num_tiles = ceil_div(num_keys, kStrip);
+    const T* const* tiles = tiles_ + first_tile;
     alignas(64) float scores[kTileRows<T>][kBlockKeys];
     alignas(64) Operand<T> weights[kTileRows<T>][kBlockKeys];
 
     Product<T> keys{
-        queries_ + first_row * depth_, size_t(depth_), tiles_, num_tiles, depth_, scores[0], kBlockKeys};
+        queries_ + first_row * depth_, size_t(depth_), tiles, num_tiles, depth_, scores[0], kBlockKeys};
     const T* upcoming[kBlockTiles];
     if (first_row == 0) {  // only the first rows find the keys in memory
-      for (int t = 0; t < num_tiles; ++t) upcoming[t] = tiles_[std::min(t + kTilesAhead, num_tiles - 1)];
+      for (int t = 0; t < num_tiles; ++t) upcoming[t] = tiles[std::min(t + kTilesAhead, num_tiles - 1)];
       keys.upcoming = upcoming;
       keys.upcoming_step = 64;
     }
@@ -147,22 +162,27 @@ class AttentionTask {
     for (int r = 0; r < rows; ++r) {
       const int width = num_tiles * kStrip;
       const int visible = std::clamp(visible_keys(first_row + r) - first_key, 0, width);
+      std::fill_n(scores[r], std::clamp(first_visible(first_row + r) - first_key, 0, width), -kInfinity);
       std::fill(scores[r] + visible, scores[r] + width, -kInfinity);
       weigh(first_row + r, scores[r], width, weights[r]);
     }
     const T* values[kMaxHeadDim / kStrip];
-    for (int s = 0; s < depth_ / kStrip; ++s) values[s] = tiles_[0] + kStrip * depth_ + s * kStrip * kStrip;
+    for (int s = 0; s < depth_ / kStrip; ++s) values[s] = base_tile_ + kStrip * depth_ + s * kStrip * kStrip;
     multiply<T>({weights[0], kBlockKeys, values, depth_ / kStrip, kStrip, outputs_ + first_row * depth_,
-                 size_t(depth_), tile_offsets_, num_tiles, /*accumulate=*/true},
+                 size_t(depth_), tile_offsets_ + first_tile, num_tiles, /*accumulate=*/true},
                 rows);
   }
 
   // Turns one row's scores into weights, and rescales what the row has summed so far to its new peak.
   void weigh(int row, const float* scores, int width, Operand<T>* weights) {
-    const float scale = 1 / std::sqrt(float(kv_.head_dim));
+    const float scale = args_.scale;
     Vec peaks = splat(peaks_[row]);
     for (int i = 0; i < width; i += kLanes) peaks = max(peaks, load(scores + i));
     const float peak = max_lane(peaks);
+    if (peak == -kInfinity) {  // its window has not begun
+      std::fill_n(weights, width, Operand<T>{});
+      return;
+    }
     Vec total = load(totals_ + row * kLanes);
     if (peak != peaks_[row]) {
       const Vec decay = exp_negative(splat((peaks_[row] - peak) * scale));
@@ -190,7 +210,8 @@ class AttentionTask {
   float* const totals_;        // [rows, kLanes] sums of weights
   float* const peaks_;         // [rows] highest score
   const T* tiles_[kBlockTiles];
-  ptrdiff_t tile_offsets_[kBlockTiles];
+  const T* base_tile_;
+  ptrdiff_t tile_offsets_[kBlockTiles];  // from base_tile_
 };
 
 inline void attention(const AttentionArgs& args, int rows, ThreadPool& pool) {

@@ -7,6 +7,7 @@
 #include "kernels/indexer.h"
 #include "kernels/linear.h"
 #include "kernels/pointwise.h"
+#include "kernels/routing.h"
 #include "kernels/rowwise.h"
 #include "kernels/sampling.h"
 #include "kernels/window.h"
@@ -14,7 +15,7 @@
 namespace kvrelay::KVRELAY_ISA {
 
 extern const KernelSet kKernels;
-const KernelSet kKernels = {embed,     linear, experts,    add_rms_norm, pointwise, rope_store, select_keys,
-                            attention, conv,   delta_rule, dequantize,   sample,    score};
+const KernelSet kKernels = {embed,       linear,    route, experts,    add_rms_norm, pointwise, rope_store,
+                            select_keys, attention, conv,  delta_rule, dequantize,   sample,    score};
 
 }  // namespace kvrelay::KVRELAY_ISA

@@ -12,13 +12,21 @@
 
 namespace kvrelay {
 
+// One cache group's entries in a buffer where the groups' entries alternate.
+struct Strided {
+  const int32_t* data;
+  size_t stride;
+
+  int32_t operator[](size_t index) const { return data[index * stride]; }
+};
+
 // The staging buffers of one forward. Their contents change between runs; their addresses don't.
 struct Batch {
   const int32_t* sizes;          // {sequences, width of block_table}
   const int32_t* positions;      // [rows]
-  const int32_t* slots;          // [rows]; -1 stores nothing
+  Strided slots;                 // [rows]; -1 stores nothing
   const int32_t* query_starts;   // [sequences + 1]
-  const int32_t* block_table;    // [sequences, width] page numbers
+  Strided block_table;           // [sequences, width] page numbers
   const int32_t* state_sources;  // [sequences] the state before each one's first row; unread at position 0
   const int32_t* state_targets;  // [rows] where the state after each row goes; -1 for nowhere; never a source
   int page_size;
@@ -42,6 +50,8 @@ struct Rope {
   const float* rotation;  // [positions, {cos, sin}, pairs]
   const float* query_norm;
   const float* key_norm;
+  const float* value_norm;
+  const float* query_gains;  // [positions], or null
   int num_positions, num_pairs;
   float eps;
 };
@@ -59,18 +69,29 @@ struct LinearArgs {
   const float* x;
   float* out;
   int inputs, outputs;
-  bool gated;  // out = silu(gate) * up
+  bool gated;  // out = activation(gate) * up
+};
+
+// See `Routing` in weights.py.
+struct RouteArgs {
+  const float* logits;  // [rows, experts]
+  const float* bias;    // [experts], or null
+  const float* scales;  // [experts], or null
+  int32_t* chosen;      // [rows, top_k]
+  float* weights;       // [rows, top_k]
+  int num_experts, top_k, num_groups, top_groups;
+  bool sigmoid, normalize;
 };
 
 struct ExpertsArgs {
   Matrix gate_up, down;  // the first expert's; the others' follow them
   const float* x;
-  const float* logits;  // [rows, experts]
-  float* hidden;        // scratch: [rows * top_k, mlp_width]
-  float* parts;         // scratch: [rows * top_k, width]
+  const int32_t* chosen;  // [rows, top_k]
+  const float* weights;   // [rows, top_k]
+  float* hidden;          // scratch: [rows * top_k, mlp_width]
+  float* parts;           // scratch: [rows * top_k, width]
   float* out;
   int width, mlp_width, num_experts, top_k;
-  bool normalize;  // the chosen experts' weights add up to 1
 };
 
 struct NormArgs {
@@ -83,7 +104,7 @@ struct NormArgs {
 };
 
 // The small ops between matrices. A wide row is several streams side by side. See `Ops` in interface.py.
-enum class Pointwise { kAdd, kSilu, kRepeat, kGate, kInject, kMatchGate };
+enum class Pointwise { kAdd, kMultiply, kScale, kSilu, kRepeat, kGate, kInject, kMatchGate };
 
 struct PointwiseArgs {
   Pointwise op;
@@ -98,7 +119,7 @@ struct RopeArgs {
   const float* qkv;  // [rows, heads + 2 * kv heads, head_dim]
   Rope rope;
   float* queries;
-  KvLayer kv;
+  KvLayer kv;  // with no heads if there are only queries
   Batch batch;
   int num_heads;
 };
@@ -131,6 +152,9 @@ struct AttentionArgs {
   Batch batch;
   int num_heads;
   Selection selection;
+  float scale;
+  int window;          // a row sees at most so many keys, its own included
+  const float* sinks;  // [heads], or null: the score of one more key, which has no value
 };
 
 struct ConvArgs {
@@ -186,6 +210,7 @@ using Kernel = void (*)(const Args&, int rows, ThreadPool&);
 struct KernelSet {
   Kernel<EmbedArgs> embed;
   Kernel<LinearArgs> linear;
+  Kernel<RouteArgs> route;
   Kernel<ExpertsArgs> experts;
   Kernel<NormArgs> add_rms_norm;
   Kernel<PointwiseArgs> pointwise;
@@ -199,7 +224,8 @@ struct KernelSet {
   Kernel<ScoreArgs> score;
 };
 
-inline void check_indexes(const int32_t* indexes, size_t count, int low, int end, const char* message) {
+template <class Indexes>
+void check_indexes(Indexes indexes, size_t count, int low, int end, const char* message) {
   bool bad = false;
   for (size_t i = 0; i < count; ++i) bad |= (indexes[i] < low) | (indexes[i] >= end);
   if (bad) throw std::out_of_range(message);

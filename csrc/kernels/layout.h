@@ -21,17 +21,19 @@ struct q8 {
 };
 
 // A byte of a strip of packed floats.
-template <int Bits, int Exponent>
+template <int Bits, int Exponent, bool PowerScales = false>
 struct SmallFloat {
   static constexpr int kBits = Bits, kExponent = Exponent;
+  static constexpr bool kPowerScales = PowerScales;  // each scale is a bare exponent (E8M0)
   uint8_t byte;
 };
 using fp8 = SmallFloat<8, 4>;
 using fp4 = SmallFloat<4, 2>;
+using mxfp4 = SmallFloat<4, 2, true>;
 template <class T>
-constexpr bool kIsPacked = std::is_same_v<T, fp8> || std::is_same_v<T, fp4>;
+constexpr bool kIsPacked = std::is_same_v<T, fp8> || std::is_same_v<T, fp4> || std::is_same_v<T, mxfp4>;
 
-enum class Dtype { kFloat32, kBfloat16, kInt8, kFp8, kFp4 };  // the last three are only for matrices
+enum class Dtype { kFloat32, kBfloat16, kInt8, kFp8, kFp4, kMxfp4 };  // from kInt8 on, only for matrices
 
 // Calls body(T{}) with the element type that `dtype` names.
 template <class Body>
@@ -46,7 +48,10 @@ void with_table_type(Dtype dtype, const Body& body) {
 
 template <class Body>
 void with_matrix_type(Dtype dtype, const Body& body) {
-  dtype == Dtype::kFp8 ? body(fp8{}) : dtype == Dtype::kFp4 ? body(fp4{}) : with_table_type(dtype, body);
+  if (dtype == Dtype::kFp8) return body(fp8{});
+  if (dtype == Dtype::kFp4) return body(fp4{});
+  if (dtype == Dtype::kMxfp4) return body(mxfp4{});
+  with_table_type(dtype, body);
 }
 
 inline float widen(float x) { return x; }
@@ -84,7 +89,8 @@ constexpr int kGroupSteps = 64;
 constexpr int kGroupBytes = kStrip * (kGroupSteps + sizeof(float));
 
 // A packed strip is a line of row scales, and then groups. Each is a line of scales, and then its steps, four
-// or eight to a column's word. A column's scales are one float for FP8, and four E4M3 for NVFP4.
+// or eight to a column's word. A column's scales are one float for FP8, and a byte for every 16 steps for the
+// 4-bit formats.
 template <class T>
 constexpr int kPackedGroupBytes = 64 + kStrip * kGroupSteps * T::kBits / 8;
 
@@ -106,6 +112,12 @@ float weight_at(const T* strips, int step, int column, int depth) {
   }
 }
 
+// See `Activation` in weights.py.
+struct Activation {
+  enum class Function { kIdentity, kSilu, kGelu, kClampedSilu, kSoftCap } function;
+  float limit, slope;
+};
+
 // A linear layer's weights as strips, zero-padded. A gated matrix alternates half a panel of gate columns
 // with the matching half panel of up columns.
 struct Matrix {
@@ -114,6 +126,7 @@ struct Matrix {
   Dtype dtype;
   int num_panels;
   int depth;  // inputs, rounded up to a strip, or for int8 and packed weights to a group
+  Activation activation;
 };
 
 // One layer's keys and values: [head][tile][keys, values][kStrip * depth]. Slot s is entry s % 16 of tile

@@ -1,4 +1,4 @@
-// Linear layers on packed weights, with the bias and the gated activation fused in.
+// Linear layers on packed weights, with the bias and the activation fused in.
 #pragma once
 
 #include <functional>
@@ -10,17 +10,44 @@
 
 namespace kvrelay::KVRELAY_ISA {
 
+inline Vec activate(const Activation& activation, Vec x) {
+  using enum Activation::Function;
+  const float limit = activation.limit;
+  switch (activation.function) {
+    case kSilu:
+      return silu(x);
+    case kGelu:  // its tanh form, with tanh(y) = 2 * sigmoid(2 * y) - 1
+      return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case kClampedSilu:
+      x = x > limit ? splat(limit) : x;
+      return x * sigmoid(activation.slope * x);
+    case kSoftCap:
+      return limit * (2.f * sigmoid(2 / limit * x) - 1.f);
+    default:
+      return x;
+  }
+}
+
+// What a gated matrix multiplies its activated gate by.
+inline Vec up_factor(const Activation& activation, Vec up) {
+  if (activation.function != Activation::Function::kClampedSilu) return up;
+  const Vec limit = splat(activation.limit);
+  return (up > limit ? limit : up < -limit ? -limit : up) + 1.f;
+}
+
 // Writes one row's share of a panel to the output.
 inline void finish_panel(const LinearArgs& args, int row, int panel, const float* sums) {
   const int width = args.gated ? kPanel / 2 : kPanel;
   const int count = std::min(width, args.outputs - panel * width);
   float* out = args.out + size_t(row) * args.outputs + panel * width;
   const float* bias = args.matrix.bias;
+  const Activation activation = args.matrix.activation;
   const auto column = [&](int i) {
     return bias ? load(sums + i) + load(bias + panel * kPanel + i) : load(sums + i);
   };
   for (int i = 0; i < count; i += kLanes) {
-    store_first(out + i, count - i, args.gated ? silu(column(i)) * column(i + width) : column(i));
+    const Vec value = activate(activation, column(i));
+    store_first(out + i, count - i, args.gated ? value * up_factor(activation, column(i + width)) : value);
   }
 }
 
@@ -116,6 +143,7 @@ void multiply_blocks(const LinearArgs& args, const std::vector<RowBlock>& blocks
     }
     LinearArgs own = args;
     own.matrix.strips = static_cast<const T*>(args.matrix.strips) + matrix * matrix_size;
+    if (own.matrix.bias) own.matrix.bias += size_t(matrix) * num_panels * kPanel;
     const int run = task % num_runs;
     multiply_panels<T>(own, block, first_row, num_rows, num_panels * run / num_runs,
                        num_panels * (run + 1) / num_runs);

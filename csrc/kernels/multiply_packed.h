@@ -1,4 +1,4 @@
-// Products with FP8 and NVFP4 weights. A short stretch of a panel is unpacked into the L1 cache, and all of a
+// Products with FP8 and 4-bit weights. A short stretch of a panel is unpacked into the L1 cache, and all of a
 // block's rows multiply it there. So the sums are those of float32 weights with the same values, bit for bit.
 #pragma once
 
@@ -18,6 +18,14 @@ Vec small_floats(Bits words) {
   return (Vec)((Bits)(as_subnormal < as_normal ? as_subnormal : as_normal) | (words & 0x80000000));
 }
 
+// The scales of one line of a group. A 4-bit format has four scales to a word, each for two lines.
+template <class T>
+Vec line_scales(Bits words, int line) {
+  if constexpr (T::kBits == 8) return (Vec)words;
+  const Bits on_top = words << (24 - line / 2 % 4 * 8);
+  return T::kPowerScales ? (Vec)(on_top >> 24 << 23) : small_floats<4, 3>(on_top);
+}
+
 // Writes one group of a strip as kGroupSteps lines of floats.
 template <class T>
 void unpack_group(const T* strip, int group, float* out) {
@@ -27,10 +35,7 @@ void unpack_group(const T* strip, int group, float* out) {
     const Vec row_scales = load(strip + v * sizeof(Vec));
     const Bits scale_words = load<Bits>(lines + v * sizeof(Vec));
     for (int line = 0; line < kGroupSteps / kWordSteps; ++line) {
-      // NVFP4 has four scales to a word, each for two lines.
-      const Vec scales =
-          row_scales *
-          (T::kBits == 8 ? (Vec)scale_words : small_floats<4, 3>(scale_words << (24 - line / 2 % 4 * 8)));
+      const Vec scales = row_scales * line_scales<T>(scale_words, line);
       const Bits words = load<Bits>(lines + 64 * (1 + line) + v * sizeof(Vec));
 #pragma GCC unroll 8
       for (int step = 0; step < kWordSteps; ++step) {

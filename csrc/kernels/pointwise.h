@@ -40,6 +40,10 @@ inline void pointwise(const PointwiseArgs& args, int rows, ThreadPool& pool) {
     switch (args.op) {
       case Pointwise::kAdd:
         return map_lanes(out, width, [&](auto at) { return at(out) + at(x); });
+      case Pointwise::kMultiply:
+        return map_lanes(out, width, [&](auto at) { return at(out) * at(x); });
+      case Pointwise::kScale:
+        return map_lanes(out, width, [&](auto at) { return at(x) * args.scale; });
       case Pointwise::kSilu:
         return map_lanes(out, width, [&](auto at) { return silu(at(x) * args.scale); });
       case Pointwise::kRepeat:

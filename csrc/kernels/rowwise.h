@@ -86,19 +86,28 @@ inline void rope_store(const RopeArgs& args, int rows, ThreadPool& pool) {
   const int dim = kv.head_dim;
   check_indexes(args.batch.positions, rows, 0, args.rope.num_positions,
                 "a position is outside the rope table");
-  check_indexes(args.batch.slots, rows, -1, kv.num_tiles * kStrip, "a slot is outside the KV pool");
+  if (kv.num_heads)
+    check_indexes(args.batch.slots, rows, -1, kv.num_tiles * kStrip, "a slot is outside the KV pool");
   with_type(kv.dtype, [&]<class T>(T) {
-    for_each_row(rows, pool, dim, [&](size_t row, float* key) {
+    for_each_row(rows, pool, 2 * dim, [&](size_t row, float* key) {
       const int position = args.batch.positions[row], slot = args.batch.slots[row];
       const float* head = args.qkv + row * (args.num_heads + 2 * kv.num_heads) * dim;
       for (int h = 0; h < args.num_heads; ++h, head += dim) {
         rotate_head(args.rope, args.rope.query_norm, head, dim, position,
                     args.queries + (row * args.num_heads + h) * dim);
       }
+      if (const float* gains = args.rope.query_gains) {
+        float* queries = args.queries + row * args.num_heads * dim;
+        map_lanes(queries, args.num_heads * dim, [&](auto at) { return at(queries) * gains[position]; });
+      }
       if (slot < 0) return;
       for (int h = 0; h < kv.num_heads; ++h, head += dim) {
         rotate_head(args.rope, args.rope.key_norm, head, dim, position, key);
         const float* value = head + kv.num_heads * dim;
+        if (args.rope.value_norm) {
+          rms_norm(value, args.rope.value_norm, args.rope.eps, dim, key + dim);
+          value = key + dim;
+        }
         kv_entry<T>(kv, h, slot).for_each(dim, [&](int i, T& stored_key, T& stored_value) {
           stored_key = narrow<T>(key[i]);
           stored_value = narrow<T>(value[i]);

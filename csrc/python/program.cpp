@@ -1,4 +1,7 @@
 // Records ops in a program: checks the shapes of their buffers, and turns them into kernel arguments.
+#include <climits>
+#include <cmath>
+
 #include "lane/lane.h"
 #include "python/buffers.h"
 
@@ -29,14 +32,36 @@ const float* vector_of(nb::handle owner, const char* name, size_t size) {
   return vector.data();
 }
 
+// The value that a table gives for a name.
+template <class T>
+T named(nb::handle name, std::initializer_list<std::pair<const char*, T>> table) {
+  for (const auto& [key, value] : table) {
+    if (name.equal(nb::str(key))) return value;
+  }
+  throw std::invalid_argument("the native kernels have no " + nb::cast<std::string>(name));
+}
+
+Activation activation_of(nb::handle activation) {
+  using enum Activation::Function;
+  const auto function =
+      named<Activation::Function>(activation.attr("function"), {{"identity", kIdentity},
+                                                                {"silu", kSilu},
+                                                                {"gelu", kGelu},
+                                                                {"clamped_silu", kClampedSilu},
+                                                                {"soft_cap", kSoftCap}});
+  return {function, field<float>(activation, "limit"), field<float>(activation, "slope")};
+}
+
+Dtype matrix_dtype(nb::handle packing, const Strips& strips) {
+  if (packing.is_none()) return strips.dtype() == nb::dtype<int8_t>() ? Dtype::kInt8 : dtype_of(strips);
+  return named<Dtype>(packing, {{"fp8", Dtype::kFp8}, {"nvfp4", Dtype::kFp4}, {"mxfp4", Dtype::kMxfp4}});
+}
+
 // `count` matrices lie end to end.
 Matrix matrix_of(nb::handle matrix, int count = 1) {
   const auto strips = field<Strips>(matrix, "data");
   const int columns = field<int>(matrix, "outputs") * (1 + field<bool>(matrix, "gated"));
-  const nb::object packing = matrix.attr("packing");
-  const Dtype dtype = !packing.is_none() ? (packing.equal(nb::str("fp8")) ? Dtype::kFp8 : Dtype::kFp4)
-                      : strips.dtype() == nb::dtype<int8_t>() ? Dtype::kInt8
-                                                              : dtype_of(strips);
+  const Dtype dtype = matrix_dtype(matrix.attr("packing"), strips);
   const bool is_plain = dtype == Dtype::kFloat32 || dtype == Dtype::kBfloat16;
   const int num_panels = ceil_div(columns, kPanel);
   const int depth = round_up(field<int>(matrix, "inputs"), is_plain ? kStrip : kGroupSteps);
@@ -44,16 +69,24 @@ Matrix matrix_of(nb::handle matrix, int count = 1) {
     require(strips.nbytes() == strip_size<T>(depth) * sizeof(T) * count * num_panels * (kPanel / kStrip),
             "the packed matrix has the wrong size");
   });
-  return {strips.data(), vector_of(matrix, "bias", num_panels * kPanel), dtype, num_panels, depth};
+  return {strips.data(), vector_of(matrix, "bias", count * num_panels * kPanel),
+          dtype,         num_panels,
+          depth,         activation_of(matrix.attr("activation"))};
+}
+
+Strided strided(nb::handle batch, const char* name, size_t min_size) {
+  const auto values = field<nb::ndarray<int32_t, nb::ndim<1>, nb::device::cpu>>(batch, name);
+  require(values.size() >= min_size, "a buffer has fewer rows than the program");
+  return {values.data(), size_t(values.stride(0))};
 }
 
 Batch batch_of(const Program& program, nb::handle batch) {
   const auto ints = [&](const char* name) { return field<Ints>(batch, name); };
   return {ints("sizes").data(),
           one_per_row(program, ints("positions")),
-          one_per_row(program, ints("slots")),
+          strided(batch, "slots", program.max_rows()),
           ints("query_starts").data(),
-          ints("block_table").data(),
+          strided(batch, "block_table", 0),
           ints("state_sources").data(),
           one_per_row(program, ints("state_targets")),
           field<int>(batch, "page_size")};
@@ -65,6 +98,8 @@ Rope rope_of(nb::handle rope, int head_dim) {
   return {rotation.data(),
           vector_of(rope, "query_norm", head_dim),
           vector_of(rope, "key_norm", head_dim),
+          vector_of(rope, "value_norm", head_dim),
+          vector_of(rope, "query_gains", rotation.shape(0)),
           int(rotation.shape(0)),
           int(rotation.shape(2)),
           field<float>(rope, "eps")};
@@ -100,11 +135,25 @@ void linear(Program& program, Rows x, nb::handle matrix, Rows out) {
                outputs, field<bool>(matrix, "gated")});
 }
 
-void experts(Program& program, Rows x, Rows logits, nb::handle all, Rows hidden, Rows parts, Rows out) {
+void route(Program& program, Rows logits, nb::handle routing, Groups chosen, Rows weights) {
+  const int count = logits.shape(1), top_k = field<int>(routing, "top_k");
+  const int num_groups = field<int>(routing, "num_groups"), top_groups = field<int>(routing, "top_groups");
+  require(top_groups >= 1 && top_groups <= num_groups && count % num_groups == 0,
+          "the groups don't fit the experts");
+  require(num_groups == 1 || count >= 2 * num_groups, "a group needs two experts");
+  require(top_k >= 1 && top_k <= count / num_groups * top_groups,
+          "top_k must be from 1 to the number of experts");
+  program.add(&KernelSet::route, {rows_of(program, logits, count), vector_of(routing, "bias", count),
+                                  vector_of(routing, "scales", count), rows_of(program, chosen, top_k),
+                                  rows_of(program, weights, top_k), count, top_k, num_groups, top_groups,
+                                  field<bool>(routing, "sigmoid"), field<bool>(routing, "normalize")});
+}
+
+void experts(Program& program, Rows x, Groups chosen, Rows weights, nb::handle all, Rows hidden, Rows parts,
+             Rows out) {
   const nb::object gate_up = all.attr("gate_up"), down = all.attr("down");
-  const int count = logits.shape(1), top_k = field<int>(all, "top_k");
+  const int count = field<int>(all, "count"), top_k = chosen.shape(1);
   const int width = field<int>(gate_up, "inputs"), mlp_width = field<int>(gate_up, "outputs");
-  require(top_k >= 1 && top_k <= count, "top_k must be from 1 to the number of experts");
   require(field<bool>(gate_up, "gated") && field<int>(down, "inputs") == mlp_width &&
               field<int>(down, "outputs") == width,
           "an expert's two matrices don't fit together");
@@ -112,9 +161,9 @@ void experts(Program& program, Rows x, Rows logits, nb::handle all, Rows hidden,
           "an expert's two matrices differ in type");
   program.add(&KernelSet::experts,
               {matrix_of(gate_up, count), matrix_of(down, count), rows_of(program, x, width),
-               rows_of(program, logits, count), rows_of(program, hidden, top_k * mlp_width),
-               rows_of(program, parts, top_k * width), rows_of(program, out, width), width, mlp_width, count,
-               top_k, field<bool>(all, "normalize")});
+               rows_of(program, chosen, top_k), rows_of(program, weights, top_k),
+               rows_of(program, hidden, top_k * mlp_width), rows_of(program, parts, top_k * width),
+               rows_of(program, out, width), width, mlp_width, count, top_k});
 }
 
 void add_rms_norm(Program& program, Rows residual, std::optional<Rows> update, Floats weight, float eps,
@@ -153,6 +202,15 @@ void pointwise(Program& program, Pointwise op, const nb::list& inputs, Rows out,
   program.add(&KernelSet::pointwise, args);
 }
 
+void rotate_queries(Program& program, Rows queries, nb::handle rope, int head_dim, nb::handle batch,
+                    Rows out) {
+  const int heads = queries.shape(1) / head_dim;
+  const KvLayer no_keys{nullptr, Dtype::kFloat32, 0, 0, head_dim};
+  program.add(&KernelSet::rope_store,
+              {rows_of(program, queries, heads * head_dim), rope_of(rope, head_dim),
+               rows_of(program, out, heads * head_dim), no_keys, batch_of(program, batch), heads});
+}
+
 void rope_store(Program& program, Rows qkv, nb::handle rope, KvTiles tiles, int head_dim, nb::handle batch,
                 Rows queries) {
   const KvLayer kv = layer_of(tiles, head_dim);
@@ -177,13 +235,19 @@ void select_keys(Program& program, Rows queries, Rows keys, nb::handle rope, Arr
 }
 
 void attention(Program& program, Rows queries, KvTiles tiles, int head_dim, nb::handle batch,
-               std::optional<Groups> groups, int group_size, Rows out) {
+               std::optional<Groups> groups, int group_size, nb::handle params, Rows out) {
   const KvLayer kv = layer_of(tiles, head_dim);
   const int heads = query_heads(queries, kv);
   const Batch own = batch_of(program, batch);
+  const float scale =
+      nb::cast<std::optional<float>>(params.attr("scale")).value_or(1 / std::sqrt(float(head_dim)));
+  const auto window = nb::cast<std::optional<int>>(params.attr("window"));
+  require(scale > 0 && window.value_or(1) > 0, "the scale and the window must be positive");
+  require(!(window && groups), "sparse attention has no window");
   program.add(&KernelSet::attention,
               {rows_of(program, queries, heads * head_dim), rows_of(program, out, heads * head_dim), kv, own,
-               heads, groups ? selection_of(program, *groups, group_size, own) : Selection{}});
+               heads, groups ? selection_of(program, *groups, group_size, own) : Selection{}, scale,
+               window.value_or(INT_MAX), vector_of(params, "sinks", heads)});
 }
 
 void conv(Program& program, Rows x, Rows weight, int dilation, States states, nb::handle batch, Rows out) {
@@ -247,6 +311,8 @@ void call(Program& program, nb::callable function) {
 void bind_program(nb::module_& module) {
   nb::enum_<Pointwise>(module, "Pointwise")
       .value("ADD", Pointwise::kAdd)
+      .value("MULTIPLY", Pointwise::kMultiply)
+      .value("SCALE", Pointwise::kScale)
       .value("SILU", Pointwise::kSilu)
       .value("REPEAT", Pointwise::kRepeat)
       .value("GATE", Pointwise::kGate)
@@ -259,14 +325,17 @@ void bind_program(nb::module_& module) {
       .def(nb::init<Runtime&, int>(), "runtime"_a, "max_rows"_a, nb::keep_alive<1, 2>())
       .def("embed", embed, "table"_a, in_place("token_ids"), "first"_a.none(), out)
       .def("linear", linear, x, "matrix"_a, out)
-      .def("experts", experts, x, in_place("logits"), "experts"_a, in_place("hidden"), in_place("parts"), out)
+      .def("route", route, in_place("logits"), "routing"_a, in_place("chosen"), in_place("weights"))
+      .def("experts", experts, x, in_place("chosen"), in_place("weights"), "experts"_a, in_place("hidden"),
+           in_place("parts"), out)
       .def("add_rms_norm", add_rms_norm, x, in_place("update").none(), weight, "eps"_a, "num_streams"_a, out)
       .def("pointwise", pointwise, "op"_a, "inputs"_a, out, "scale"_a = 1.f, "gain"_a = 1.f)
+      .def("rotate_queries", rotate_queries, queries, "rope"_a, "head_dim"_a, "batch"_a, out)
       .def("rope_store", rope_store, qkv, "rope"_a, tiles, "head_dim"_a, "batch"_a, out)
       .def("select_keys", select_keys, queries, in_place("keys"), "rope"_a, in_place("pool"), states,
            "batch"_a, "group_size"_a, out)
       .def("attention", attention, queries, tiles, "head_dim"_a, "batch"_a, in_place("groups").none(),
-           "group_size"_a, out)
+           "group_size"_a, "params"_a, out)
       .def("conv", conv, x, weight, "dilation"_a, states, "batch"_a, out)
       .def("delta_rule", delta_rule, qkv, in_place("rates"), in_place("gates"), "rule"_a, states, "batch"_a,
            out)

@@ -1,7 +1,7 @@
 """The one op interface that every back end implements."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -12,12 +12,15 @@ from kvrelay_kernels.device import Device
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.packed import Packed
-from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
+from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Indexer, Matrix, Rope, Routing
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The int32 staging buffers that describe a forward. Every step rewrites them in place."""
+    """The int32 staging buffers that describe a forward. Every step rewrites them in place.
+
+    In `slots` and `block_table`, the entries of the paged cache groups alternate. Ops take one group's view.
+    """
 
     sizes: Tensor  # the number of sequences, and the width of the block table
     token_ids: Tensor  # [rows]
@@ -29,14 +32,22 @@ class Batch:
     state_targets: Tensor  # [rows] where the state after each row goes; -1 for nowhere; never a source
     ngram_context: Tensor  # [sequences * (n - 1)] the tokens before each one's first row
     page_size: int
+    num_groups: int = 1
+
+    def of_group(self, group: int) -> "Batch":
+        if self.num_groups == 1:
+            return self
+        own = slice(group, None, self.num_groups)
+        return replace(self, slots=self.slots[own], block_table=self.block_table[own], num_groups=1)
 
     def lengths(self, num_rows: int, context_length: int) -> dict[str, int]:
         """How much of each buffer the last step has filled."""
         num_sequences, width = self.sizes.tolist()
-        return dict.fromkeys(("token_ids", "positions", "slots", "state_targets"), num_rows) | {
+        return dict.fromkeys(("token_ids", "positions", "state_targets"), num_rows) | {
             "sizes": 2,
+            "slots": num_rows * self.num_groups,
             "query_starts": num_sequences + 1,
-            "block_table": num_sequences * width,
+            "block_table": num_sequences * width * self.num_groups,
             "state_sources": num_sequences,
             "ngram_context": num_sequences * context_length,
         }
@@ -48,6 +59,12 @@ class Selection:
 
     groups: Tensor
     group_size: int
+
+
+@dataclass(frozen=True)
+class Routes:
+    chosen: Tensor  # [rows, top_k] int32 experts, the best first
+    weights: Tensor  # [rows, top_k] float32
 
 
 class Ops(Protocol):
@@ -65,10 +82,13 @@ class Ops(Protocol):
         """Have `call` change the rows in place, between the ops before and after."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """x @ weight.T + bias, or silu(gate) * up for a gated matrix."""
+        """The matrix's activation of x @ weight.T + bias."""
 
-    def experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-        """The sum of each row's likeliest experts, weighted by the softmax of `logits`."""
+    def route(self, logits: Tensor, routing: Routing) -> Routes:
+        """Ties go to the lower expert."""
+
+    def experts(self, x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+        """The weighted sum of each row's experts."""
 
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, num_streams: int = 1
@@ -76,6 +96,12 @@ class Ops(Protocol):
         """Add `update` to `residual` in place, and return the norm of each stream of the sum."""
 
     def add(self, total: Tensor, x: Tensor) -> None:
+        """In place."""
+
+    def multiply(self, product: Tensor, x: Tensor) -> None:
+        """In place."""
+
+    def scale(self, x: Tensor, factor: float) -> None:
         """In place."""
 
     def silu(self, x: Tensor, scale: float) -> Tensor:
@@ -95,6 +121,9 @@ class Ops(Protocol):
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
         """Apply `rope`, store keys and values in the batch's slots, and return the queries."""
 
+    def rotate_queries(self, queries: Tensor, rope: Rope, head_dim: int, batch: Batch) -> Tensor:
+        """The same for a layer that stores nothing, because it reads another layer's keys and values."""
+
     def select_keys(
         self,
         queries: Tensor,
@@ -110,7 +139,13 @@ class Ops(Protocol):
         """
 
     def attention(
-        self, queries: Tensor, pool: KVPool, layer: int, batch: Batch, selection: Selection | None = None
+        self,
+        queries: Tensor,
+        pool: KVPool,
+        layer: int,
+        batch: Batch,
+        params: AttentionParams,
+        selection: Selection | None = None,
     ) -> Tensor:
         """Attend from each row to its sequence's stored tokens, up to its own position."""
 
@@ -138,7 +173,7 @@ class Backend(Protocol):
     def matrix(
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, quantized: bool = False
     ) -> Matrix:
-        """Take in an [outputs, inputs] weight, or a stack of them with no bias.
+        """Take in an [outputs, inputs] weight, or a stack of them with a stack of biases.
 
         A gated one is the gate's rows followed by the up rows. A quantized one is rounded as in int8.py.
         """

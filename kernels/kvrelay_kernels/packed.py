@@ -1,4 +1,4 @@
-"""Weights that a checkpoint stores in FP8 or NVFP4, in one form for every layout and back end."""
+"""Weights that a checkpoint stores in FP8, NVFP4 or MXFP4, in one form for every layout and back end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,10 +7,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Packing = Literal["fp8", "nvfp4"]
+Packing = Literal["fp8", "nvfp4", "mxfp4"]
 
 # The inputs that share a scale. Coarser FP8 scales are repeated, which adds a sixteenth to those weights.
-SCALE_SPANS: dict[Packing, int] = {"fp8": 64, "nvfp4": 16}
+SCALE_SPANS: dict[Packing, int] = {"fp8": 64, "nvfp4": 16, "mxfp4": 32}
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -24,7 +24,7 @@ class Packed:
     packing: Packing
     inputs: int
     codes: Tensor  # uint8: an E4M3 each, or two E2M1 with the first in the low half
-    scales: Tensor  # [..., outputs, spans]: float32 for FP8, E4M3 as uint8 for NVFP4
+    scales: Tensor  # [..., outputs, spans]: float32 for FP8; as uint8, E4M3 for NVFP4 and E8M0 for MXFP4
     row_scales: Tensor  # [..., outputs, 1] float32
 
     @property
@@ -34,7 +34,7 @@ class Packed:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Tensor | slice | int | None) -> "Packed":
+    def __getitem__(self, rows: Tensor | slice | int | tuple[slice, Tensor] | None) -> "Packed":
         return replace(
             self, codes=self.codes[rows], scales=self.scales[rows], row_scales=self.row_scales[rows]
         )
@@ -45,7 +45,8 @@ class Packed:
         else:
             nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(-2)
             values = torch.tensor([*_E2M1, *(-level for level in _E2M1)])[nibbles.long()]
-            scales = self.scales.view(torch.float8_e4m3fn).float()
+            kind = torch.float8_e4m3fn if self.packing == "nvfp4" else torch.float8_e8m0fnu
+            scales = self.scales.view(kind).float()
         spread = (scales * self.row_scales).repeat_interleave(SCALE_SPANS[self.packing], dim=-1)
         return values * spread[..., : self.inputs]
 

@@ -1,10 +1,27 @@
 """The parameters that ops take."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
 from kvrelay_kernels.packed import Packing
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A function of each output of a matrix. A gated matrix gives function(gate) * up.
+
+    gelu is the tanh form. soft_cap is limit * tanh(x / limit). clamped_silu is x * sigmoid(slope * x) with x
+    held below the limit; it also holds `up` within the limit, and adds 1 to it.
+    """
+
+    function: Literal["identity", "silu", "gelu", "clamped_silu", "soft_cap"]
+    limit: float = 0.0
+    slope: float = 1.0
+
+
+IDENTITY, SILU, GELU = Activation("identity"), Activation("silu"), Activation("gelu")
 
 
 @dataclass(frozen=True)
@@ -19,24 +36,47 @@ class Matrix:
     packing: Packing | None = None
     scales: Tensor | None = None  # those of packed weights, unless `data` has them
     row_scales: Tensor | None = None
+    activation: Activation = IDENTITY
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row's logits choose its experts. An expert's weight is its softmax, or else its sigmoid."""
+
+    top_k: int
+    normalize: bool  # the chosen experts' weights add up to 1, before `scales`
+    sigmoid: bool = False
+    bias: Tensor | None = None  # [experts] float32, added to the sigmoids only to choose
+    scales: Tensor | None = None  # [experts] float32 factors of the weights
+    # Experts form equal groups, ranked by the sum of their best two. Only the top groups' can be chosen.
+    num_groups: int = 1
+    top_groups: int = 1
 
 
 @dataclass(frozen=True)
 class Experts:
     gate_up: Matrix  # both are stacks, with one matrix for each expert
     down: Matrix
-    top_k: int
-    normalize: bool  # the chosen experts' weights add up to 1
+    count: int
 
 
 @dataclass(frozen=True)
 class Rope:
-    """What happens to each query and key head before attention: an optional RMS norm, then a rotation."""
+    """Before attention, each head may have an RMS norm, and then queries and keys are rotated."""
 
     rotation: Tensor  # [positions, 2, pairs] float32 cosines and sines
     query_norm: Tensor | None = None  # [head_dim] float32
-    key_norm: Tensor | None = None
+    key_norm: Tensor | None = None  # given together with `query_norm`
     eps: float = 0.0
+    value_norm: Tensor | None = None
+    query_gains: Tensor | None = None  # [positions] float32 factors of the queries
+
+
+@dataclass(frozen=True)
+class AttentionParams:
+    scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
+    window: int | None = None  # a row sees only so many keys, its own included
+    sinks: Tensor | None = None  # [heads] float32: the score of one more key, whose value is zero
 
 
 @dataclass(frozen=True)

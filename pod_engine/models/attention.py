@@ -8,7 +8,7 @@ from torch import Tensor
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_kernels.interface import Ops, Selection
 from kvrelay_kernels.kv_pool import KVShape
-from kvrelay_kernels.weights import Indexer, Matrix, Rope
+from kvrelay_kernels.weights import AttentionParams, Indexer, Matrix, Rope
 from pod_engine.models.parts import ForwardContext, Parts
 
 
@@ -108,7 +108,7 @@ class Attention:
     def __call__(self, ops: Ops, x: Tensor, context: ForwardContext) -> Tensor:
         queries = ops.rope_store(ops.linear(x, self.qkv), self.rope, context.pool, self.layer, context.batch)
         selection = self.selector(ops, x, context, self.layer) if self.selector else None
-        out = ops.attention(queries, context.pool, self.layer, context.batch, selection)
+        out = ops.attention(queries, context.pool, self.layer, context.batch, AttentionParams(), selection)
         if self.gate:
             out = ops.gate(out, ops.linear(x, self.gate))
         return ops.linear(out, self.output)

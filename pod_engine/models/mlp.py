@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvrelay_kernels.interface import Ops
-from kvrelay_kernels.weights import Experts, Matrix
+from kvrelay_kernels.weights import Experts, Matrix, Routing
 from pod_engine.models.parts import ForwardContext, Parts, Weight
 
 
@@ -29,6 +29,7 @@ class Mlp:
 @dataclass(frozen=True)
 class Mixture:
     router: Matrix
+    routing: Routing
     experts: Experts
     shared: tuple[Mlp, Matrix] | None  # an expert that every row uses, and its gate
 
@@ -55,11 +56,14 @@ class Mixture:
         if is_qwen4:
             mlp = Mlp.load(parts, f"{prefix}.shared_expert", config.size("shared_expert_intermediate_size"))
             shared = mlp, parts.linear(prefix, {"shared_expert_gate": 1}, hidden)
-        experts = Experts(gate_up, down, top_k, normalize=config.flag("norm_topk_prob", default=is_qwen4))
-        return cls(parts.chooser(parts.weight(f"{prefix}.gate", count, hidden)), experts, shared)
+        experts, routing = (
+            Experts(gate_up, down, count),
+            Routing(top_k, normalize=config.flag("norm_topk_prob", default=is_qwen4)),
+        )
+        return cls(parts.chooser(parts.weight(f"{prefix}.gate", count, hidden)), routing, experts, shared)
 
     def __call__(self, ops: Ops, x: Tensor, context: ForwardContext) -> Tensor:
-        out = ops.experts(x, ops.linear(x, self.router), self.experts)
+        out = ops.experts(x, ops.route(ops.linear(x, self.router), self.routing), self.experts)
         if self.shared:
             mlp, gate = self.shared
             ops.inject(out, mlp(ops, x, context), ops.linear(x, gate), scale=1, gain=1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -15,7 +15,7 @@ from kvrelay_kernels.interface import Backend, Batch, Ops
 from kvrelay_kernels.kv_pool import KVPool
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.packed import Packed, join
-from kvrelay_kernels.weights import Matrix
+from kvrelay_kernels.weights import IDENTITY, SILU, Matrix
 from pod_engine.models.packed_weights import take_packed
 from pod_engine.models.weights import Weights
 
@@ -162,8 +162,10 @@ class Parts:
     def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         self.dense_values += math.prod(weight.shape) * (len(weight.shape) == 2)
         if isinstance(weight, Packed):
-            return self._backend.packed_matrix(weight, bias, gated=gated)
-        return self._backend.matrix(weight.to(self.dtype), bias, gated=gated, quantized=self._quantized)
+            matrix = self._backend.packed_matrix(weight, bias, gated=gated)
+        else:
+            matrix = self._backend.matrix(weight.to(self.dtype), bias, gated=gated, quantized=self._quantized)
+        return replace(matrix, activation=SILU if gated else IDENTITY)
 
     def chooser(self, weight: Weight) -> Matrix:
         """A small matrix that picks experts or keys. int8 leaves it alone, or its picks would change."""

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ import torch
 from kvrelay_kernels.kv_pool import KVShape
 from kvrelay_kernels.native.backend import NativeBackend
 from kvrelay_kernels.reference.backend import ReferenceBackend
-from kvrelay_kernels.weights import Indexer, Rope
+from kvrelay_kernels.weights import AttentionParams, Indexer, Rope
 from support.batches import make_batch
 
 LENGTHS = [1, 17, 300, 530]
@@ -14,13 +16,21 @@ LENGTHS = [1, 17, 300, 530]
 class Layer:
     """Rope, the KV write and attention, on scattered pages of a pool that starts out as NaN."""
 
-    def __init__(self, backend, dtype, page_size, heads=(6, 2, 24), head_norms=False, sparse=None):
+    def __init__(
+        self, backend, dtype, page_size, heads=(6, 2, 24), head_norms=False, sparse=None, window=None
+    ):
         torch.manual_seed(1)
         num_heads, num_kv_heads, dim = heads
         self.qkv = [torch.randn(length, (num_heads + 2 * num_kv_heads) * dim) for length in LENGTHS]
         angles = torch.rand(max(LENGTHS), dim // 2) * 6
         norms = (torch.rand(dim) + 0.5, torch.rand(dim) + 0.5, 1e-3) if head_norms else ()
         self.rope = Rope(torch.stack([angles.cos(), angles.sin()], dim=1), *norms)
+        self.params = AttentionParams()
+        if window:  # with all else that the families with windows need
+            self.rope = replace(
+                self.rope, value_norm=torch.rand(dim), query_gains=torch.rand(max(LENGTHS)) + 1
+            )
+            self.params = AttentionParams(0.1, window, torch.randn(num_heads) if window % 2 else None)
         self.backend, self.page_size = backend, page_size
         width = -(-max(LENGTHS) // page_size)
         self.pages = torch.randperm(len(LENGTHS) * width).view(-1, width)
@@ -54,7 +64,12 @@ class Layer:
                 )
                 selection = ops.select_keys(*inputs, self.indexer, self.pool.index_keys[1], self.tails, batch)
             return ops.attention(
-                ops.rope_store(qkv, self.rope, self.pool, 1, batch), self.pool, 1, batch, selection
+                ops.rope_store(qkv, self.rope, self.pool, 1, batch),
+                self.pool,
+                1,
+                batch,
+                self.params,
+                selection,
             )
 
         return self.backend.compile(ops_of, len(qkv))(len(qkv)).clone()
@@ -106,6 +121,29 @@ def test_sparse_bits_depend_on_neither_chunks_nor_pages_nor_threads(isa, dtype, 
     expected = Layer(NativeBackend(1, isa), dtype, 16, sparse=(66, 4)).whole()[-LENGTHS[-1] :]
     layer, length = Layer(NativeBackend(threads, isa), dtype, page_size, sparse=(66, 4)), LENGTHS[-1]
     pieces = [layer.forward([(3, start, min(start + chunk, length))]) for start in range(0, length, chunk)]
+    assert torch.equal(torch.cat(pieces), expected)
+
+
+@pytest.mark.parametrize(("page_size", "window"), [(16, 1), (3, 21), (16, 64), (64, 275)])
+def test_windows_and_sinks_match_the_reference(isa, dtype, page_size, window):
+    backends = NativeBackend(2, isa), ReferenceBackend()
+    native, reference = (Layer(backend, dtype, page_size, window=window).whole() for backend in backends)
+    tolerance = 2e-5 if dtype is torch.float32 else 2e-2
+    torch.testing.assert_close(native, reference, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("page_size", "chunk", "window"), [(1, 100, 21), (12, 7, 64), (16, 1, 21), (64, 257, 275)]
+)
+def test_a_windows_bits_depend_on_neither_chunks_nor_the_pages_behind_it(
+    isa, dtype, page_size, chunk, window
+):
+    expected = Layer(NativeBackend(1, isa), dtype, 16, window=window).whole()[-LENGTHS[-1] :]
+    layer, length, pieces = Layer(NativeBackend(2, isa), dtype, page_size, window=window), LENGTHS[-1], []
+    spoiled = int(layer.pages[0, 0])  # no forward writes it, so it is all NaN
+    for start in range(0, length, chunk):
+        layer.pages[3, : max(0, start + 1 - window) // page_size] = spoiled
+        pieces.append(layer.forward([(3, start, min(start + chunk, length))]))
     assert torch.equal(torch.cat(pieces), expected)
 
 

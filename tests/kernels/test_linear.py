@@ -1,13 +1,17 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from kvrelay_kernels.native.backend import NativeBackend
 from kvrelay_kernels.reference.backend import ReferenceBackend
+from kvrelay_kernels.weights import IDENTITY
 from support.packed import random_packed
+from support.routings import ACTIVATIONS
 
 
-def linear(backend, x, weight, bias=None, gated=False, quantized=False):
-    matrix = backend.matrix(weight, bias, gated=gated, quantized=quantized)
+def linear(backend, x, weight, bias=None, gated=False, quantized=False, activation=IDENTITY):
+    matrix = replace(backend.matrix(weight, bias, gated=gated, quantized=quantized), activation=activation)
     return backend.compile(lambda ops: ops.linear(x, matrix), len(x))(len(x)).clone()
 
 
@@ -61,14 +65,23 @@ def test_a_rows_bits_depend_on_neither_batch_nor_threads(isa, dtype, gated, quan
         assert torch.equal(part, whole[-rows:])
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: each.function)
+@pytest.mark.parametrize("gated", [False, True])
+def test_activations_match_the_reference(isa, gated, activation):
+    x, weight = torch.randn(9, 20) * torch.logspace(-2, 1, 9)[:, None], torch.randn(70, 20) / 4
+    backends = NativeBackend(1, isa), ReferenceBackend()
+    ours, expected = (linear(backend, x, weight, gated=gated, activation=activation) for backend in backends)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
 def test_an_instruction_set_that_the_cpu_lacks_is_refused():
     with pytest.raises(ValueError, match="can't run the instruction set 'vax'"):
         NativeBackend(1, "vax")
 
 
-@pytest.mark.parametrize("packing", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("packing", ["fp8", "nvfp4", "mxfp4"])
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "gated"), [(1, 576, 960, False), (7, 16, 2, True), (401, 208, 130, True)]
+    ("rows", "inputs", "outputs", "gated"), [(1, 576, 960, False), (7, 32, 2, True), (401, 224, 130, True)]
 )
 def test_packed_weights_give_the_bits_of_their_float32_values(isa, packing, rows, inputs, outputs, gated):
     x, weight, bias, backend = (

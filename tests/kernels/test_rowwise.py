@@ -38,6 +38,8 @@ def test_add_rms_norm_matches_the_reference(isa, width, has_update):
     "op",
     [
         lambda ops, wide, other, narrow, logits: ops.add(wide, other) or wide,
+        lambda ops, wide, other, narrow, logits: ops.multiply(wide, other) or wide,
+        lambda ops, wide, other, narrow, logits: ops.scale(wide, 0.3) or wide,
         lambda ops, wide, other, narrow, logits: ops.silu(wide, 0.25),
         lambda ops, wide, other, narrow, logits: ops.repeat(narrow, 3),
         lambda ops, wide, other, narrow, logits: ops.gate(wide, other),

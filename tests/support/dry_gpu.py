@@ -27,7 +27,7 @@ from kvrelay_kernels.packed import SCALE_SPANS, Packed
 from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.ops import TritonOps
-from kvrelay_kernels.weights import Experts
+from kvrelay_kernels.weights import Experts, Routing
 from pod_engine.loading import loader, rank_loader
 from pod_engine.loading.hardware import gpu_hardware
 from support.checkpoints import random_prompt
@@ -132,10 +132,8 @@ def compile_packed_weights():
 
     for packing, num_chunks in (("fp8", 0), ("nvfp4", 0), ("nvfp4", 1)):
         ops = TritonOps(torch.bfloat16, Extent(empty(8, dtype=torch.int32), 0, 0, num_chunks, 8))
-        experts = Experts(
-            matrix(packing, 512, 1280, 2560, gated=True), matrix(packing, 512, 2560, 640), 10, True
-        )
-        ops.experts(empty(8, 2560), empty(8, 512), experts)
+        experts = Experts(matrix(packing, 512, 1280, 2560, gated=True), matrix(packing, 512, 2560, 640), 512)
+        ops.experts(empty(8, 2560), ops.route(empty(8, 512), Routing(10, True)), experts)
         ops.linear(empty(8, 4096), matrix(packing, 4096, 4096))
 
 

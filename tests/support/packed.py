@@ -17,4 +17,6 @@ def random_packed(packing, *shape):
     if packing == "fp8":
         return Packed(packing, inputs, e4m3(*shape), torch.rand(*rows, num_spans), row_scales)
     codes = torch.randint(256, (*rows, inputs // 2), dtype=torch.uint8)
+    if packing == "mxfp4":
+        return Packed(packing, inputs, codes, torch.randint(120, 133, (*rows, num_spans)).byte(), row_scales)
     return Packed(packing, inputs, codes, e4m3(*rows, num_spans), row_scales / 3)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvrelay_kernels.interface import Batch
 from kvrelay_kernels.lane import Table
-from kvrelay_kernels.weights import DeltaRule, Experts, Matrix, Rope
+from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Matrix, Rope, Routing
 
 STRIP: int
 PANEL: int
@@ -34,6 +34,8 @@ class Runtime:
 
 class Pointwise(enum.Enum):
     ADD = ...
+    MULTIPLY = ...
+    SCALE = ...
     SILU = ...
     REPEAT = ...
     GATE = ...
@@ -44,14 +46,25 @@ class Program:
     def __init__(self, runtime: Runtime, max_rows: int) -> None: ...
     def embed(self, table: Matrix, token_ids: Tensor, first: int | None, out: Tensor) -> None: ...
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None: ...
+    def route(self, logits: Tensor, routing: Routing, chosen: Tensor, weights: Tensor) -> None: ...
     def experts(
-        self, x: Tensor, logits: Tensor, experts: Experts, hidden: Tensor, parts: Tensor, out: Tensor
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        experts: Experts,
+        hidden: Tensor,
+        parts: Tensor,
+        out: Tensor,
     ) -> None: ...
     def add_rms_norm(
         self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, num_streams: int, out: Tensor
     ) -> None: ...
     def pointwise(
         self, op: Pointwise, inputs: list[Tensor], out: Tensor, scale: float = 1, gain: float = 1
+    ) -> None: ...
+    def rotate_queries(
+        self, queries: Tensor, rope: Rope, head_dim: int, batch: Batch, out: Tensor
     ) -> None: ...
     def rope_store(
         self, qkv: Tensor, rope: Rope, tiles: Tensor, head_dim: int, batch: Batch, out: Tensor
@@ -75,6 +88,7 @@ class Program:
         batch: Batch,
         groups: Tensor | None,
         group_size: int,
+        params: AttentionParams,
         out: Tensor,
     ) -> None: ...
     def conv(

@@ -17,7 +17,7 @@ from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
 from kvrelay_kernels.native._core import GROUP_STEPS, PANEL, STRIP
 from kvrelay_kernels.native.recorder import Recording
-from kvrelay_kernels.packed import Packed
+from kvrelay_kernels.packed import SCALE_SPANS, Packed
 from kvrelay_kernels.weights import Matrix
 
 # Small matrices share arenas, or most of them would be too short for a huge page.
@@ -121,15 +121,18 @@ def _packed_words(weight: Packed, gated: bool) -> Tensor:
 
     is_fp8 = weight.packing == "fp8"
     codes = by_group(weight.codes, GROUP_STEPS if is_fp8 else GROUP_STEPS // 2)
-    groups = torch.cat([by_group(weight.scales, 1 if is_fp8 else 4), codes], dim=2)
+    scales = (
+        weight.scales if is_fp8 else weight.scales.repeat_interleave(SCALE_SPANS[weight.packing] // 16, 1)
+    )
+    groups = torch.cat([by_group(scales, 1 if is_fp8 else 4), codes], dim=2)
     columns = torch.cat([weight.row_scales.view(torch.int32), groups.flatten(1)], dim=1)
     return _in_strips(_in_panel_order(columns, gated)).transpose(1, 2)
 
 
 def _bias(bias: Tensor | None, gated: bool) -> Tensor | None:
-    return (
-        None if bias is None else _in_panel_order(bias[:, None], gated).flatten().to(torch.float32, copy=True)
-    )
+    if bias is None:
+        return None
+    return _in_panel_order(bias.reshape(-1, bias.shape[-1]).T, gated).T.flatten().to(torch.float32, copy=True)
 
 
 def _in_strips(columns: Tensor) -> Tensor:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.interface import Batch, Ops, Selection
+from kvrelay_kernels.interface import Batch, Ops, Routes, Selection
 from kvrelay_kernels.kv_pool import KVPool
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
 from kvrelay_kernels.native._core import Pointwise
-from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
+from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Indexer, Matrix, Rope, Routing
 
 
 class Recorder:
@@ -40,12 +40,17 @@ class Recorder:
         self.program.linear(x, matrix, out)
         return out
 
-    def experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-        hidden, parts = (
-            self._output(experts.top_k * each.outputs) for each in (experts.gate_up, experts.down)
-        )
-        out = self._output(x.shape[1], x, logits, experts)
-        self.program.experts(x, logits, experts, hidden, parts, out)
+    def route(self, logits: Tensor, routing: Routing) -> Routes:
+        chosen, weights = (self._output(routing.top_k, logits, routing) for _ in range(2))
+        routes = Routes(chosen.view(torch.int32), weights)
+        self.program.route(logits, routing, routes.chosen, routes.weights)
+        return routes
+
+    def experts(self, x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+        top_k = routes.chosen.shape[1]
+        hidden, parts = (self._output(top_k * each.outputs) for each in (experts.gate_up, experts.down))
+        out = self._output(x.shape[1], x, routes.chosen, routes.weights, experts)
+        self.program.experts(x, routes.chosen, routes.weights, experts, hidden, parts, out)
         return out
 
     def add_rms_norm(
@@ -58,6 +63,14 @@ class Recorder:
     def add(self, total: Tensor, x: Tensor) -> None:
         self._keep(total, x)
         self.program.pointwise(Pointwise.ADD, [x], total)
+
+    def multiply(self, product: Tensor, x: Tensor) -> None:
+        self._keep(product, x)
+        self.program.pointwise(Pointwise.MULTIPLY, [x], product)
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._keep(x)
+        self.program.pointwise(Pointwise.SCALE, [x], x, factor)
 
     def silu(self, x: Tensor, scale: float) -> Tensor:
         return self._pointwise(Pointwise.SILU, [x], x.shape[1], scale)
@@ -81,6 +94,11 @@ class Recorder:
         self.program.rope_store(qkv, rope, pool.storage[layer], head_dim, batch, out)
         return out
 
+    def rotate_queries(self, queries: Tensor, rope: Rope, head_dim: int, batch: Batch) -> Tensor:
+        out = self._output(queries.shape[1], queries, rope, batch)
+        self.program.rotate_queries(queries, rope, head_dim, batch, out)
+        return out
+
     def select_keys(
         self,
         queries: Tensor,
@@ -96,11 +114,19 @@ class Recorder:
         return Selection(groups, size)
 
     def attention(
-        self, queries: Tensor, pool: KVPool, layer: int, batch: Batch, selection: Selection | None = None
+        self,
+        queries: Tensor,
+        pool: KVPool,
+        layer: int,
+        batch: Batch,
+        params: AttentionParams,
+        selection: Selection | None = None,
     ) -> Tensor:
         groups, size = (selection.groups, selection.group_size) if selection else (None, 0)
-        out = self._output(queries.shape[1], queries, pool, batch, groups)
-        self.program.attention(queries, pool.storage[layer], pool.shape.head_dim, batch, groups, size, out)
+        out = self._output(queries.shape[1], queries, pool, batch, params, groups)
+        self.program.attention(
+            queries, pool.storage[layer], pool.shape.head_dim, batch, groups, size, params, out
+        )
         return out
 
     def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_kernels.interface import Batch, Selection
+from kvrelay_kernels.interface import Batch, Routes, Selection
 from kvrelay_kernels.kv_pool import KVPool
 from kvrelay_kernels.lane import Lane, LaneTap, RowFormat
-from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
+from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Indexer, Matrix, Rope, Routing
 
 _ROW_DTYPES = {
     RowFormat.FLOAT32: torch.float32,
@@ -34,19 +34,30 @@ class ReferenceOps:
         call(x[self._rows])
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = functional.linear(x[self._rows], matrix.data, matrix.bias)
-        return _silu_times_up(out) if matrix.gated else out
+        return _activate(functional.linear(x[self._rows], matrix.data, matrix.bias), matrix)
 
-    def experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-        chances, order = logits[self._rows].softmax(1).sort(descending=True, stable=True)
-        weights, chosen = chances[:, : experts.top_k], order[:, : experts.top_k]
-        if experts.normalize:
-            weights = weights / weights.sum(1, keepdim=True)
+    def route(self, logits: Tensor, routing: Routing) -> Routes:
+        chances = logits[self._rows].sigmoid() if routing.sigmoid else logits[self._rows].softmax(1)
+        scores = chances if routing.bias is None else chances + routing.bias
+        groups = scores.view(len(scores), routing.num_groups, -1)
+        ranked = groups.sort(descending=True).values[..., :2].sum(2).argsort(descending=True, stable=True)
+        ruled_out = (ranked.argsort() >= routing.top_groups)[..., None]
+        scores = groups.masked_fill(ruled_out, -torch.inf).flatten(1)
+        chosen = scores.argsort(descending=True, stable=True)[:, : routing.top_k]
+        weights = chances.gather(1, chosen)
+        if routing.normalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return Routes(chosen.int(), weights if routing.scales is None else weights * routing.scales[chosen])
+
+    def experts(self, x: Tensor, routes: Routes, experts: Experts) -> Tensor:
         out = torch.zeros_like(x[self._rows])
-        for expert in set(chosen.flatten().tolist()):
-            rows, ranks = torch.where(chosen == expert)
-            hidden = _silu_times_up(x[rows] @ experts.gate_up.data[expert].T)
-            out[rows] += weights[rows, ranks, None] * (hidden @ experts.down.data[expert].T)
+        for expert in set(routes.chosen.flatten().tolist()):
+            rows, ranks = torch.where(routes.chosen == expert)
+            part = x[rows]
+            for matrix in (experts.gate_up, experts.down):
+                bias = None if matrix.bias is None else matrix.bias[expert]
+                part = _activate(functional.linear(part, matrix.data[expert], bias), matrix)
+            out[rows] += routes.weights[rows, ranks, None] * part
         return out
 
     def add_rms_norm(
@@ -59,6 +70,12 @@ class ReferenceOps:
 
     def add(self, total: Tensor, x: Tensor) -> None:
         total[self._rows] += x[self._rows]
+
+    def multiply(self, product: Tensor, x: Tensor) -> None:
+        product[self._rows] *= x[self._rows]
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        x[self._rows] *= factor
 
     def silu(self, x: Tensor, scale: float) -> Tensor:
         return functional.silu(scale * x[self._rows])
@@ -83,9 +100,16 @@ class ReferenceOps:
         heads, num_kv_heads = self._split(qkv, pool.shape.head_dim), pool.shape.num_heads
         queries, keys, values = heads.tensor_split([-2 * num_kv_heads, -num_kv_heads], dim=1)
         positions, slots = batch.positions[self._rows], batch.slots[self._rows]
+        if rope.value_norm is not None:
+            values = functional.rms_norm(values, rope.value_norm.shape, rope.value_norm, rope.eps)
         entries = torch.stack([_rotate(keys, rope.key_norm, rope, positions), values], dim=1)
         pool.storage[layer, slots[slots >= 0]] = entries[slots >= 0].to(pool.shape.dtype)
-        return _rotate(queries, rope.query_norm, rope, positions).flatten(1)
+        return self.rotate_queries(queries.flatten(1), rope, pool.shape.head_dim, batch)
+
+    def rotate_queries(self, queries: Tensor, rope: Rope, head_dim: int, batch: Batch) -> Tensor:
+        positions = batch.positions[self._rows]
+        turned = _rotate(self._split(queries, head_dim), rope.query_norm, rope, positions).flatten(1)
+        return turned if rope.query_gains is None else turned * rope.query_gains[positions, None]
 
     def select_keys(
         self,
@@ -117,20 +141,29 @@ class ReferenceOps:
         return Selection(chosen, size)
 
     def attention(
-        self, queries: Tensor, pool: KVPool, layer: int, batch: Batch, selection: Selection | None = None
+        self,
+        queries: Tensor,
+        pool: KVPool,
+        layer: int,
+        batch: Batch,
+        params: AttentionParams,
+        selection: Selection | None = None,
     ) -> Tensor:
-        outputs = []
+        outputs, dim, window = [], pool.shape.head_dim, params.window or 2**30
         for sequence, rows in _sequences(batch):
             own = slice(rows.start, rows.stop)
-            positions = batch.positions[own]
-            seen = torch.arange(int(positions[-1]) + 1)
-            keys, values = pool.storage[layer, _slots(batch, sequence, seen)].float().permute(1, 2, 0, 3)
-            heads = self._split(queries, pool.shape.head_dim)[own].transpose(0, 1)
-            visible = seen <= positions[:, None]
+            positions = batch.positions[own, None]
+            seen = torch.arange(max(0, int(positions[0]) + 1 - window), int(positions[-1]) + 1)
+            visible = (seen <= positions) & (seen > positions - window)
             if selection:
                 visible &= selection.groups[own, seen // selection.group_size]
-            out = functional.scaled_dot_product_attention(heads, keys, values, visible, enable_gqa=True)
-            outputs.append(out.transpose(0, 1).flatten(1))
+            heads = self._split(queries, dim)[own].transpose(0, 1)
+            entries = pool.storage[layer, _slots(batch, sequence, seen)].float().permute(1, 2, 0, 3)
+            keys, values = entries.repeat_interleave(len(heads) // pool.shape.num_heads, 1)
+            scores = (heads @ keys.mT * (params.scale or dim**-0.5)).masked_fill(~visible, -torch.inf)
+            sinks = torch.full([len(heads)], -torch.inf) if params.sinks is None else params.sinks
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(rows), 1)], dim=2)
+            outputs.append((scores.softmax(2)[..., :-1] @ values).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
@@ -183,9 +216,20 @@ class ReferenceOps:
         return x[self._rows].reshape(self._num_rows, -1, width)
 
 
-def _silu_times_up(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate) * up
+def _activate(out: Tensor, matrix: Matrix) -> Tensor:
+    x, up = out.chunk(2, dim=-1) if matrix.gated else (out, out)
+    limit = matrix.activation.limit
+    match matrix.activation.function:
+        case "silu":
+            x = functional.silu(x)
+        case "gelu":
+            x = functional.gelu(x, approximate="tanh")
+        case "clamped_silu":
+            x, up = x.clamp(max=limit), up.clamp(-limit, limit) + 1
+            x = x * (matrix.activation.slope * x).sigmoid()
+        case "soft_cap":
+            x = limit * (x / limit).tanh()
+    return x * up if matrix.gated else x
 
 
 def _rotate(heads: Tensor, norm: Tensor | None, rope: Rope, positions: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ same path, and so has the bits that it would have had as a decode row.
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,8 +16,10 @@ from torch import Tensor
 
 from kvrelay_kernels.interface import Batch, Selection
 from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
+from kvrelay_kernels.weights import AttentionParams
 
 SPAN_KEYS, SPLITS = 256, 16
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tile(NamedTuple):
@@ -32,23 +34,24 @@ def attention(
     layer: Tensor,
     batch: Batch,
     extent: Extent,
+    params: AttentionParams,
     selection: Selection | None,
     tile: Tile | None = None,
 ) -> Tensor:
     """`layer` is [KV heads, slots, 2, head_dim]. `tile` is for tuning."""
     out = torch.empty_like(queries)
     row_tile = tile or _row_tile(layer, selection)
-    by_row = partial(_by_row, queries, layer, batch, extent, selection, out, row_tile)
+    by_row = partial(_by_row, queries, layer, batch, extent, params, selection, out, row_tile)
     by_row(range(extent.num_decode_rows), SPLITS)
     if selection:  # each row has keys of its own
         by_row(range(extent.num_decode_rows, len(out)), 1)
     elif extent.num_chunks:
-        sizes, (rows, keys, warps, stages) = _sizes(queries, layer, batch), tile or _chunk_tile(layer)
+        sizes, (rows, keys, warps, stages) = _sizes(queries, layer, batch, params), tile or _chunk_tile(layer)
         launch(
             _chunks,
             (len(layer), tiles(extent.longest_chunk * sizes["GROUP"], rows), extent.num_chunks),
             *(queries, layer, out, batch.positions, batch.block_table, batch.sizes, layer.shape[1]),
-            *(batch.query_starts, extent.num_decoding),
+            *(params.sinks, batch.query_starts, extent.num_decoding),
             **sizes,
             ROWS=rows,
             KEYS=keys,
@@ -58,7 +61,7 @@ def attention(
     return out
 
 
-def _sizes(queries: Tensor, layer: Tensor, batch: Batch) -> dict[str, int]:
+def _sizes(queries: Tensor, layer: Tensor, batch: Batch, params: AttentionParams) -> dict[str, Any]:
     num_kv_heads, _, _, dim = layer.shape
     return {
         "KV_HEADS": num_kv_heads,
@@ -66,6 +69,9 @@ def _sizes(queries: Tensor, layer: Tensor, batch: Batch) -> dict[str, int]:
         "DIM": dim,
         "COLUMNS": padded(dim, 16),
         "PAGE": batch.page_size,
+        "TABLE_STRIDE": batch.block_table.stride(0),
+        "SCALE": _LOG2_E.value * (params.scale or dim**-0.5),
+        "WINDOW": params.window,
     }
 
 
@@ -93,8 +99,9 @@ def _row_tile(layer: Tensor, selection: Selection | None) -> Tile:
 
 @triton.jit(do_not_specialize=["num_slots", "first_sequence"])
 def _chunks(
-    queries, layer, out, positions, block_table, sizes, num_slots, query_starts, first_sequence,
+    queries, layer, out, positions, block_table, sizes, num_slots, sinks, query_starts, first_sequence,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
@@ -111,19 +118,25 @@ def _chunks(
     live = (token < num_tokens)[:, None] & (column < DIM)
     own = tl.load(queries + cell, live, 0)
 
-    pages, entries = block_table + sequence * tl.load(sizes + 1), _head(layer, head, num_slots, DIM)
-    seen_by_all = (start + first_item // GROUP + 1) // KEYS * KEYS
+    pages = block_table + sequence * tl.load(sizes + 1) * TABLE_STRIDE
+    entries, position = _head(layer, head, num_slots, DIM), start + token[:, None]
     end = start + tl.minimum(num_tokens, (first_item + ROWS - 1) // GROUP + 1)
-    sums, peak, total = _nothing_seen(ROWS, COLUMNS)
-    for first in range(0, seen_by_all, KEYS):
+    sums, peak, total = _nothing_seen(sinks, head * GROUP + item % GROUP, True, COLUMNS)
+    if WINDOW is None:  # the keys before the tile's first token need no mask
+        first_masked = (start + first_item // GROUP + 1) // KEYS * KEYS
+        for first in range(0, first_masked, KEYS):
+            key = first + tl.arange(0, KEYS)
+            slot = tl.load(pages + key // PAGE * TABLE_STRIDE) * PAGE + key % PAGE
+            sums, peak, total = _attend(own, sums, peak, total, entries, slot, None, None, DIM, SCALE)
+    else:
+        first_masked = _first_visible(start + first_item // GROUP, WINDOW)
+    for first in range(first_masked, end, KEYS):
         key = first + tl.arange(0, KEYS)
-        slot = tl.load(pages + key // PAGE) * PAGE + key % PAGE
-        sums, peak, total = _attend(own, sums, peak, total, entries, slot, None, None, DIM)
-    for first in range(seen_by_all, end, KEYS):
-        key = first + tl.arange(0, KEYS)
-        slot = tl.load(pages + key // PAGE, key < end, 0) * PAGE + key % PAGE
-        visible = key[None, :] <= start + token[:, None]
-        sums, peak, total = _attend(own, sums, peak, total, entries, slot, key < end, visible, DIM)
+        slot = tl.load(pages + key // PAGE * TABLE_STRIDE, key < end, 0) * PAGE + key % PAGE
+        visible = key[None, :] <= position
+        if WINDOW is not None:
+            visible &= key[None, :] > position - WINDOW
+        sums, peak, total = _attend(own, sums, peak, total, entries, slot, key < end, visible, DIM, SCALE)
     tl.store(out + cell, sums / total[:, None], live)
 
 
@@ -132,6 +145,7 @@ def _by_row(
     layer: Tensor,
     batch: Batch,
     extent: Extent,
+    params: AttentionParams,
     selection: Selection | None,
     out: Tensor,
     tile: Tile,
@@ -139,7 +153,7 @@ def _by_row(
     splits: int,
 ) -> None:
     """With more than one split, `rows` start at 0."""
-    sizes, num_heads = _sizes(queries, layer, batch), queries.shape[1] // layer.shape[3]
+    sizes, num_heads = _sizes(queries, layer, batch, params), queries.shape[1] // layer.shape[3]
     parts, weights = out, None
     if splits > 1:
         parts = queries.new_empty((len(rows), num_heads, splits, layer.shape[3]), dtype=torch.float32)
@@ -148,7 +162,7 @@ def _by_row(
         _rows,
         (len(rows) * len(layer), splits),
         *(queries, layer, parts, batch.positions, batch.block_table, batch.sizes, layer.shape[1]),
-        *(weights, extent.row_sequences, rows.start, selection.groups if selection else None),
+        *(params.sinks, weights, extent.row_sequences, rows.start, selection.groups if selection else None),
         **sizes,
         ROWS=padded(sizes["GROUP"], 16),
         KEYS=tile.keys,
@@ -167,15 +181,17 @@ def _by_row(
 
 @triton.jit(do_not_specialize=["num_slots", "first_row"])
 def _rows(
-    queries, layer, parts, positions, block_table, sizes, num_slots, weights, row_sequences, first_row,
-    groups,
+    queries, layer, parts, positions, block_table, sizes, num_slots, sinks, weights, row_sequences,
+    first_row, groups,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr, SPLITS: tl.constexpr,
     NUM_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
 ):  # fmt: skip
     row, head, split = first_row + tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
     seen = tl.load(positions + row) + 1
-    num_keys = seen
+    first_key = _first_visible(seen - 1, WINDOW)
+    num_keys = seen - first_key
     if groups is not None:  # the chosen groups side by side, and then the unfinished one
         num_chosen = tl.minimum(seen // GROUP_SIZE, NUM_GROUPS)
         num_keys = num_chosen * GROUP_SIZE + seen % GROUP_SIZE
@@ -188,19 +204,21 @@ def _rows(
 
     live = (member < GROUP)[:, None] & (column < DIM)
     own = tl.load(queries + query_head[:, None] * DIM + column, live, 0)
-    pages = block_table + tl.load(row_sequences + row) * tl.load(sizes + 1)
+    pages = block_table + tl.load(row_sequences + row) * tl.load(sizes + 1) * TABLE_STRIDE
     entries = _head(layer, head, num_slots, DIM)
     rounds, rest = num_keys // (SPLITS * SPAN), num_keys % (SPLITS * SPAN) - split * SPAN
-    sums, peak, total = _nothing_seen(ROWS, COLUMNS)
+    sums, peak, total = _nothing_seen(sinks, head * GROUP + member % GROUP, split == 0, COLUMNS)
     for done in range(0, rounds * SPAN + tl.minimum(tl.maximum(rest, 0), SPAN), KEYS):
         key = (done // SPAN * SPLITS + split) * SPAN + done % SPAN + tl.arange(0, KEYS)
-        exists = key < num_keys
+        key, exists = first_key + key, key < num_keys
         if groups is not None:
             rank = key // GROUP_SIZE
             group = tl.load(groups + row * NUM_GROUPS + rank, rank < num_chosen, 0)
             key = tl.where(rank < num_chosen, group, seen // GROUP_SIZE) * GROUP_SIZE + key % GROUP_SIZE
-        slot = tl.load(pages + key // PAGE, exists, 0) * PAGE + key % PAGE
-        sums, peak, total = _attend(own, sums, peak, total, entries, slot, exists, exists[None, :], DIM)
+        slot = tl.load(pages + key // PAGE * TABLE_STRIDE, exists, 0) * PAGE + key % PAGE
+        sums, peak, total = _attend(
+            own, sums, peak, total, entries, slot, exists, exists[None, :], DIM, SCALE
+        )
     tl.store(parts + (query_head[:, None] * SPLITS + split) * DIM + column, sums / total[:, None], live)
     if SPLITS > 1:
         tl.store(weights + query_head * SPLITS + split, peak + tl.log2(total), member < GROUP)
@@ -228,16 +246,28 @@ def _head(layer, head, num_slots, DIM: tl.constexpr):
 
 
 @triton.jit
-def _nothing_seen(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    zeros = tl.zeros([ROWS], tl.float32)
-    return tl.zeros([ROWS, COLUMNS], tl.float32), zeros - float("inf"), zeros
-
-
-_LOG2_E = tl.constexpr(math.log2(math.e))
+def _first_visible(position, WINDOW: tl.constexpr):
+    first = 0
+    if WINDOW is not None:
+        first = tl.maximum(position + 1 - WINDOW, 0)
+    return first
 
 
 @triton.jit
-def _attend(queries, sums, peak, total, entries, slot, exists, visible, DIM: tl.constexpr):
+def _nothing_seen(sinks, query_head, counts_sink, COLUMNS: tl.constexpr):
+    """A running softmax before its first key. Its peak is finite, since a block may have no visible key."""
+    total = tl.zeros(query_head.shape, tl.float32)
+    peak = total - 1e30
+    if sinks is not None:
+        peak = tl.where(counts_sink, tl.load(sinks + query_head) * _LOG2_E, peak)
+        total = tl.where(counts_sink, total + 1, total)
+    return tl.zeros([query_head.shape[0], COLUMNS], tl.float32), peak, total
+
+
+@triton.jit
+def _attend(
+    queries, sums, peak, total, entries, slot, exists, visible, DIM: tl.constexpr, SCALE: tl.constexpr
+):
     """Add a block of keys to a running softmax. An unwritten slot may hold NaN, so it is never loaded."""
     column = tl.arange(0, queries.shape[1])[None, :]
     at, mask = entries + slot.to(tl.int64)[:, None] * (2 * DIM) + column, column < DIM
@@ -246,7 +276,6 @@ def _attend(queries, sums, peak, total, entries, slot, exists, visible, DIM: tl.
     scores = tl.dot(queries, tl.trans(tl.load(at, mask, 0)), input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
-    SCALE: tl.constexpr = _LOG2_E / DIM**0.5
     new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
     weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
     values = tl.load(at + DIM, mask, 0)

@@ -12,6 +12,7 @@ from kvrelay_kernels.device import Device
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.triton import rowwise, sampling
+from kvrelay_kernels.triton.activation import apply_activation
 from kvrelay_kernels.triton.launch import INTERPRETED
 from kvrelay_kernels.triton.packed import packed_linear
 from kvrelay_kernels.triton.pool import TritonPool
@@ -47,9 +48,8 @@ class TritonBackend:
         return TritonPool(self.device, shape, num_slots)
 
     def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
-        return (
-            packed_linear(hidden, head, 16) if head.packing else functional.linear(hidden, head.data)
-        ).float()
+        out = packed_linear(hidden, head, 16) if head.packing else functional.linear(hidden, head.data)
+        return apply_activation(out.float(), head)
 
     def pick_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         out = x.new_empty(len(rows), x.shape[1], device=self.device.torch)  # `x` may be in pinned memory

@@ -1,79 +1,47 @@
-"""A mixture of experts with no word to the host: route, group the choices by expert, multiply, add up.
+"""A mixture of experts with no word to the host: group the choices by expert, multiply, add up.
 
 A choice is one of a row's experts, numbered row * top_k + rank.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay_kernels.interface import Routes
+from kvrelay_kernels.triton.activation import activate, activation_constants
 from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
 from kvrelay_kernels.triton.packed import load_weights, weights_of
-from kvrelay_kernels.triton.rowwise import load_floats, silu
+from kvrelay_kernels.triton.rowwise import load_floats
 from kvrelay_kernels.weights import Experts, Matrix
 
 
-def mix_experts(x: Tensor, logits: Tensor, mixture: Experts, extent: Extent) -> Tensor:
-    count, num_choices = logits.shape[1], len(x) * mixture.top_k
-    chosen, order = (x.new_empty(num_choices, dtype=torch.int32) for _ in range(2))
-    weights, starts = x.new_empty(num_choices, dtype=torch.float32), chosen.new_empty(count + 1)
-    rows = max(1, 512 // padded(count))
-    launch(
-        _route,
-        (tiles(len(x), rows),),
-        *(logits, chosen, weights, len(x)),
-        EXPERTS=count,
-        TOP_K=mixture.top_k,
-        NORMALIZE=mixture.normalize,
-        ROWS=rows,
-        COLUMNS=padded(count),
-    )
-    launch(_group, (count,), chosen, order, starts, num_choices, BLOCK=1024)
+def mix_experts(x: Tensor, routes: Routes, experts: Experts, extent: Extent) -> Tensor:
+    count, top_k, num_choices = experts.count, routes.chosen.shape[1], routes.chosen.numel()
+    order, starts = routes.chosen.new_empty(num_choices), routes.chosen.new_empty(count + 1)
+    launch(_group, (count,), routes.chosen, order, starts, num_choices, BLOCK=1024)
 
     def multiply(inputs: Tensor, matrix: Matrix) -> Tensor:
         out, tile = x.new_empty(num_choices, matrix.outputs), extent.tile_rows
         launch(
             _multiply,
             (tiles(matrix.outputs, 64), min(num_choices, num_choices // tile + count)),
-            *(inputs, *weights_of(matrix), out, order, starts, None if matrix.gated else weights),
+            *(inputs, *weights_of(matrix), matrix.bias, out, order, starts),
+            None if matrix.gated else routes.weights,
             PACKING=matrix.packing,
             EXPERTS=count,
             ALL=padded(count),
-            CHOICES_PER_INPUT=mixture.top_k if matrix.gated else 1,
+            CHOICES_PER_INPUT=top_k if matrix.gated else 1,
             INPUTS=matrix.inputs,
             OUTPUTS=matrix.outputs,
             ROWS=tile,
             COLUMNS=64,
             STEP=128 // x.itemsize,
+            **activation_constants(matrix),
         )
         return out
 
-    parts = multiply(multiply(x, mixture.gate_up), mixture.down)
-    return parts.view(len(x), mixture.top_k, -1).sum(1)
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def _route(
-    logits, chosen, weights, num_rows,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """Ties go to the lower expert. A row of NaN still chooses real experts, and its weights are NaN."""
-    row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    live = (row < num_rows) & (expert < EXPERTS)
-    values = tl.where(expert < EXPERTS, load_floats(logits + row * EXPERTS + expert, live), -float("inf"))
-    chances = tl.exp(values - tl.max(values, 1, keep_dims=True))
-    left = tl.where(expert < EXPERTS, tl.where(chances == chances, chances, 0), -1)
-    ranks = tl.full([ROWS, COLUMNS], -1, tl.int32)
-    for rank in range(TOP_K):
-        is_best = expert == tl.argmax(left, 1, keep_dims=True)
-        ranks, left = tl.where(is_best, rank, ranks), tl.where(is_best, -1, left)
-    if NORMALIZE:
-        chances = tl.where(ranks >= 0, chances, 0)
-    choice, live = row * TOP_K + ranks, live & (ranks >= 0)
-    tl.store(chosen + choice, expert, live)
-    tl.store(weights + choice, chances / tl.sum(chances, 1, keep_dims=True), live)
+    parts = multiply(multiply(x, experts.gate_up), experts.down)
+    return parts.view(len(x), top_k, -1).sum(1)
 
 
 @triton.jit(do_not_specialize=["num_choices"])
@@ -95,9 +63,10 @@ def _group(chosen, order, starts, num_choices, BLOCK: tl.constexpr):
 
 @triton.jit
 def _multiply(
-    x, data, scales, row_scales, out, order, starts, weights, PACKING: tl.constexpr,
+    x, data, scales, row_scales, bias, out, order, starts, weights, PACKING: tl.constexpr,
     EXPERTS: tl.constexpr, ALL: tl.constexpr, CHOICES_PER_INPUT: tl.constexpr, INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
 ):  # fmt: skip
     """A tile is some choices of one expert. The product is gated, or else scaled by `weights`."""
     tile, each = tl.program_id(1), tl.arange(0, ALL)
@@ -126,5 +95,11 @@ def _multiply(
                 data, scales, row_scales, output + OUTPUTS, exists, first, PACKING, INPUTS, STEP
             )
             up = tl.dot(own, tl.trans(part.to(own.dtype)), up, input_precision="ieee")
-    result = silu(total) * up if weights is None else total * tl.load(weights + choice, live, 0)
+    if bias is not None:
+        total += load_floats(bias + output, exists)[None, :]
+        if weights is None:
+            up += load_floats(bias + output + OUTPUTS, exists)[None, :]
+    result = activate(
+        total, up if weights is None else tl.load(weights + choice, live, 0), FUNCTION, LIMIT, SLOPE
+    )
     tl.store(out + choice * OUTPUTS + column[None, :], result, live & exists[None, :])

@@ -36,6 +36,7 @@ def select_groups(
         *history(keys, states, batch, extent),
         *(batch.positions, batch.slots, index_keys, rope.rotation, rope.key_norm, rope.eps, len(keys)),
         **sizes,
+        SLOT_STRIDE=batch.slots.stride(0),
         PAIRS=rope.rotation.shape[2],
         ROWS=_KEY_ROWS,
     )
@@ -56,6 +57,7 @@ def select_groups(
             HEADS=queries.shape[1] // dim,
             ROWS=padded(queries.shape[1] // dim, 16),
             PAGE=batch.page_size,
+            TABLE_STRIDE=batch.block_table.stride(0),
             TILE=_SCORE_GROUPS,
         )
         launch(_choose, (count,), *common, groups, SIZE=size, NUM_GROUPS=indexer.num_groups, BLOCK=1024)
@@ -67,10 +69,11 @@ def _store_keys(
     keys, states, state_stride, row_sequences, query_starts, sources, positions, slots, index_keys,
     rotation, norm, eps, num_rows,
     DIM: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, KEY_STRIDE: tl.constexpr,
-    PAIRS: tl.constexpr, ROWS: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], num_rows - 1)
-    column, seen, slot = tl.arange(0, COLUMNS)[None, :], tl.load(positions + row) + 1, tl.load(slots + row)
+    column, seen = tl.arange(0, COLUMNS)[None, :], tl.load(positions + row) + 1
+    slot = tl.load(slots + row * SLOT_STRIDE)
     stores, other = (seen % SIZE == 0) & (slot >= 0) & (column < DIM), partner(column, PAIRS)
     place = locate(keys, states, state_stride, row_sequences, query_starts, sources, positions, row, DIM)
     own = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -90,7 +93,8 @@ def _store_keys(
 def _score_groups(
     scores, score_stride, positions, first_row, queries, index_keys, row_sequences, block_table, sizes,
     DIM: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, KEY_STRIDE: tl.constexpr,
-    NUM_GROUPS: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, PAGE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     row = first_row + tl.program_id(0)
     num_whole = (tl.load(positions + row) + 1) // SIZE
@@ -98,10 +102,11 @@ def _score_groups(
         return
     head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     own = tl.load(queries + (row * HEADS + head) * DIM + column, (head < HEADS) & (column < DIM), 0)
-    pages = block_table + tl.load(row_sequences + row) * tl.load(sizes + 1)
+    pages = block_table + tl.load(row_sequences + row) * tl.load(sizes + 1) * TABLE_STRIDE
     for first in range(tl.program_id(1) * TILE, num_whole, tl.num_programs(1) * TILE):
         group = first + tl.arange(0, TILE)
-        slot = tl.load(pages + group * SIZE // PAGE, group < num_whole, 0) * PAGE + group * SIZE % PAGE
+        page = tl.load(pages + group * SIZE // PAGE * TABLE_STRIDE, group < num_whole, 0)
+        slot = page * PAGE + group * SIZE % PAGE
         at = index_keys + (slot // SIZE).to(tl.int64)[:, None] * KEY_STRIDE + column
         keys = tl.load(at, (group < num_whole)[:, None] & (column < DIM), 0)
         matches = tl.dot(own, tl.trans(keys), input_precision="ieee")

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay_kernels.interface import Batch, Selection
+from kvrelay_kernels.interface import Batch, Routes, Selection
 from kvrelay_kernels.kv_pool import KVPool
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.triton import rowwise
+from kvrelay_kernels.triton.activation import apply_activation
 from kvrelay_kernels.triton.attention import attention
 from kvrelay_kernels.triton.delta_rule import delta_rule
 from kvrelay_kernels.triton.experts import mix_experts
@@ -18,8 +19,9 @@ from kvrelay_kernels.triton.lane_port import LanePort
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.packed import packed_linear
 from kvrelay_kernels.triton.rope import rope_store
+from kvrelay_kernels.triton.routing import route
 from kvrelay_kernels.triton.window import conv
-from kvrelay_kernels.weights import DeltaRule, Experts, Indexer, Matrix, Rope
+from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Indexer, Matrix, Rope, Routing
 
 
 class TritonOps:
@@ -38,13 +40,16 @@ class TritonOps:
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.packing:
-            out = packed_linear(x, matrix, self._extent.tile_rows)
+            out = packed_linear(x.to(self._dtype), matrix, self._extent.tile_rows)
         else:
-            out = functional.linear(x, matrix.data, matrix.bias)
-        return rowwise.pointwise("SILU_TIMES_UP", out, self._new(matrix.outputs)) if matrix.gated else out
+            out = functional.linear(x.to(matrix.data.dtype), matrix.data, matrix.bias)
+        return apply_activation(out, matrix)
 
-    def experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-        return mix_experts(x, logits, experts, self._extent)
+    def route(self, logits: Tensor, routing: Routing) -> Routes:
+        return route(logits, routing)
+
+    def experts(self, x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+        return mix_experts(x, routes, experts, self._extent)
 
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, num_streams: int = 1
@@ -53,6 +58,12 @@ class TritonOps:
 
     def add(self, total: Tensor, x: Tensor) -> None:
         rowwise.pointwise("ADD", x, total)
+
+    def multiply(self, product: Tensor, x: Tensor) -> None:
+        rowwise.pointwise("MULTIPLY", x, product)
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        rowwise.pointwise("SCALE", x, x, scale=factor)
 
     def silu(self, x: Tensor, scale: float) -> Tensor:
         return rowwise.pointwise("SILU", x, torch.empty_like(x), scale=scale)
@@ -72,6 +83,9 @@ class TritonOps:
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
         return rope_store(qkv, rope, pool.shape.head_dim, pool.storage[layer], batch)
 
+    def rotate_queries(self, queries: Tensor, rope: Rope, head_dim: int, batch: Batch) -> Tensor:
+        return rope_store(queries, rope, head_dim, None, batch)
+
     def select_keys(
         self,
         queries: Tensor,
@@ -85,9 +99,15 @@ class TritonOps:
         return Selection(groups, indexer.group_size)
 
     def attention(
-        self, queries: Tensor, pool: KVPool, layer: int, batch: Batch, selection: Selection | None = None
+        self,
+        queries: Tensor,
+        pool: KVPool,
+        layer: int,
+        batch: Batch,
+        params: AttentionParams,
+        selection: Selection | None = None,
     ) -> Tensor:
-        return attention(queries, pool.storage[layer], batch, self._extent, selection)
+        return attention(queries, pool.storage[layer], batch, self._extent, params, selection)
 
     def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
         return conv(x, weight, dilation, states, batch, self._extent)

@@ -1,4 +1,4 @@
-"""Products with FP8 and NVFP4 weights, which are unpacked in registers, a tile at a time."""
+"""Products with FP8 and 4-bit weights, which are unpacked in registers, a tile at a time."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from kvrelay_kernels.packed import SCALE_SPANS
 from kvrelay_kernels.triton.launch import launch, padded, tiles
 from kvrelay_kernels.weights import Matrix
 
-_FP8_SPAN, _NVFP4_SPAN = (tl.constexpr(SCALE_SPANS[name]) for name in ("fp8", "nvfp4"))
+_FP8_SPAN, _NVFP4_SPAN, _MXFP4_SPAN = (tl.constexpr(SCALE_SPANS[name]) for name in ("fp8", "nvfp4", "mxfp4"))
 _COLUMNS = 64
 _ENOUGH_PROGRAMS = 512  # about four for each of an H100's 132 multiprocessors
 _MIN_SPLIT_INPUTS = 512  # a shorter loop would spend its time filling its pipeline
@@ -97,14 +97,12 @@ def load_weights(
     else:
         pair = first // 2 + tl.arange(0, STEP // 2)[None, :]
         codes = tl.load(data + output * (INPUTS // 2) + pair, exists & (pair < INPUTS // 2), 0).to(tl.int32)
-        values = tl.reshape(
-            tl.join(_e2m1(codes), _e2m1(codes >> 4)), [output.shape[0], STEP // _NVFP4_SPAN, _NVFP4_SPAN]
-        )
-        span = first // _NVFP4_SPAN + tl.arange(0, STEP // _NVFP4_SPAN)[None, :]
-        scale = e4m3(
-            tl.load(
-                scales + output * (INPUTS // _NVFP4_SPAN) + span, exists & (span < INPUTS // _NVFP4_SPAN), 0
-            )
+        SPAN: tl.constexpr = _NVFP4_SPAN if PACKING == "nvfp4" else _MXFP4_SPAN
+        values = tl.reshape(tl.join(_e2m1(codes), _e2m1(codes >> 4)), [output.shape[0], STEP // SPAN, SPAN])
+        span = first // SPAN + tl.arange(0, STEP // SPAN)[None, :]
+        stored = tl.load(scales + output * (INPUTS // SPAN) + span, exists & (span < INPUTS // SPAN), 0)
+        scale = (
+            e4m3(stored) if PACKING == "nvfp4" else (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         )
         scale *= tl.load(row_scales + output, exists, 0)
         weights = tl.reshape(values * scale[:, :, None], [output.shape[0], STEP])

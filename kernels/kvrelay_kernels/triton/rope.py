@@ -20,8 +20,16 @@ def rope_store(qkv: Tensor, rope: Rope, head_dim: int, layer: Tensor | None, bat
     launch(
         _rope_store,
         (tiles(len(qkv) * num_heads, tile),),
-        *(qkv, queries, layer, rope.rotation, rope.query_norm, rope.key_norm, rope.eps),
-        *(batch.positions, batch.slots, len(qkv), 0 if layer is None else layer.shape[1]),
+        *(qkv, queries, layer, rope.rotation, rope.query_norm, rope.key_norm, rope.value_norm),
+        *(
+            rope.query_gains,
+            rope.eps,
+            batch.positions,
+            batch.slots,
+            len(qkv),
+            0 if layer is None else layer.shape[1],
+        ),
+        SLOT_STRIDE=batch.slots.stride(0),
         HEADS=num_heads,
         KV_HEADS=num_kv_heads,
         DIM=head_dim,
@@ -34,7 +42,8 @@ def rope_store(qkv: Tensor, rope: Rope, head_dim: int, layer: Tensor | None, bat
 
 @triton.jit(do_not_specialize=["num_rows", "num_slots"])
 def _rope_store(
-    qkv, queries, layer, rotation, query_norm, key_norm, eps, positions, slots, num_rows, num_slots,
+    qkv, queries, layer, rotation, query_norm, key_norm, value_norm, query_gains, eps, positions, slots,
+    num_rows, num_slots, SLOT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     TILE: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -50,11 +59,16 @@ def _rope_store(
         scale = inverse_rms(own, DIM, eps)
         own *= scale * _gains(query_norm, key_norm, is_query, column, column < DIM)
         paired *= scale * _gains(query_norm, key_norm, is_query, other, column < DIM)
-    turned = rotate(own, paired, column, tl.load(positions + row, row < num_rows, 0), rotation, PAIRS)
+    if value_norm is not None:
+        given *= inverse_rms(given, DIM, eps) * tl.load(value_norm + column, column < DIM, 0)
+    position = tl.load(positions + row, row < num_rows, 0)
+    turned = rotate(own, paired, column, position, rotation, PAIRS)
+    if query_gains is not None:
+        turned *= tl.where(is_query, tl.load(query_gains + position), 1)
 
     tl.store(queries + (row * QUERY_HEADS + head) * DIM + column, turned, live & is_query)
     if KV_HEADS > 0:
-        slot = tl.load(slots + row, row < num_rows, -1)
+        slot = tl.load(slots + row * SLOT_STRIDE, row < num_rows, -1)
         entry = ((head - QUERY_HEADS) % KV_HEADS * num_slots + slot) * 2 + is_value.to(tl.int64)
         stored = tl.where(is_value, given, turned)
         tl.store(layer + entry * DIM + column, stored, live & (head >= QUERY_HEADS) & (slot >= 0))

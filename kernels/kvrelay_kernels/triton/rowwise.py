@@ -11,7 +11,7 @@ from kvrelay_kernels.triton.launch import launch, padded, tiles
 
 _TILE_VALUES = 1024
 
-Pointwise = Literal["ADD", "SILU", "SILU_TIMES_UP", "REPEAT", "GATE", "INJECT"]
+Pointwise = Literal["ADD", "MULTIPLY", "SCALE", "SILU", "REPEAT", "GATE", "INJECT"]
 
 
 def pick_rows(table: Tensor, rows: Tensor, out: Tensor, first: int = 0) -> Tensor:
@@ -59,10 +59,12 @@ def _pointwise(
     value = load_floats(x + at, live)
     if OP == "ADD":
         value += load_floats(out + cell, live)
+    elif OP == "MULTIPLY":
+        value *= load_floats(out + cell, live)
+    elif OP == "SCALE":
+        value *= scale
     elif OP == "SILU":
         value = silu(scale * value)
-    elif OP == "SILU_TIMES_UP":
-        value = silu(value) * load_floats(x + at + WIDTH, live)
     elif OP == "GATE":
         value *= tl.sigmoid(load_floats(logits + at, live))
         for first in tl.static_range(WIDTH, X_WIDTH, WIDTH):

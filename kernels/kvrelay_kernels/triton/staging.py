@@ -36,7 +36,9 @@ class Staging:
     """
 
     def __init__(self, device: Device, host: Batch, context_length: int) -> None:
-        self._source = {name: part.numpy() for name, part in vars(host).items() if name != "page_size"}
+        self._source = {
+            name: part.numpy() for name, part in vars(host).items() if isinstance(part, torch.Tensor)
+        }
         self._host = host
         self._context_length = context_length
         size = self._starts(_room(len(host.token_ids)))["block_table"] + len(host.block_table)
@@ -72,6 +74,7 @@ class Staging:
 
     def _starts(self, room: int) -> dict[str, int]:
         lengths = dict.fromkeys(_PARTS, room) | {"sizes": 4, "ngram_context": room * self._context_length}
+        lengths["slots"] *= self._host.num_groups
         return dict(zip([*lengths, "block_table"], np.cumsum([0, *lengths.values()]).tolist(), strict=True))
 
     def _layout(self, room: int) -> _Layout:
@@ -80,7 +83,9 @@ class Staging:
             parts = dict(zip(starts, self._on_device.tensor_split(list(starts.values())[1:]), strict=True))
             row_sequences = parts.pop("row_sequences")
             self._layouts[room] = _Layout(
-                starts, Batch(**parts, page_size=self._host.page_size), row_sequences
+                starts,
+                Batch(**parts, page_size=self._host.page_size, num_groups=self._host.num_groups),
+                row_sequences,
             )
         return self._layouts[room]
 

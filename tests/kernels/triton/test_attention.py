@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from kvrelay_kernels.kv_pool import KVShape
 from kvrelay_kernels.triton.attention import SPAN_KEYS, SPLITS
-from kvrelay_kernels.weights import Indexer, Rope
+from kvrelay_kernels.weights import AttentionParams, Indexer, Rope
 from support.batches import make_batch
 from support.sides import TritonSide, assert_sides_agree
 
@@ -12,9 +14,9 @@ INDEX_DIM = 22
 
 
 class Layer:
-    """Rope, the KV write and attention. Sequences have scattered pages, and NaN past their cached prefix."""
+    """Rope, the KV write and attention, on scattered pages. Slots that no row may see hold NaN."""
 
-    def __init__(self, side, prefixes, heads, page_size, head_norms=False, sparse=None):
+    def __init__(self, side, prefixes, heads, page_size, head_norms=False, sparse=None, window=None):
         torch.manual_seed(1)
         (num_heads, num_kv_heads, dim), longest = heads, max(prefixes) + 150
         self.side, self.page_size, self.turn = side, page_size, 0
@@ -24,6 +26,14 @@ class Layer:
         rotation = torch.stack([angles.cos(), angles.sin()], dim=1)
         norms = (torch.rand(dim) + 0.5, torch.rand(dim) + 0.5, 1e-3) if head_norms else ()
         self.rope, self.indexer = side.put(Rope(rotation, *norms)), None
+        self.params = AttentionParams()
+        if window:  # with all else that the families with windows need
+            self.rope = side.put(
+                replace(self.rope, value_norm=torch.rand(dim), query_gains=torch.rand(longest) + 1)
+            )
+            self.params = side.put(
+                AttentionParams(0.1, window, torch.randn(num_heads) if window % 2 else None)
+            )
         if sparse:
             norms = torch.rand(INDEX_DIM) + 0.5, torch.rand(INDEX_DIM) + 0.5, 1e-3
             self.indexer = side.put(Indexer(Rope(rotation[:, :, :4].contiguous(), *norms), *sparse))
@@ -37,8 +47,8 @@ class Layer:
         self.all_slots = np.arange((1 + pages.numel()) * page_size, dtype=np.int32)
         rows = torch.full((len(self.all_slots), shape.width), torch.nan)
         for own, length in zip(self.pages, [*prefixes, page_size], strict=True):
-            at = torch.arange(length)
-            rows[own[at // page_size] * page_size + at % page_size] = torch.randn(length, shape.width)
+            at = torch.arange(max(0, length + 1 - window) if window else 0, length)
+            rows[own[at // page_size] * page_size + at % page_size] = torch.randn(len(at), shape.width)
         self.pool = side.backend.kv_pool(shape, len(rows))
         self.pool.write(self.all_slots, rows.to(side.dtype))
 
@@ -59,7 +69,7 @@ class Layer:
             inputs, index_keys = map(rows_of, self.index_inputs), self.pool.index_keys[1]
             selection = ops.select_keys(*inputs, self.indexer, index_keys, self.tails, batch)
         queries = ops.rope_store(rows_of(self.qkv), self.rope, self.pool, 1, batch)
-        return ops.attention(queries, self.pool, 1, batch, selection)
+        return ops.attention(queries, self.pool, 1, batch, self.params, selection)
 
     def stored(self):
         return self.pool.read(self.all_slots)
@@ -82,6 +92,15 @@ def test_decode_rows_drafts_and_padding_match_the_reference(dtype, heads, page_s
     def run(side):
         layer = Layer(side, [0, 15, SPAN_KEYS - 2], heads, page_size)
         return layer.forward([(0, 0, 1), (1, 0, 1), (2, 0, 3)], None, num_padding=2), layer.stored()
+
+    assert_sides_agree(dtype, run)
+
+
+@pytest.mark.parametrize(("page_size", "window"), [(16, 21), (3, 2), (5, SPAN_KEYS + 9)])
+def test_windows_and_sinks_match_the_reference(dtype, page_size, window):
+    def run(side):
+        layer = Layer(side, [300, 0, 290], (4, 2, 10), page_size, head_norms=True, window=window)
+        return layer.forward([(0, 0, 2), (1, 0, 70), (2, 0, 18)], 1), layer.stored()
 
     assert_sides_agree(dtype, run)
 

@@ -1,13 +1,18 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from kvrelay_kernels.weights import Experts
+from kvrelay_kernels.weights import SILU, Experts, Routing
 from support.batches import make_batch
 from support.packed import random_packed
+from support.routings import ACTIVATIONS, ROUTINGS
 from support.sides import TritonSide, assert_sides_agree
 
 OPS = {
     "add": lambda ops, total, wide, other, narrow, logits, weight: ops.add(total, wide),
+    "multiply": lambda ops, total, wide, other, narrow, logits, weight: ops.multiply(total, wide),
+    "scale": lambda ops, total, wide, other, narrow, logits, weight: ops.scale(total, 0.3),
     "silu": lambda ops, total, wide, other, narrow, logits, weight: ops.silu(wide, 0.25),
     "repeat": lambda ops, total, wide, other, narrow, logits, weight: ops.repeat(narrow, 3),
     "gate": lambda ops, total, wide, other, narrow, logits, weight: ops.gate(wide, other),
@@ -38,41 +43,50 @@ def test_ops_on_rows_match_the_reference(dtype, name, rows, width):
     assert_sides_agree(dtype, run)
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: each.function)
 @pytest.mark.parametrize("gated", [False, True])
-def test_embedding_and_linear_match_the_reference(dtype, gated):
+def test_embedding_and_linear_match_the_reference(dtype, gated, activation):
     def run(side):
         table = side.backend.matrix(torch.randn(77, 37).to(dtype))
         matrix = side.backend.matrix((torch.randn(66, 37) / 6).to(dtype), torch.randn(66), gated=gated)
+        matrix = replace(matrix, activation=activation)
         ops, batch = side.ops(make_batch([(0, 70, 77), (1, 0, 30)]))
         return ops.embed(table, batch.token_ids), ops.linear(side.activation(torch.randn(37, 37)), matrix)
 
     assert_sides_agree(dtype, run)
 
 
-def mix(side, logits, top_k, normalize, num_decoding):
-    weights = torch.randn(5, 2 * 37, 70) / 8, torch.randn(5, 70, 37) / 6
-    gate_up, down = (side.backend.matrix(own.to(side.dtype), gated=own is weights[0]) for own in weights)
+def mix(side, logits, routing, num_decoding):
+    gate_up = side.backend.matrix(
+        (torch.randn(18, 74, 70) / 8).to(side.dtype), torch.randn(18, 74), gated=True
+    )
+    down = side.backend.matrix((torch.randn(18, 70, 37) / 6).to(side.dtype), torch.randn(18, 70))
     ops, _ = side.ops(make_batch([(0, 0, len(logits))]), num_decoding)
-    x = side.activation(torch.randn(len(logits), 70))
-    return ops.experts(x, side.activation(logits), Experts(gate_up, down, top_k, normalize))
+    x, routes = (
+        side.activation(torch.randn(len(logits), 70)),
+        ops.route(side.activation(logits), side.put(routing)),
+    )
+    return ops.experts(x, routes, Experts(replace(gate_up, activation=SILU), down, 18))
 
 
 @pytest.mark.parametrize(
-    ("rows", "top_k", "normalize", "num_decoding"),
-    [(1, 1, False, None), (19, 2, True, None), (210, 5, False, 0)],
+    ("rows", "routing", "num_decoding"),
+    [(1, "one", None), (19, "normalized", None), (2, "all", None), (5, "sigmoid", None), (210, "grouped", 0)],
 )
-def test_experts_match_the_reference_ties_included(dtype, rows, top_k, normalize, num_decoding):
+def test_experts_match_the_reference_ties_included(dtype, rows, routing, num_decoding):
     def run(side):
-        logits = torch.randn(rows, 5).round() + torch.tensor([0, -9, 0, 3, 0])  # one idle, and one busy
-        return [mix(side, logits, top_k, normalize, num_decoding)]
+        logits = torch.randn(rows, 18).round()
+        logits[:, [1, 3]] += torch.tensor([-9, 3])  # one idle, and one busy
+        return [mix(side, logits, ROUTINGS[routing], num_decoding)]
 
     assert_sides_agree(dtype, run)
 
 
-def test_a_row_of_nan_routes_within_the_experts_and_spoils_no_other():
-    logits = torch.randn(3, 5)
+@pytest.mark.parametrize("routing", ["normalized", "grouped"])
+def test_a_row_of_nan_routes_within_the_experts_and_spoils_no_other(routing):
+    logits = torch.randn(3, 18)
     logits[1] = torch.nan
-    out = mix(TritonSide(torch.float32), logits, 2, True, None)
+    out = mix(TritonSide(torch.float32), logits, ROUTINGS[routing], None)
     assert out.isnan().sum(1).tolist() == [0, 70, 0]
 
 
@@ -88,16 +102,18 @@ def test_decode_rows_that_divide_a_packed_products_inputs_match_the_reference(dt
     assert_sides_agree(dtype, run)
 
 
-@pytest.mark.parametrize("packing", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("packing", ["fp8", "nvfp4", "mxfp4"])
 def test_packed_linears_and_experts_match_the_reference(dtype, packing):
     def run(side):
-        pack, x = side.backend.packed_matrix, side.activation(torch.randn(19, 144))
-        matrix = pack(random_packed(packing, 70, 144), torch.randn(70), gated=True)
+        pack, x = side.backend.packed_matrix, side.activation(torch.randn(19, 160))
+        matrix = pack(random_packed(packing, 70, 160), torch.randn(70), gated=True)
         gate_up, down = (
-            pack(random_packed(packing, 3, 96, 144), gated=True),
-            pack(random_packed(packing, 3, 144, 48)),
+            pack(random_packed(packing, 3, 64, 160), gated=True),
+            pack(random_packed(packing, 3, 160, 32)),
         )
         ops, logits = side.rows(19), side.activation(torch.randn(19, 3))
-        return ops.linear(x, matrix), ops.experts(x, logits, Experts(gate_up, down, 2, True))
+        return ops.linear(x, matrix), ops.experts(
+            x, ops.route(logits, Routing(2, True)), Experts(gate_up, down, 3)
+        )
 
     assert_sides_agree(dtype, run)

@@ -1,0 +1,68 @@
+"""The function that follows a product. `Activation` in weights.py defines each one."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.triton.launch import launch, tiles
+from kvrelay_kernels.triton.rowwise import load_floats, silu
+from kvrelay_kernels.weights import IDENTITY, Matrix
+
+_TILE_VALUES = 1024
+
+
+def apply_activation(products: Tensor, matrix: Matrix) -> Tensor:
+    """A gated matrix's products are its gates, and then as many factors."""
+    if matrix.activation == IDENTITY and not matrix.gated:
+        return products
+    out = products.new_empty(len(products), matrix.outputs)
+    grid, constants = (tiles(out.numel(), _TILE_VALUES),), activation_constants(matrix)
+    launch(
+        _apply,
+        grid,
+        products,
+        out,
+        len(out),
+        GATED=matrix.gated,
+        WIDTH=matrix.outputs,
+        TILE=_TILE_VALUES,
+        **constants,
+    )
+    return out
+
+
+def activation_constants(matrix: Matrix) -> dict[str, object]:
+    """The last arguments of `activate`."""
+    own = matrix.activation
+    return {"FUNCTION": own.function, "LIMIT": float(own.limit), "SLOPE": float(own.slope)}
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _apply(
+    products, out, num_rows, GATED: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
+):  # fmt: skip
+    cell = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    live = cell // WIDTH < num_rows
+    if GATED:
+        gate = products + cell // WIDTH * WIDTH + cell
+        value = activate(load_floats(gate, live), load_floats(gate + WIDTH, live), FUNCTION, LIMIT, SLOPE)
+    else:
+        value = activate(load_floats(products + cell, live), 1.0, FUNCTION, LIMIT, SLOPE)
+    tl.store(out + cell, value, live)
+
+
+@triton.jit
+def activate(x, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr):
+    """It writes tanh(y) as 2 * sigmoid(2 * y) - 1."""
+    if FUNCTION == "silu":
+        x = silu(x)
+    elif FUNCTION == "gelu":
+        x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
+    elif FUNCTION == "clamped_silu":
+        x = tl.where(x > LIMIT, LIMIT, x)
+        x *= tl.sigmoid(SLOPE * x)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+    elif FUNCTION == "soft_cap":
+        x = LIMIT * (2 * tl.sigmoid(2 / LIMIT * x) - 1)
+    return x * up

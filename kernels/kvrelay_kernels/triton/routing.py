@@ -1,0 +1,83 @@
+"""Chooses each row's experts and their weights."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.interface import Routes
+from kvrelay_kernels.triton.launch import launch, padded, tiles
+from kvrelay_kernels.triton.rowwise import load_floats
+from kvrelay_kernels.weights import Routing
+
+_LOWEST = tl.constexpr(-1e30)  # the score of an expert that may be chosen, but has no number
+
+
+def route(logits: Tensor, routing: Routing) -> Routes:
+    shape, columns = (len(logits), routing.top_k), padded(logits.shape[1])
+    routes = Routes(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32))
+    rows = max(1, 512 // columns)
+    launch(
+        _route,
+        (tiles(len(logits), rows),),
+        *(logits, routing.bias, routing.scales, routes.chosen, routes.weights, len(logits)),
+        EXPERTS=logits.shape[1],
+        TOP_K=routing.top_k,
+        NORMALIZE=routing.normalize,
+        SIGMOID=routing.sigmoid,
+        GROUPS=routing.num_groups,
+        TOP_GROUPS=routing.top_groups,
+        ROWS=rows,
+        COLUMNS=columns,
+    )
+    return routes
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _route(
+    logits, bias, scales, chosen, weights, num_rows,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A row of NaN still chooses real experts, and its weights are NaN."""
+    row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    live = (row < num_rows) & (expert < EXPERTS)
+    values = tl.where(expert < EXPERTS, load_floats(logits + row * EXPERTS + expert, live), -float("inf"))
+    if SIGMOID:
+        chances = tl.sigmoid(values)
+    else:
+        chances = tl.exp(values - tl.max(values, 1, keep_dims=True))
+        chances /= tl.sum(chances, 1, keep_dims=True)
+    scores = chances
+    if bias is not None:
+        scores += tl.load(bias + expert, expert < EXPERTS, 0)
+    scores = tl.where(expert < EXPERTS, tl.where(scores == scores, scores, _LOWEST), -float("inf"))
+    if TOP_GROUPS < GROUPS:
+        scores = _keep_best_groups(scores, expert, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
+
+    ranks = tl.full([ROWS, COLUMNS], -1, tl.int32)
+    for rank in range(TOP_K):
+        is_best = expert == tl.argmax(scores, 1, keep_dims=True)
+        ranks, scores = tl.where(is_best, rank, ranks), tl.where(is_best, -float("inf"), scores)
+    if NORMALIZE:
+        chances /= tl.sum(tl.where(ranks >= 0, chances, 0), 1, keep_dims=True) + 1e-20
+    if scales is not None:
+        chances *= tl.load(scales + expert, expert < EXPERTS, 0)
+    choice, live = row * TOP_K + ranks, live & (ranks >= 0)
+    tl.store(chosen + choice, expert, live)
+    tl.store(weights + choice, chances, live)
+
+
+@triton.jit
+def _keep_best_groups(scores, expert, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr):
+    """Every expert takes its group's score, which is the sum of the group's best two."""
+    group_scores = tl.full(scores.shape, -float("inf"), tl.float32)
+    for group in range(GROUPS):
+        own = tl.where(expert // SIZE == group, scores, -float("inf"))
+        others = tl.where(expert == tl.argmax(own, 1, keep_dims=True), -float("inf"), own)
+        best_two = tl.max(own, 1, keep_dims=True) + tl.max(others, 1, keep_dims=True)
+        group_scores = tl.where(expert // SIZE == group, best_two, group_scores)
+    for _ in range(TOP_GROUPS):
+        is_best = expert // SIZE == tl.argmax(group_scores, 1, keep_dims=True) // SIZE
+        group_scores = tl.where(is_best, -float("inf"), group_scores)
+    return tl.where(group_scores == -float("inf"), scores, -float("inf"))
