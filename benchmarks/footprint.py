@@ -14,7 +14,7 @@ from kvrelay.bench.prompts import Prompts
 from kvrelay.bench.targets import over_http
 from kvrelay.bench.workloads import Driver, Workload
 from kvrelay_core.checkpoint import open_checkpoint
-from pod_engine.models.attention import head_dim
+from pod_engine.loading.outline import outline
 
 _MB = 1e6
 _COLOCATED = "--prefill-pods=0"
@@ -29,9 +29,10 @@ _CASES = [
 
 def run(args: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(args.model, weights=True)
-    size = checkpoint.size
     weight_bytes = sum(file.stat().st_size for file in checkpoint.weight_files())
-    token_bytes = 4 * size("num_hidden_layers") * size("num_key_value_heads") * head_dim(checkpoint)
+    token_bytes = sum(
+        4 * layers * kv.num_heads * kv.head_dim for kv, layers in outline(checkpoint).cache.paged.items()
+    )
     for flags in ([], ["--quantize=int8"]):
         seconds = []
         for _ in range(args.rounds):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvrelay.bench.workloads import Workload
 from kvrelay_core.checkpoint import Checkpoint
-from pod_engine.models.attention import head_dim
+from pod_engine.models.families import llama
 
 _FOLDER = Path(__file__).parent
 
@@ -44,16 +44,13 @@ class Roofline:
     """
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits, weight_bytes: float = 2) -> None:
-        size, layers = checkpoint.size, checkpoint.size("num_hidden_layers")
-        queries, keys = (
-            size(heads) * head_dim(checkpoint) for heads in ("num_attention_heads", "num_key_value_heads")
-        )
+        config = checkpoint.parse(llama.Config)
+        layers, hidden, heads = config.num_hidden_layers, config.hidden_size, config.num_attention_heads
+        queries, keys = heads * config.head_width, (config.num_key_value_heads or heads) * config.head_width
         self._limits = limits
         self._weight_bytes = weight_bytes
-        self._layer_weights = (
-            layers * size("hidden_size") * (2 * queries + 2 * keys + 3 * size("intermediate_size"))
-        )
-        self._head_weights = size("hidden_size") * checkpoint.vocab_size
+        self._layer_weights = layers * hidden * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+        self._head_weights = hidden * checkpoint.vocab_size
         self._flop_per_key = 4 * layers * queries
         self._bytes_per_key = 4 * layers * keys
 

@@ -30,8 +30,8 @@ class Timings:
 
 def measure(model: LoadedModel) -> Timings:
     """Each builder runs right after a forward, which has emptied the CPU's caches, as it does in a pod."""
-    table, scheduler = model.scheduler.pages.table, model.scheduler
-    builder = BatchBuilder(table, table.width)
+    table, scheduler = model.scheduler.cache.paged[0].table, model.scheduler
+    builder = BatchBuilder([table], table.width, model.runner.context.side_input)
     for row in range(ROWS):
         engine.submit(model, str(row), CONTEXT - row, 4 * _STEPS)
     while scheduler.load().backlog_tokens:
@@ -64,7 +64,7 @@ def measure(model: LoadedModel) -> Timings:
 def _tensor_per_row(spans: list[Span], table: Tensor, page_size: int) -> dict[str, Tensor]:
     token_ids, positions, slots, pages, starts = [], [], [], [], [0]
     for span in spans:
-        row = table[span.sequence.allocation.index.row]
+        row = table[span.sequence.allocation.pages[0].index.row]
         token_ids.append(torch.tensor(span.sequence.token_ids[span.start : span.end], dtype=torch.int32))
         positions.append(torch.arange(span.start, span.end, dtype=torch.int32))
         slots.append(row[span.start : span.end])

@@ -147,7 +147,13 @@ class Request:
             case Failure():
                 self._emit(Output(self._id, failure=event))
             case Reserved():
-                self._transfer = Transfer(self._shared.transport, event, self._lease(event), self._policy)
+                self._transfer = Transfer(
+                    self._shared.transport,
+                    event,
+                    self._lease(event),
+                    self._policy,
+                    lookback=self._pod.info.lookback,
+                )
                 self._receiving = self._start_task(self._receive(self._transfer))
             case Recalled() if (
                 self._submitted and self._transfer and self._receiving and self._receiving.cancel()
@@ -157,9 +163,7 @@ class Request:
                 self._end_transfer(self._transfer)
 
     def _end_transfer(self, transfer: Transfer) -> None:
-        transfer.after_writes(
-            partial(self._pod.end_transfer, self._id, transfer.end, whole=transfer.is_whole)
-        )
+        transfer.after_writes(partial(self._pod.end_transfer, self._id, transfer.end, transfer.num_scored))
 
     def _time_token(self, choice: int) -> None:
         now, meters = time.monotonic(), self._pod.meters
@@ -176,7 +180,7 @@ class Request:
             request_id=self._id,
             identity=self._pod.info.identity,
             token_ids=self._start.known_tokens,
-            num_held=reserved.start,
+            num_held=tuple(region.start for region in reserved.regions),
             num_cached=reserved.num_cached,
             prompt_logprobs=self._start.params.prompt_logprobs,
             cache_salt=self._start.params.cache_salt,

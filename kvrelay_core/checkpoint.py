@@ -4,25 +4,21 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kvrelay_core.errors import SetupError
+from kvrelay_core.families import FAMILIES
+from kvrelay_core.model_config import Section, TextConfig
 from kvrelay_core.quantization import UNUSED_PARTS, Quantization, read_quantization
 
-# By model_type. Of a multimodal checkpoint, only the text model runs.
-ARCHITECTURES = {
-    "llama": ["LlamaForCausalLM"],
-    "qwen2": ["Qwen2ForCausalLM"],
-    "qwen3": ["Qwen3ForCausalLM"],
-    "qwen3_moe": ["Qwen3MoeForCausalLM"],
-    "qwen3_5": ["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"],
-    "qwen4_exp": ["Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"],
-}
-
 # The last are a quantized checkpoint's scales for activations and the KV cache, which stay unquantized here.
-_UNUSED_TENSORS = re.compile(rf"{UNUSED_PARTS}|rotary_emb\.inv_freq$|\.(input|input_global|kv|[qkv])_scale$")
-_ATTENTION_LAYERS = ("full_attention", "qwen_sparse_attention", "indexed_attention")
+_UNUSED_TENSORS = re.compile(
+    rf"{UNUSED_PARTS}|rotary_emb\.inv_freq$|\.(activation|input|input_global|kv|[qkv])_scale$"
+)
+
+SectionT = TypeVar("SectionT", bound=Section)
 
 TEXT_FILES = [
     "config.json",
@@ -45,53 +41,20 @@ class Checkpoint:
 
     @property
     def architecture(self) -> str:
-        return str(self.config.get("model_type")).removesuffix("_text")
+        """The name of its family."""
+        return str(self._text_part.get("model_type") or self.config.get("model_type")).removesuffix("_text")
 
-    @property
-    def is_hybrid(self) -> bool:
-        """Whether its family mixes attention with delta nets."""
-        return self.architecture in ("qwen3_5", "qwen4_exp")
-
-    @property
-    def layer_types(self) -> list[str]:
-        """Each layer's kind: "attention" or "delta_net"."""
-        count = self.size("num_hidden_layers")
-        if not self.is_hybrid:
-            return ["attention"] * count
-        period = self.size("full_attention_interval", 4)
-        usual = ["linear_attention" if (index + 1) % period else "full_attention" for index in range(count)]
-        names, known = self.config.get("layer_types") or usual, ("linear_attention", *_ATTENTION_LAYERS)
-        if not isinstance(names, list) or len(names) != count or any(name not in known for name in names):
-            raise SetupError(f"{self.config_path}: layer_types must list {count} of {', '.join(known)}")
-        return ["attention" if name in _ATTENTION_LAYERS else "delta_net" for name in names]
+    @cached_property
+    def text(self) -> TextConfig:
+        return self.parse(TextConfig)
 
     @property
     def vocab_size(self) -> int:
-        return self.size("vocab_size")
-
-    @property
-    def rope(self) -> dict[str, Any]:
-        """The rope settings, from the keys of either transformers 4 or 5."""
-        rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
-        if not isinstance(rope, dict):
-            raise SetupError(f"{self.config_path}: the rope settings must be an object, not {rope!r}")
-        defaults = {
-            "rope_type": rope.get("type", "default"),
-            "rope_theta": self.config.get("rope_theta", 10000.0),
-            "partial_rotary_factor": self.config.get("partial_rotary_factor")
-            or (0.25 if self.architecture == "qwen3_5" else 1),
-            "original_max_position_embeddings": self.size("max_position_embeddings"),
-        }
-        return defaults | {key: value for key, value in rope.items() if value is not None}
+        return self.text.vocab_size
 
     @property
     def context_length(self) -> int:
-        length, rope = self.size("max_position_embeddings"), self.rope
-        if rope["rope_type"] != "yarn":
-            return length
-        # Qwen's instructions for YaRN add the scaling and leave max_position_embeddings as it was.
-        factor = self.number(rope, "factor", 1.0)
-        return max(length, int(self.number(rope, "original_max_position_embeddings") * factor))
+        return self.text.context_length
 
     @property
     def config_hash(self) -> str:
@@ -103,32 +66,16 @@ class Checkpoint:
     def config_path(self) -> Path:
         return self.folder / "config.json"
 
-    def size(self, key: str, default: int | None = None) -> int:
-        value = default if self.config.get(key) is None else self.config[key]
-        if type(value) is not int or not 0 < value < 2**31:
-            raise SetupError(f"{self.config_path}: {key} must be a positive whole number, not {value!r}")
-        return value
+    @property
+    def _text_part(self) -> dict[str, Any]:
+        text = self.config.get("text_config")
+        return text if isinstance(text, dict) else {}
 
-    def flag(self, key: str, default: bool = False) -> bool:
-        value = self.config.get(key)
-        if value is not None and not isinstance(value, bool):
-            raise SetupError(f"{self.config_path}: {key} must be true or false, not {value!r}")
-        return default if value is None else value
-
-    def whole_numbers(self, key: str) -> list[int]:
-        """A list of them, one, or none."""
-        value = self.config.get(key)
-        numbers: list[Any] = value if isinstance(value, list) else [value] * (value is not None)
-        if any(type(number) is not int for number in numbers):
-            raise SetupError(f"{self.config_path}: {key} must be a list of whole numbers, not {value!r}")
-        return numbers
-
-    def number(self, section: dict[str, Any], key: str, default: float | None = None) -> float:
-        """A positive number from the config, or from a section of it."""
-        value = section.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
-            raise SetupError(f"{self.config_path}: {key} must be a positive number, not {value!r}")
-        return float(value)
+    def parse(self, kind: type[SectionT]) -> SectionT:
+        try:
+            return kind.parse({**FAMILIES[self.architecture].defaults, **self._text_part, **self.config})
+        except ValueError as error:
+            raise SetupError(f"{self.config_path}: {error}") from None
 
     def quantization(self) -> Quantization | None:
         """ModelOpt may describe it in a file of its own."""
@@ -163,12 +110,10 @@ def open_checkpoint(model: str, *, weights: bool, own_table: bool = True) -> Che
     folder = local if local.is_dir() else _download(model, TEXT_FILES)
     checkpoint = Checkpoint(model, folder, _text_config(read_json(folder / "config.json")), own_table)
     model_type, classes = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
-    known = [[name] for name in ARCHITECTURES.get(checkpoint.architecture, ())]
-    if not known or classes not in (None, [], *known):
-        raise SetupError(
-            f"{model} has the architecture {classes or ''} (model_type {model_type!r}); "
-            f"kvrelay runs {', '.join(names[0] for names in ARCHITECTURES.values())}"
-        )
+    family = FAMILIES.get(checkpoint.architecture)
+    if not family or classes not in (None, [], *([name] for name in family.architectures)):
+        runs = "kvrelay runs " + ", ".join(family.architectures if family else sorted(FAMILIES))
+        raise SetupError(f"{model} has the architecture {classes or ''} (model_type {model_type!r}); {runs}")
     checkpoint.quantization()
     missing = [path.name for path in checkpoint.weight_files() if not path.exists()] if weights else []
     if missing and not local.is_dir():

@@ -1,7 +1,7 @@
 """Names a page by its tokens and by every token before it, the same way in every process."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
 
 
@@ -22,3 +22,13 @@ class PageHashes:
             tokens = struct.pack(f"<{size}i", *self._token_ids[start : start + size])
             hashes.append(blake2b((hashes[-1] if hashes else self._root) + tokens, digest_size=20).digest())
         return hashes[page]
+
+
+def longest_prefix(is_cached: Callable[[int], bool], lookback: int, least: int, most: int) -> int:
+    """In pages: the longest one whose last `lookback` pages are all cached, or else `least`."""
+    while most > least:
+        missing = next((page for page in range(max(0, most - lookback), most) if not is_cached(page)), None)
+        if missing is None:
+            return most
+        most = missing  # every longer prefix that is left needs that page
+    return least

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-UNUSED_PARTS = r"^(model\.)?(mtp|visual)\."  # of a checkpoint, however they are stored
+# Of a checkpoint, however they are stored: the MTP head, and all that is not the text model.
+UNUSED_PARTS = r"^(model\.)?(mtp|visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
 
 _MODELOPT_BLOCKS = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", *_MODELOPT_BLOCKS, "NVFP4", "W4A16_NVFP4")
@@ -20,6 +21,12 @@ class Quantization:
     """Which tensors are packed, and how, shows in the weight files. Only a block's size doesn't always."""
 
     blocks: tuple[tuple[int, int], ...] = ()  # the outputs and inputs that may share an FP8 scale
+    min_unit: int = 16
+
+    @property
+    def unit(self) -> int:
+        """A packed matrix's inputs can be divided among ranks only at multiples of this."""
+        return 64 if self.blocks else self.min_unit
 
 
 def read_quantization(config: Any) -> Quantization:
@@ -34,12 +41,14 @@ def read_quantization(config: Any) -> Quantization:
             return _modelopt(config.get("quantization", config))
         if method == "compressed-tensors":
             return _compressed_tensors(config)
+        if method == "mxfp4":
+            return Quantization(min_unit=32)
         if method == "fp8":
             _require("fmt", config.get("fmt", "e4m3"), ("e4m3",))
             return Quantization(_blocks(config.get("weight_block_size")))
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"a malformed {method} config ({type(error).__name__}: {error})") from None
-    raise ValueError(f"quant_method {method!r}; it reads modelopt, compressed-tensors and fp8")
+    raise ValueError(f"quant_method {method!r}; it reads modelopt, compressed-tensors, fp8 and mxfp4")
 
 
 def _modelopt(config: dict[str, Any]) -> Quantization:

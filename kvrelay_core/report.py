@@ -32,7 +32,8 @@ class PodInfo:
     boot_id: str
     identity: Identity
     max_tokens: int  # the longest sequence: the model's context, or the pool if that is smaller
-    recurrent: bool = False  # its cache entries are then the pages that have a snapshot, with gaps between
+    # A prefix is a hit if the entries of its last so many pages are cached, with any gaps before. 0 is all.
+    lookback: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The channel that moves KV pages from a prefill pod to a decode pod. Internal."""
+"""The channel that moves regions of the cache from a prefill pod to a decode pod. Internal."""

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from kvtransfer import slices
 from kvtransfer.messages import Frame, Push
-from kvtransfer.shard import Shards, Spans
-from kvtransfer.slices import Run
+from kvtransfer.shard import Shards
 from kvtransfer.transport import TransferError, Transport
 from pod_engine.cache.allocator import Slots
-from pod_engine.ranks.spread import Spread
+from pod_engine.cache.group import Region
+from pod_engine.execution.stores import Spans
+from pod_engine.ranks.cache_sharding import Run, runs_within
 
 # A frame is copied on the asyncio loop at both ends. At this size that takes about a millisecond, so a
 # transfer never holds up the tokens of a live stream.
@@ -21,52 +22,52 @@ _Pending = Callable[[], Frame]
 
 
 class InlineTransport(Transport):
-    def __init__(self, shards: Shards, spread: Spread) -> None:
-        super().__init__(shards, spread)
-        self._slot_runs = [slices.slot_runs(spread, rank) for rank in range(shards.count)]
-        self._state_runs = [slices.state_runs(spread, rank) for rank in range(shards.count)]
+    def __init__(self, shards: Shards) -> None:
+        super().__init__(shards)
+        self._runs = [[store.sharding.runs(rank) for rank in range(shards.count)] for store in self.stores]
 
-    def frames(self, start: int, slots: Slots, state: int, lease: Hashable) -> Iterator[Frame]:
+    def frames(self, regions: Sequence[Region], lease: Hashable) -> Iterator[Frame]:
         """A GPU copies the next frame out while this one is being sent."""
-        step, end = max(1, _FRAME_BYTES // self.slot_bytes), start + len(slots)
-        pending = itertools.chain(
-            (self._read_pages(start + at, slots[at : at + step]) for at in range(0, len(slots), step)),
-            (
-                self._read_state(end, state, at)
-                for at in range(0, self.state_bytes * bool(state), _FRAME_BYTES)
-            ),
-            [None],
-        )
+        pending = itertools.chain(*map(self._start_frames, regions), [None])
         return (frame() for frame, _ in itertools.pairwise(pending) if frame)
 
-    def measure(self, frame: Frame) -> tuple[int, int]:
-        if len(frame.kv) % self.slot_bytes:
+    def measure(self, frame: Frame) -> int:
+        if not self.stores[frame.group].in_pieces and len(frame.data) % self.place_bytes[frame.group]:
             raise TransferError(
-                f"a frame of {len(frame.kv)} bytes for position {frame.start} is not whole slots"
+                f"a frame of {len(frame.data)} bytes for position {frame.start} is not whole slots"
             )
-        return len(frame.kv) // self.slot_bytes, len(frame.state)
+        return len(frame.data)
 
-    def store(self, frame: Frame, slots: Slots, state: int, offset: int, ask: Callable[[Push], None]) -> None:
-        if frame.kv:
-            parts = [_take(frame.kv, len(slots), runs) for runs in self._slot_runs]
-            self._shards.call_each("write_pages", [(slots, part) for part in parts])
-        else:
-            by_rank = [slices.within(runs, offset, offset + len(frame.state)) for runs in self._state_runs]
-            arguments = [(state, _spans(runs), _take(frame.state, 1, runs)) for runs in by_rank]
-            self._shards.call_each("write_state", arguments)
+    def store(self, frame: Frame, places: Slots, ask: Callable[[Push], None]) -> None:
+        by_rank = self._runs_of(frame.group, frame.offset, len(frame.data) // len(places))
+        arguments = [
+            (frame.group, places, _spans(runs), _take(frame.data, len(places), runs)) for runs in by_rank
+        ]
+        self._shards.call_each("write", arguments)
 
-    def _read_pages(self, start: int, slots: Slots) -> _Pending:
+    def _start_frames(self, region: Region) -> Iterator[_Pending]:
+        """A frame is several places, or a piece of one."""
+        (group, start, places), size = region, self.place_bytes[region.group]
+        count, piece = (
+            (1, _FRAME_BYTES) if self.stores[group].in_pieces else (max(1, _FRAME_BYTES // size), size)
+        )
+        for at, offset in itertools.product(range(0, len(places), count), range(0, size, piece)):
+            yield self._read(
+                Frame(start + at, group, offset), places[at : at + count], min(piece, size - offset)
+            )
+
+    def _read(self, frame: Frame, places: Slots, size: int) -> _Pending:
+        """So many bytes of each place."""
+        by_rank = self._runs_of(frame.group, frame.offset, size)
+        arguments = [(frame.group, places, _spans(runs)) for runs in by_rank]
         if self._shards.count == 1:
-            kv = self._shards.own.read_pages(slots)
-            return lambda: Frame(start, kv())
-        parts = self._shards.call("read_pages", slots)
-        return lambda: Frame(start, _join(parts, self._slot_runs, len(slots), self.slot_bytes))
+            data = self._shards.own.read(*arguments[0])
+            return lambda: replace(frame, data=data())
+        parts = self._shards.call_each("read", arguments)
+        return lambda: replace(frame, data=_join(parts, by_rank, len(places), size))
 
-    def _read_state(self, position: int, state: int, offset: int) -> _Pending:
-        size = min(_FRAME_BYTES, self.state_bytes - offset)
-        by_rank = [slices.within(runs, offset, offset + size) for runs in self._state_runs]
-        parts = self._shards.call_each("read_state", [(state, _spans(runs)) for runs in by_rank])
-        return lambda: Frame(position, state=_join(parts, by_rank, 1, size))
+    def _runs_of(self, group: int, offset: int, size: int) -> list[list[Run]]:
+        return [runs_within(runs, offset, offset + size) for runs in self._runs[group]]
 
 
 def _spans(runs: list[Run]) -> Spans:

@@ -14,24 +14,25 @@ class LeaseStart:
     request_id: str
     identity: Identity  # the decode pod's
     token_ids: tuple[int, ...]
-    num_held: int  # tokens whose pages the decode pod already has, which are not sent
-    num_cached: int  # those of them that it could go on from: for a hybrid model, up to a snapshot
+    num_held: tuple[int, ...]  # by cache group: the first place that the decode pod lacks
+    num_cached: int  # the tokens that it could go on from by itself
     prompt_logprobs: int | None = None
     cache_salt: str = ""
+    num_scored: int = 0  # the prompt's log-probabilities that it has from an earlier lease
 
 
 @dataclass(frozen=True)
 class Push:
     """Asks the prefill pod to write what it has offered, because NIXL can't read it from there.
 
-    With no targets, it says instead that the bay whose first place is `ticket` has been fetched.
+    With no targets, it says instead that the bay whose first block is `ticket` has been fetched.
     """
 
     ticket: int  # the notice that follows the writes
     targets: bytes  # each decode rank's agent, and the addresses of its pools
-    is_state: bool
-    source_places: tuple[int, ...]
-    target_places: tuple[int, ...]
+    group: int
+    source_blocks: tuple[int, ...]
+    target_blocks: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -43,36 +44,32 @@ class LeaseMessage:
 
 @dataclass(frozen=True)
 class Offer:
-    """In place of a frame's bytes: where NIXL finds them. With no tokens, it is of the whole state."""
+    """In place of a frame's bytes: where NIXL finds them."""
 
     sources: bytes  # each rank's agent, and the addresses of its pools
-    num_tokens: int
-    places: tuple[
+    num_places: int
+    blocks: tuple[
         int, ...
     ]  # the pages' numbers, or the state's. Negative ones are in a bay: see nixl/bays.py
-    checksums: tuple[int, ...]  # of what all heads have in common, and then of each head
+    checksums: tuple[int, ...]  # of what all ranks have in common, and then of each part that they share out
 
 
 @dataclass(frozen=True)
 class Frame:
-    """Keys and values for the positions from `start`."""
+    """A cache group's places from `start` on, or else the log-probabilities of the tokens after those."""
 
     start: int
-    kv: bytes = b""  # [tokens, one slot]
-    logprobs: tuple[TokenLogprobs, ...] = ()  # if asked for: of the token after each of these positions
-    chunks: tuple[int, ...] = ()  # the forwards since the last frame
-    cached_tokens: int = 0  # the prefill pod's hits so far, beyond `num_cached`
-    state: bytes = b""  # after all pages: the next piece of a hybrid model's recurrent state
+    group: int = 0
+    offset: int = 0  # within the place, if it travels in pieces
+    data: bytes = b""
     offer: Offer | None = None
+    logprobs: tuple[TokenLogprobs, ...] = ()
+    chunks: tuple[int, ...] = ()  # the forwards since the last frame with places
+    cached_tokens: int = 0  # the prefill pod's hits so far, beyond `num_cached`
     checksum: int = 0
 
     def sealed(self) -> "Frame":
         """With the checksum of all its other fields."""
-        digest = xxhash.xxh3_64(
-            repr(
-                (self.start, self.logprobs, self.chunks, self.cached_tokens, len(self.kv), self.offer)
-            ).encode()
-        )
-        digest.update(self.kv)
-        digest.update(self.state)
+        digest = xxhash.xxh3_64(repr(replace(self, data=b"", checksum=0)).encode())
+        digest.update(self.data)
         return replace(self, checksum=digest.intdigest())

@@ -2,14 +2,14 @@
 
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import PodSettings, Role
+from kvrelay_kernels.device import Device
 from kvtransfer.inline import InlineTransport
 from kvtransfer.nixl.agent import library
 from kvtransfer.nixl.shard import NixlShard
 from kvtransfer.nixl.transport import NixlTransport
 from kvtransfer.shard import Shard, Shards
 from kvtransfer.transport import Transport
-from pod_engine.models.parts import ForwardContext
-from pod_engine.ranks.spread import Spread
+from pod_engine.execution.stores import CacheStore
 
 
 def check_transport(settings: PodSettings) -> None:
@@ -19,18 +19,20 @@ def check_transport(settings: PodSettings) -> None:
 
 
 def open_shard(
-    role: Role, settings: PodSettings, memory: ForwardContext, spread: Spread, ranks: Ranks
+    role: Role, settings: PodSettings, stores: list[CacheStore], device: Device, ranks: Ranks
 ) -> Shard:
     """On every rank."""
     is_nixl = settings.transfer == "nixl"
-    shard = NixlShard(memory, spread, ranks.rank, offers=role == "prefill") if is_nixl else Shard(memory)
+    shard = (
+        NixlShard(stores, device, ranks.rank, offers=role == "prefill") if is_nixl else Shard(stores, device)
+    )
     ranks.gather(None)  # a rank that has failed says so here
     return shard
 
 
 def open_transport(
-    role: Role, settings: PodSettings, memory: ForwardContext, spread: Spread, ranks: Ranks
+    role: Role, settings: PodSettings, stores: list[CacheStore], device: Device, ranks: Ranks
 ) -> Transport:
     """On rank 0, in place of `open_shard`."""
-    shards = Shards(open_shard(role, settings, memory, spread, ranks), ranks.transfer_links)
-    return (NixlTransport if settings.transfer == "nixl" else InlineTransport)(shards, spread)
+    shards = Shards(open_shard(role, settings, stores, device, ranks), ranks.transfer_links)
+    return (NixlTransport if settings.transfer == "nixl" else InlineTransport)(shards)

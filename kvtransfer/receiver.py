@@ -50,34 +50,65 @@ class Transfer:
     """
 
     def __init__(
-        self, transport: Transport, reserved: Reserved, start: LeaseStart, policy: ChunkPolicy
+        self,
+        transport: Transport,
+        reserved: Reserved,
+        start: LeaseStart,
+        policy: ChunkPolicy,
+        *,
+        lookback: int,
     ) -> None:
-        self.num_received = 0  # tokens
+        """`lookback` is the pod's. Unless it is 0, what arrives is of use only once all of it has."""
         self.num_bytes = 0
+        self.num_scored = 0
         self.chunks: tuple[int, ...] = ()
         self._num_hits = 0  # of the first lease that brought anything
         self._transport = transport
-        self._slots = reserved.slots
-        self._state = reserved.state
-        self._state_lacking = transport.state_bytes
+        self._regions = reserved.regions
+        self._num_places = [0] * len(reserved.regions)  # by group: those that have arrived whole
+        self._offsets = [0] * len(reserved.regions)  # and the bytes that have of the next
+        self._is_all_or_nothing = bool(lookback)
         self._writing: asyncio.Future[None] | None = None
         self._start = start
+        self._prefill_end = len(start.token_ids) - 1
         self._outbox: rpc.Outbox[pod_pb2.LeaseMessage] | None = None
         self._policy = policy
 
     @property
-    def end(self) -> int:
-        """The first position that has not arrived."""
-        return self._start.num_held + self.num_received
+    def num_received(self) -> int:
+        """Tokens, in the group that has had the most."""
+        counts = zip(self._num_places, self._transport.stores, strict=True)
+        return max(count for count, store in counts if not store.in_pieces)
 
     @property
     def is_whole(self) -> bool:
-        return self.num_received == len(self._slots) and not self._state_lacking
+        return (
+            self._ends == tuple(region.end for region in self._regions)
+            and self._num_covered == self._prefill_end
+        )
+
+    @property
+    def end(self) -> int:
+        """The tokens that the decode pod can now go on from."""
+        if self.is_whole:
+            return self._prefill_end
+        return self._start.num_cached if self._is_all_or_nothing else min(*self._ends, self._num_covered)
 
     @property
     def num_cached(self) -> int:
         """The hits in the prefill pod's cache that the decode pod now need not compute."""
-        return 0 if self._state_lacking else min(self._num_hits, self.end - self._start.num_cached)
+        return min(self._num_hits, self.end - self._start.num_cached)
+
+    @property
+    def _ends(self) -> tuple[int, ...]:
+        return tuple(
+            region.start + count for region, count in zip(self._regions, self._num_places, strict=True)
+        )
+
+    @property
+    def _num_covered(self) -> int:
+        """The tokens that need not be computed again for their log-probabilities."""
+        return self._prefill_end if self._start.prompt_logprobs is None else self.num_scored
 
     def revise(self, policy: ChunkPolicy) -> None:
         self._policy = policy
@@ -98,13 +129,9 @@ class Transfer:
     async def run(
         self, lease: LeaseMethod, on_scores: Callable[[Scores], None], timeout_s: float | None = None
     ) -> None:
-        # Pages without their state count for nothing, and two pods' states must not mix.
-        start = replace(
-            self._start,
-            num_held=self.end,
-            num_cached=self._start.num_cached if self._transport.state_bytes else self.end,
-        )
-        self._state_lacking, is_first = self._transport.state_bytes, not self.num_bytes
+        start = replace(self._start, num_held=self._ends, num_cached=self.end, num_scored=self.num_scored)
+        self._offsets = [0] * len(self._regions)  # pieces of two pods' states must not mix
+        is_first = not self.num_bytes
         self._outbox = outbox = rpc.Outbox[pod_pb2.LeaseMessage]()
         outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(self._policy, start)))
         call = lease(aiter(outbox), timeout=timeout_s)
@@ -112,13 +139,16 @@ class Transfer:
             async for message in call:
                 frame = None if message is None else from_proto(Frame, message)  # gRPC gives None for garbage
                 if frame is None or frame.sealed().checksum != frame.checksum:
-                    raise TransferError(f"the frame for position {self.end} is damaged: its checksum differs")
-                await self._store(frame, call)
-                if is_first:
-                    self._num_hits = frame.cached_tokens
-                self.chunks += frame.chunks
+                    raise TransferError(
+                        f"the frame after {self.num_received} tokens is damaged: its checksum differs"
+                    )
                 if frame.logprobs:
+                    self._count_scores(frame)
                     on_scores(Scores(frame.logprobs))
+                else:
+                    await self._store(frame, call)
+                    self._num_hits = frame.cached_tokens if is_first else self._num_hits
+                    self.chunks += frame.chunks
                 if self.is_whole:
                     return
         except grpc.aio.AioRpcError as error:
@@ -126,37 +156,43 @@ class Transfer:
         finally:
             call.cancel()
             outbox.close()
-        lacking = ", and without the whole state" * bool(self._state_lacking)
-        raise TransferError(f"it ended after {self.num_received} of {len(self._slots)} tokens{lacking}")
+        wanted = sum(
+            len(region.places) * self._transport.place_bytes[region.group] for region in self._regions
+        )
+        lacking = ", and without every score" * (self._num_covered < self._prefill_end)
+        raise TransferError(f"it ended after {self.num_bytes} of {wanted} bytes{lacking}")
 
     def _send(self, push: Push | None) -> None:
         if self._outbox:
             self._outbox.put(to_proto(pod_pb2.LeaseMessage, LeaseMessage(self._policy, push=push)))
 
-    async def _store(self, frame: Frame, call: grpc.aio.Call) -> None:
-        transport, (num_tokens, num_state_bytes) = self._transport, self._transport.measure(frame)
-        slots = self._slots[self.num_received :][:num_tokens]
-        if num_state_bytes:
-            fits = (
-                self.num_received == len(self._slots)
-                and not num_tokens
-                and num_state_bytes <= self._state_lacking
+    def _count_scores(self, frame: Frame) -> None:
+        count, num_lacking = len(frame.logprobs), self._prefill_end - self._num_covered
+        if frame.start != self.num_scored or count > num_lacking:
+            raise TransferError(
+                f"a frame of {count} scores for position {frame.start} does not fit at {self.num_scored}"
             )
-        else:
-            fits = frame.start == self.end and 0 < num_tokens == len(slots)
-        if not fits:
-            what = f"{num_state_bytes} bytes of state" if num_state_bytes else f"{num_tokens} tokens"
-            raise TransferError(f"a frame of {what} for position {frame.start} does not fit at {self.end}")
-        num_scores = 0 if self._start.prompt_logprobs is None else num_tokens
-        if len(frame.logprobs) != num_scores:
-            raise TransferError(f"a frame has {len(frame.logprobs)} scores, not {num_scores}")
-        offset = transport.state_bytes - self._state_lacking
-        if writing := transport.store(frame, slots, self._state, offset, self._send):
+        self.num_scored += count
+
+    async def _store(self, frame: Frame, call: grpc.aio.Call) -> None:
+        if not 0 <= (group := frame.group) < len(self._regions):
+            raise TransferError(f"a frame is for cache group {group}, which this model lacks")
+        size, place_bytes = self._transport.measure(frame), self._transport.place_bytes[group]
+        free, expected = (
+            self._regions[group].places[self._num_places[group] :],
+            (self._ends[group], self._offsets[group]),
+        )
+        if (frame.start, frame.offset) != expected or not 0 < size <= len(free) * place_bytes - frame.offset:
+            raise TransferError(
+                f"a frame of {size} bytes for position {frame.start} does not fit at {expected[0]}"
+            )
+        num_whole, rest = divmod(frame.offset + size, place_bytes)
+        if writing := self._transport.store(frame, free[: num_whole + bool(rest)], self._send):
             self._writing = asyncio.ensure_future(writing)
             await _see_through(self._writing, call)
-        self.num_received += num_tokens
-        self._state_lacking -= num_state_bytes
-        self.num_bytes += transport.num_bytes(frame)
+        self._num_places[group] += num_whole
+        self._offsets[group] = rest
+        self.num_bytes += size
 
 
 async def _see_through(writing: asyncio.Future[None], call: grpc.aio.Call) -> None:

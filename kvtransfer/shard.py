@@ -3,49 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from kvrelay_core.ranks import Link
+from kvrelay_kernels.device import Device
 from pod_engine.cache.allocator import Slots
-from pod_engine.models.parts import ForwardContext
-
-Spans = Sequence[Sequence[int]]  # each a start and a length, in bytes
+from pod_engine.execution.stores import CacheStore, Spans
 
 
 class Shard:
-    """A read starts a copy, and returns the function that waits for it."""
+    def __init__(self, stores: Sequence[CacheStore], device: Device) -> None:
+        self.stores = stores  # by cache group
+        self.device = device
 
-    def __init__(self, memory: ForwardContext) -> None:
-        self.memory = memory
+    def read(self, group: int, places: Slots, spans: Spans) -> Callable[[], bytes]:
+        """Start a copy, and return the function that waits for it."""
+        return self.device.download(lambda: self.stores[group].read(places, spans)) if spans else bytes
 
-    def read_pages(self, slots: Slots) -> Callable[[], bytes]:
-        return self.memory.device.download(lambda: self.memory.pool.read(slots))
-
-    def write_pages(self, slots: Slots, data: bytes) -> None:
-        pool = self.memory.pool
-        self.memory.device.upload(
-            data, lambda own: pool.write(slots, own.view(pool.shape.dtype).view(len(slots), -1))
-        )
-
-    def read_state(self, state: int, spans: Spans) -> Callable[[], bytes]:
-        return self.memory.device.download(lambda: torch.cat(self._pieces(state, spans))) if spans else bytes
-
-    def write_state(self, state: int, spans: Spans, data: bytes) -> None:
-        def scatter(own: Tensor) -> None:
-            sources = torch.split(own, [length for _, length in spans])
-            for piece, source in zip(self._pieces(state, spans), sources, strict=True):
-                piece.copy_(source)
-
+    def write(self, group: int, places: Slots, spans: Spans, data: bytes) -> None:
         if spans:
-            self.memory.device.upload(data, scatter)
+            self.device.upload(data, lambda own: self.stores[group].write(places, spans, own))
 
     def fence(self) -> None:
-        self.memory.device.fence()
-
-    def _pieces(self, state: int, spans: Spans) -> list[Tensor]:
-        row = self.memory.states[state].view(torch.uint8)
-        return [row[start : start + length] for start, length in spans]
+        self.device.fence()
 
 
 class Shards:
@@ -72,7 +50,7 @@ class Shards:
 
 def serve_shard(shard: Shard, link: Link) -> None:
     """On any rank but 0, until the link ends."""
-    shard.memory.device.attach()
+    shard.device.attach()
     while True:
         link.send(_answer(shard, *link.receive()))
 

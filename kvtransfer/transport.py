@@ -1,13 +1,12 @@
 """What a way of moving pages must do. The lease, and all that is said on it, is the same for each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 
 from kvtransfer.messages import Frame, Push
 from kvtransfer.shard import Shards
-from kvtransfer.slices import FLOAT_BYTES
 from pod_engine.cache.allocator import Slots
-from pod_engine.ranks.spread import Spread
+from pod_engine.cache.group import Region
 
 
 class TransferError(Exception):
@@ -21,14 +20,14 @@ class Transport(ABC):
     # lease, or for this long after the last frame. Checksums catch what comes later still.
     loan_s = 0.0
 
-    def __init__(self, shards: Shards, spread: Spread) -> None:
-        self.slot_bytes = spread.shape.slot_bytes
-        self.state_bytes = spread.state_width * FLOAT_BYTES
+    def __init__(self, shards: Shards) -> None:
+        self.stores = shards.own.stores  # by cache group
+        self.place_bytes = [store.sharding.whole_bytes for store in self.stores]
         self._shards = shards
 
     @abstractmethod
-    def frames(self, start: int, slots: Slots, state: int, lease: Hashable) -> Iterator[Frame]:
-        """For these slots, and then for the state if there is one. `lease` names what it lends for them."""
+    def frames(self, regions: Sequence[Region], lease: Hashable) -> Iterator[Frame]:
+        """In order. `lease` names what it lends for them."""
 
     async def wait_for_turn(self, lease: Hashable) -> None:  # noqa: B027
         """Until the decode pod has fetched enough of this lease's frames for another to be made."""
@@ -37,14 +36,12 @@ class Transport(ABC):
         """Take back what was lent for this lease's frames."""
 
     @abstractmethod
-    def measure(self, frame: Frame) -> tuple[int, int]:
-        """Its tokens and its bytes of state. Raises TransferError if those aren't whole."""
+    def measure(self, frame: Frame) -> int:
+        """The bytes that it brings. Raises TransferError if they don't suit its group's places."""
 
     @abstractmethod
-    def store(
-        self, frame: Frame, slots: Slots, state: int, offset: int, ask: Callable[[Push], None]
-    ) -> Awaitable[None] | None:
-        """Write its pages to the slots, or its state from that offset on.
+    def store(self, frame: Frame, places: Slots, ask: Callable[[Push], None]) -> Awaitable[None] | None:
+        """Write what it brings to these places.
 
         It returns None if the writes have ended. Otherwise they have once the result has, also if it raises
         or is cancelled.
@@ -53,10 +50,6 @@ class Transport(ABC):
     def push(self, push: Push, lease: Hashable) -> None:
         """Do what a decode pod's `store` has asked for."""
         raise TransferError("this transport offers nothing to push")
-
-    def num_bytes(self, frame: Frame) -> int:
-        num_tokens, num_state_bytes = self.measure(frame)
-        return num_tokens * self.slot_bytes + num_state_bytes
 
     def fence(self) -> None:
         """Put the model's work from now on behind the writes that have ended."""

@@ -8,17 +8,16 @@ from collections.abc import AsyncIterator
 import grpc
 
 from kvrelay_core import rpc
-from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.logs import about
 from kvrelay_core.request import Failure, SamplingParams, Scores
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from kvtransfer.messages import Frame, LeaseMessage, LeaseStart
-from kvtransfer.sender import cut_frames
+from kvtransfer.sender import region_frames, score_frames
 from kvtransfer.transport import Transport
 from pod_engine.scheduler.plan import Computed, Event
-from pod_engine.scheduler.sequence import Job
+from pod_engine.scheduler.sequence import Destination, Job
 from pod_engine.serving.pod import Pod
 
 # The decode pod ends a lease once it has every frame. If this side ended it first, a revision that crossed
@@ -45,7 +44,7 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
 
         events: asyncio.Queue[Event] = asyncio.Queue()
         try:
-            job = _export_job(first.start)
+            job = _export_job(first.start, len(self._transport.stores))
             self._pod.submit(job, first.chunk_policy, events.put_nowait)
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
@@ -70,21 +69,24 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
                 self._pod.set_chunk_policy(job.id, own.chunk_policy)
 
     async def _send(self, job: Job, events: asyncio.Queue[Event], context: rpc.Context) -> None:
-        scores: list[TokenLogprobs] = []
         meters, arrival, num_computed, num_bytes = self._pod.meters, time.monotonic(), 0, 0
+        num_scored = job.destination.num_scored
         try:
             while True:
                 match event := await events.get():
                     case Scores():
-                        scores += event.logprobs
+                        for frame in score_frames(event, num_scored):
+                            if not await self._write(frame, 0, context):
+                                return
+                        num_scored += len(event.logprobs)
                     case Failure():
                         await context.abort(grpc.StatusCode.INTERNAL, event.message)
                     case Computed():
                         num_computed += sum(event.chunks)
                         if event.last:
                             meters.add(prompt_tokens=len(job.prompt), prefix_hit_tokens=event.cached_tokens)
-                        for frame in cut_frames(self._transport, event, scores, job.id):
-                            num_bytes += (size := self._transport.num_bytes(frame))
+                        for frame in region_frames(self._transport, event, job.id):
+                            num_bytes += (size := self._transport.measure(frame))
                             if not await self._write(frame, size, context):
                                 return
                             await self._transport.wait_for_turn(job.id)
@@ -110,12 +112,16 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
             )
 
 
-def _export_job(start: LeaseStart) -> Job:
+def _export_job(start: LeaseStart, num_groups: int) -> Job:
     held, cached, end = start.num_held, start.num_cached, len(start.token_ids) - 1
-    if not 0 <= cached <= held <= end or cached == end:
+    if len(held) != num_groups:
+        raise InvalidRequestError(f"the lease is for {len(held)} cache groups, and this pod has {num_groups}")
+    if not all(0 <= each <= end for each in (*held, start.num_scored)) or not 0 <= cached < end:
         raise InvalidRequestError(f"of {end} tokens, {held} held and {cached} cached leave nothing to send")
     params = SamplingParams(max_tokens=1, prompt_logprobs=start.prompt_logprobs, cache_salt=start.cache_salt)
-    return Job(start.request_id, start.token_ids, params, "export", held, cached)
+    return Job(
+        start.request_id, start.token_ids, params, "export", Destination(held, cached, start.num_scored)
+    )
 
 
 def add_service(pod: Pod, server: grpc.aio.Server, transport: Transport) -> str:

@@ -20,6 +20,7 @@ from kvtransfer.messages import Frame, LeaseStart
 from kvtransfer.receiver import Transfer
 from kvtransfer.shard import Shard, Shards
 from kvtransfer.transport import TransferError
+from pod_engine.cache.group import Region
 from pod_engine.scheduler.plan import Reserved
 from support.chats import CHAT, TEXT
 from support.cluster import Cluster
@@ -47,14 +48,17 @@ def model(hybrid):
 @settings(max_examples=400)
 @given(data=st.data())
 async def test_frames_write_only_their_own_slots_and_only_what_was_sealed(model, data):
-    memory = model.runner.memory
-    size, state = memory.pool.shape.slot_bytes, b"\x01" * memory.states[1].nbytes
-    sound = [Frame(0, b"\x01" * 4 * size), Frame(4, b"\x01" * 2 * size), Frame(6, b"", state=state)]
+    context, pool = model.runner.context, model.runner.context.pools[0]
+    size, state = pool.shape.slot_bytes, b"\x01" * context.states[1].nbytes
+    sound = [Frame(0, data=b"\x01" * 4 * size), Frame(4, data=b"\x01" * 2 * size), Frame(0, 1, data=state)]
     odd = st.builds(
         Frame,
         start=st.integers(-1, 7),
-        kv=st.sampled_from([0, 1, size, 3 * size, 7 * size]).map(b"\x01".__mul__),
-        state=st.sampled_from([0, 5, len(state), len(state) + 1]).map(b"\x01".__mul__),
+        group=st.integers(-1, 2),
+        offset=st.sampled_from([0, 0, -1, 5]),
+        data=st.sampled_from([0, 5, size, 3 * size, 7 * size, len(state), len(state) + 1]).map(
+            b"\x01".__mul__
+        ),
     )
     frames = [data.draw(st.just(frame) | odd) for frame in sound] + data.draw(st.lists(odd, max_size=1))
     messages = [
@@ -70,26 +74,26 @@ async def test_frames_write_only_their_own_slots_and_only_what_was_sealed(model,
                 except DecodeError:
                     yield None
 
-    for pool in (memory.pool.storage, memory.pool.index_keys, memory.states):
-        pool.zero_()
-    start = LeaseStart("id", None, tuple(range(7)), 0, 0)
+    for buffer in (pool.storage, pool.index_keys, context.states):
+        buffer.zero_()
     transfer = Transfer(
-        InlineTransport(Shards(Shard(memory)), model.spread),
-        Reserved(0, SLOTS, 0, 1),
-        start,
+        InlineTransport(Shards(Shard(model.stores, context.device))),
+        Reserved((Region(0, 0, SLOTS), Region(1, 0, np.ones(1, np.int32))), 0),
+        LeaseStart("id", None, tuple(range(7)), (0, 0), 0),
         ChunkPolicy(0, 0),
+        lookback=1,
     )
     try:
         await transfer.run(lambda *_, **__: Call(cancel=list), print)
     except TransferError:
         assert not transfer.is_whole
     else:
-        assert memory.states[1].numpy().tobytes() == state
-    written = memory.pool.read(np.arange(80, dtype=np.int32)).view(torch.uint8)
+        assert context.states[1].numpy().tobytes() == state
+    written = pool.read(np.arange(80, dtype=np.int32)).view(torch.uint8)
     expected = torch.zeros_like(written)
     expected[SLOTS[: transfer.num_received]] = 1
     assert torch.equal(written, expected)
-    assert not memory.states[[0, 2]].any()
+    assert not context.states[[0, 2]].any()
 
 
 @pytest.fixture(scope="module")

@@ -117,7 +117,7 @@ class KernelTimer:
         parts |= dict.fromkeys(unused, torch.zeros(0))
         on_device = {name: part.to(self._device.torch, torch.int32) for name, part in parts.items()}
         layer = self._random(self._kv_heads, count * width * _PAGE, 2, self._dim)
-        return layer, Batch(**on_device, page_size=_PAGE)
+        return layer, Batch(**on_device, page_size=_PAGE, num_groups=1)
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=getattr(torch, self._sizes.dtype), device=self._device.torch)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvrelay_kernels.device import Device
 from kvrelay_kernels.interface import Backend, Ops
+from kvrelay_kernels.lane import Lane, LaneTap
 
 
 class Compiled(Protocol):
@@ -26,6 +27,9 @@ class HostBackend(Backend, ABC):
 
     @abstractmethod
     def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled: ...
+
+    def attach_lane(self, lane: Lane | LaneTap) -> None:
+        """The ops reach it directly."""
 
     def pick_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         return x[rows]

@@ -183,6 +183,9 @@ class Backend(Protocol):
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool: ...
 
+    def attach_lane(self, lane: Lane | LaneTap) -> None:
+        """Before the first forward whose ops name it."""
+
     def pick_rows(self, x: Tensor, rows: list[int]) -> Tensor: ...
 
     def edit(self, logits: Tensor, cells: NDArray[np.int64], changes: NDArray[np.float32]) -> None:

@@ -71,7 +71,7 @@ def _load_and_serve(
 
     loaded = load_model(checkpoint, settings, ranks)
     pod = Pod(role, loaded)
-    transport = open_transport(role, settings, pod.memory, loaded.spread, ranks)
+    transport = open_transport(role, settings, loaded.stores, pod.context.device, ranks)
 
     def announce(address: str) -> None:
         log.info("Listening on %s: %s", address, loaded.description)

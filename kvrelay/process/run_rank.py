@@ -1,4 +1,4 @@
-"""The life of any rank but 0: load its slice, then take part in rank 0's forwards and transfers."""
+"""The life of any rank but 0: load its shard, then take part in rank 0's forwards and transfers."""
 
 import contextlib
 import ctypes
@@ -45,7 +45,7 @@ def _run(role: Role, folder: str, settings: PodSettings, ranks: Ranks) -> None:
     own = load_rank(
         open_checkpoint(folder, weights=True, own_table=not settings.ngram_table), settings, ranks
     )
-    shard = open_shard(role, settings, own.forward.memory, own.spread, ranks)
+    shard = open_shard(role, settings, own.stores, own.forward.context.device, ranks)
     (link,), (transfer_link,) = ranks.links, ranks.transfer_links
     serving = [lambda: serve_shard(shard, transfer_link), transfer_link]
     threading.Thread(target=_exit_after, args=serving, name="transfers", daemon=True).start()

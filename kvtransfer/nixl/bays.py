@@ -12,7 +12,7 @@ _MAX_BAYS_OF_A_LEASE = 2  # one is filled while the other is fetched
 
 
 class Bays:
-    """Who holds each of a pod's bays. Their places are negative, which tells them from the pool's pages."""
+    """Who holds each of a cache group's bays. Their blocks are negative, unlike the pool's."""
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages  # of each
@@ -20,17 +20,17 @@ class Bays:
         self._freed = asyncio.Event()
 
     def take(self, holder: Hashable, num_pages: int) -> list[int] | None:
-        """The first places of a free bay, or None. It doesn't wait: another holder's peer may be stuck."""
+        """The first blocks of a free bay, or None. It doesn't wait: another holder's peer may be stuck."""
         first = next((first for first, own in self._holders.items() if own is None), None)
         if first is None:
             return None
         self._holders[first] = holder
         return list(range(first, first + num_pages))
 
-    def free(self, holder: Hashable, first_place: int | None = None) -> None:
+    def free(self, holder: Hashable, first_block: int | None = None) -> None:
         """The holder's bay that starts there, or all of its bays."""
         for first in self._held_by(holder):
-            if first_place in (None, first):
+            if first_block in (None, first):
                 self._holders[first] = None
         self._freed.set()
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvtransfer.nixl.peer import Way
-from kvtransfer.nixl.planes import Kind
 from kvtransfer.nixl.shard import ABANDONED
 from kvtransfer.shard import Shards
 from kvtransfer.transport import TransferError
@@ -37,12 +36,12 @@ class Moves:
 
     @contextlib.contextmanager
     def begin(
-        self, way: Way, kind: Kind, source: Sequence[int], target: Sequence[int], notice: int | None = None
+        self, way: Way, group: int, source: Sequence[int], target: Sequence[int], notice: int | None = None
     ) -> Iterator[int]:
         """Yield its ticket. A write's `notice` is the ticket of the pod that receives it."""
         ticket = next(self._tickets)
         self._waiting[ticket] = _Waiting(way)
-        self._shards.call("begin", ticket, way, ticket if notice is None else notice, kind, source, target)
+        self._shards.call("begin", ticket, way, ticket if notice is None else notice, group, source, target)
         try:
             yield ticket
         finally:

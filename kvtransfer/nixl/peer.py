@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtransfer.nixl.agent import Agent, Ranges
-from kvtransfer.nixl.planes import Kind, blocks, stretches
+from kvtransfer.nixl.planes import strands, stretches
 
-Card = dict[str, Any]  # of a rank: its agent, its GPU's number, and an outline of each area
+Card = dict[
+    str, Any
+]  # of a rank: its agent, its GPU's number, and for each cache group the outlines of its areas
 
 MAX_COPIES = 512  # that are posted at once. Each costs the event loop a system call or a CUDA call
-_AREA_PAIRS = [("state", "state"), *itertools.product(("pages", "bays"), repeat=2)]  # of source and target
 
 
 class Way(NamedTuple):
@@ -31,7 +32,7 @@ class Way(NamedTuple):
 
 @dataclass(frozen=True)
 class _Route:
-    """The blocks between this rank and one other, as rows of what `blocks` gives."""
+    """The strands between this rank and one other, as rows of what `strands` gives."""
 
     other: int
     sources: NDArray[np.int64]
@@ -51,7 +52,11 @@ class Peer:
             try:
                 agent, sources = new_agent(), json.loads(way.sources)
                 self._others = json.loads(way.targets) if way.action == "write" else sources
-                self._routes = {areas: self._find_routes(areas, rank, sources) for areas in _AREA_PAIRS}
+                self._routes = {
+                    (group, *pair): self._find_routes(group, pair, rank, sources)
+                    for group, areas in enumerate(own["groups"])
+                    for pair in itertools.product(areas, repeat=2)
+                }
                 needed = {route.other for routes in self._routes.values() for route in routes}
                 self._names = {
                     other: agent.connect(bytes.fromhex(self._others[other]["agent"]))
@@ -69,11 +74,11 @@ class Peer:
         return self._agent.result() if self._agent.done() else None
 
     def start(
-        self, notice_number: int, kind: Kind, source: Sequence[int], target: Sequence[int]
+        self, notice_number: int, group: int, source: Sequence[int], target: Sequence[int]
     ) -> Callable[[], bool]:
-        """Between these places. The function returned posts more copies, and tells whether all have come."""
+        """Between these blocks. The function returned posts more copies, and tells whether all have come."""
         agent, notice = self._agent.result(), str(notice_number).encode()
-        routes = self._routes[_area(kind, source), _area(kind, target)]
+        routes = self._routes[group, _area(source), _area(target)]
         if self._action == "receive":
             return lambda: agent.take_notices(notice, len(routes))
         moves = [self._move(route, source, target, notice) for route in routes]
@@ -111,30 +116,30 @@ class Peer:
             if not is_last:
                 yield True
 
-    def _find_routes(self, areas: Sequence[str], rank: int, sources: list[Card]) -> list[_Route]:
-        """This is where pages and states are sliced anew. Copies of a head take turns, to spread the load."""
+    def _find_routes(self, group: int, areas: Sequence[str], rank: int, sources: list[Card]) -> list[_Route]:
+        """Here pages and states are divided anew. Copies of a part take turns, to spread the load."""
         held, pairs, writes = (
-            [blocks(card[areas[0]]) for card in sources],
+            [strands(card["groups"][group][areas[0]]) for card in sources],
             defaultdict(list),
             self._action == "write",
         )
         for target, card in enumerate(self._others) if writes else [(rank, self._own)]:
-            for name, block in blocks(card[areas[1]]).items():
+            for name, strand in strands(card["groups"][group][areas[1]]).items():
                 holders = [index for index, each in enumerate(held) if name in each]
                 source = holders[target % len(holders)]
                 if source == rank or not writes:
-                    pairs[target if writes else source].append((held[source][name], block))
+                    pairs[target if writes else source].append((held[source][name], strand))
         return [_Route(other, *np.array(rows).swapaxes(0, 1)) for other, rows in pairs.items()]
 
 
-def _area(kind: Kind, places: Sequence[int]) -> str:
-    return "bays" if places[0] < 0 else kind
+def _area(blocks: Sequence[int]) -> str:
+    return "bays" if blocks[0] < 0 else "pool"
 
 
 def _ranges(
-    rows: NDArray[np.int64], places: NDArray[np.int64], counts: NDArray[np.int64], gpu: int | None
+    rows: NDArray[np.int64], blocks: NDArray[np.int64], counts: NDArray[np.int64], gpu: int | None
 ) -> Ranges:
-    """A head's pages lie end to end, and a state is one place."""
+    """Neighbouring blocks of a strand are taken to lie end to end, so a state must come by itself."""
     address, stride, length = rows.T[:, :, None]
-    columns = np.broadcast_arrays(address + stride * places, length * counts, gpu or 0)
+    columns = np.broadcast_arrays(address + stride * blocks, length * counts, gpu or 0)
     return np.stack(columns, axis=-1).reshape(-1, 3).astype(np.uint64)

@@ -10,13 +10,13 @@ import numpy as np
 from torch import Tensor
 
 from kvrelay_core.errors import SetupError
+from kvrelay_kernels.device import Device
 from kvtransfer.nixl.agent import Agent
 from kvtransfer.nixl.bays import NUM_BAYS
 from kvtransfer.nixl.peer import Card, Peer, Way
-from kvtransfer.nixl.planes import Kind, planes_of
+from kvtransfer.nixl.planes import Planes
 from kvtransfer.shard import Shard
-from pod_engine.models.parts import ForwardContext
-from pod_engine.ranks.spread import Spread
+from pod_engine.execution.stores import CacheStore
 
 _MAX_IDLE_PEERS, _MAX_IDLE_S = 32, 600.0  # each has a thread and some sockets
 # For each rank. A CPU reads and sums a frame on the event loop, in about five milliseconds.
@@ -29,7 +29,7 @@ T = TypeVar("T")
 @dataclass
 class _Move:
     way: Way
-    arguments: tuple[int, Kind, Sequence[int], Sequence[int]]  # for the peer's `start`
+    arguments: tuple[int, int, Sequence[int], Sequence[int]]  # for the peer's `start`
     is_done: Callable[[], bool] | None = None
     has_ended: bool = False
     failure: str | None = None
@@ -38,23 +38,26 @@ class _Move:
 class NixlShard(Shard):
     """A move is known by a ticket. Once `end` has returned, it writes nothing more into this rank's pools."""
 
-    def __init__(self, memory: ForwardContext, spread: Spread, rank: int, *, offers: bool) -> None:
-        super().__init__(memory)
-        self._planes = planes_of(memory, spread, rank)
-        self._outlines: Card = {str(kind): planes.outline() for kind, planes in self._planes.items()}
-        pages, frame_bytes = (
-            self._planes["pages"],
-            _GPU_FRAME_BYTES if memory.device.is_gpu else _HOST_FRAME_BYTES,
-        )
-        page_bytes = memory.pool.shape.slot_bytes * memory.batch.page_size
-        self._frame_pages = min(max(1, frame_bytes // page_bytes), pages.tensors[0].shape[2])
-        self._bays = pages.like(NUM_BAYS * self._frame_pages, memory.device)
-        self._outlines["bays"] = self._bays.outline(from_end=True)
-        self._outlines["gpu"] = memory.device.torch.index
+    def __init__(self, stores: Sequence[CacheStore], device: Device, rank: int, *, offers: bool) -> None:
+        super().__init__(stores, device)
+        self._planes = [Planes(store.planes()) for store in stores]
+        self._frame_blocks = [1] * len(stores)
+        self._bays: dict[int, Planes] = {}  # of the groups whose frames have several blocks
+        areas = [{"pool": planes.outline()} for planes in self._planes]
+        frame_bytes = _GPU_FRAME_BYTES if device.is_gpu else _HOST_FRAME_BYTES
+        for group, (store, planes) in enumerate(zip(stores, self._planes, strict=True)):
+            if not store.in_pieces:
+                block_bytes = sum(words[:, :, 0].nbytes for words in planes.tensors)
+                count = self._frame_blocks[group] = min(
+                    max(1, frame_bytes // block_bytes), planes.tensors[0].shape[2]
+                )
+                self._bays[group] = planes.like(NUM_BAYS * count, device)
+                areas[group]["bays"] = self._bays[group].outline(from_end=True)
+        self._outlines: Card = {"groups": areas, "gpu": device.torch.index}
         self._rank = rank
         self._peers: dict[Way, Peer] = {}  # least recently used first
         self._moves: dict[int, _Move] = {}
-        memory.device.wait()  # for the bays to be zeroed, or that could overwrite their first frame
+        device.wait()  # for the bays to be zeroed, or that could overwrite their first frame
         try:  # on a decode pod, this only shows that NIXL works
             self._agent = self._new_agent(has_thread=offers, only_tcp=False)
         except SetupError:
@@ -68,21 +71,24 @@ class NixlShard(Shard):
         """A prefill rank's, for those who read from it."""
         return self._outlines | {"agent": self._agent.metadata().hex()}
 
-    def sizes(self) -> tuple[int, int]:
-        """The pages that fit a frame or a bay, and the copies that a stretch of pages takes."""
-        return self._frame_pages, sum(each.shape[0] * each.shape[1] for each in self._bays.tensors)
+    def sizes(self) -> list[tuple[int, int]]:
+        """By group: the blocks that fit a frame or a bay, and the copies that a stretch of blocks takes."""
+        return [
+            (count, planes.num_strands)
+            for count, planes in zip(self._frame_blocks, self._planes, strict=True)
+        ]
 
-    def gather(self, pages: Sequence[int], first_place: int) -> None:
-        """Copy these pages into the bay that starts there."""
-        self._copy(pages, first_place, lambda pool, index, bay: bay.copy_(pool.index_select(2, index)))
+    def gather(self, group: int, blocks: Sequence[int], bay_start: int) -> None:
+        """Copy these blocks into the bay that starts there."""
+        self._copy(group, blocks, bay_start, lambda pool, index, bay: bay.copy_(pool.index_select(2, index)))
 
-    def scatter(self, pages: Sequence[int], first_place: int) -> None:
+    def scatter(self, group: int, blocks: Sequence[int], bay_start: int) -> None:
         """The inverse of `gather`."""
-        self._copy(pages, first_place, lambda pool, index, bay: pool.index_copy_(2, index, bay))
+        self._copy(group, blocks, bay_start, lambda pool, index, bay: pool.index_copy_(2, index, bay))
 
-    def checksums(self, kind: Kind, places: Sequence[int]) -> list[tuple[int, int]]:
-        planes = self._planes[kind]
-        return planes.checksums(self.memory.device.download(lambda: planes.sums(places))(), len(places))
+    def checksums(self, group: int, blocks: Sequence[int]) -> list[tuple[int, int]]:
+        planes = self._planes[group]
+        return planes.checksums(self.device.download(lambda: planes.sums(blocks))(), len(blocks))
 
     def begin(self, ticket: int, given: Sequence[Any], *arguments: Any) -> None:
         way = Way(*given)
@@ -118,17 +124,21 @@ class NixlShard(Shard):
             self._disconnect(move.way, ABANDONED)
 
     def _copy(
-        self, pages: Sequence[int], first_place: int, copy: Callable[[Tensor, Tensor, Tensor], object]
+        self,
+        group: int,
+        blocks: Sequence[int],
+        bay_start: int,
+        copy: Callable[[Tensor, Tensor, Tensor], object],
     ) -> None:
         """Beside the model's work. It has ended when this returns, since NIXL knows nothing of streams."""
 
         def copy_planes() -> Tensor:
-            index = self.memory.device.send(np.array(pages, np.int64))
-            for pool, bays in zip(self._planes["pages"].tensors, self._bays.tensors, strict=True):
-                copy(pool, index, bays.narrow(2, first_place, len(pages)))
+            index = self.device.send(np.array(blocks, np.int64))
+            for pool, bays in zip(self._planes[group].tensors, self._bays[group].tensors, strict=True):
+                copy(pool, index, bays.narrow(2, bay_start, len(blocks)))
             return index
 
-        self.memory.device.download(copy_planes)()
+        self.device.download(copy_planes)()
 
     def _advance(self, ticket: int, step: Callable[[_Move, Agent], T | None]) -> T | str | None:
         move = self._moves[ticket]
@@ -146,7 +156,7 @@ class NixlShard(Shard):
                 move.failure = move.failure or failure
 
     def _new_agent(self, *, has_thread: bool, only_tcp: bool) -> Agent:
-        memory = self.memory
-        memory.device.attach()
-        pools = [memory.pool.storage, memory.pool.index_keys, memory.states, *self._bays.tensors]
+        self.device.attach()
+        pools = [buffer for store in self.stores for buffer in store.buffers]
+        pools += [words for bays in self._bays.values() for words in bays.tensors]
         return Agent(pools, has_thread=has_thread, only_tcp=only_tcp)

@@ -1,25 +1,51 @@
-"""Hands out a hybrid model's recurrent states, and keeps some as snapshots of cached prefixes."""
+"""The cache group of a hybrid model's recurrent states. A prefix is usable where it has a snapshot."""
 
 from collections import OrderedDict
 
+import numpy as np
+
+from kvrelay_core.page_hash import PageHashes, longest_prefix
 from pod_engine.cache.changes import Changes
+from pod_engine.cache.group import CacheGroup, Demand, GroupAllocation, Region
 
 NO_STATE = 0  # never handed out. It stands for the empty past, and padded rows name it
 
 
-class States:
+class StateGroup(CacheGroup):
     """A state is written once, by a forward or a transfer, and never changed. So sharing one copies nothing.
 
     It is free again when its last holder drops it. A snapshot is one more holder, which gives way when
     states run out, least recently used first.
     """
 
-    def __init__(self, num_states: int) -> None:
-        self.changes = Changes()
+    lookback = 1
+
+    def __init__(self, number: int, num_states: int, page_size: int) -> None:
+        super().__init__(number, Changes())
+        self.page_size = page_size
         self._free = list(range(num_states, NO_STATE, -1))
         self._holders = [0] * (num_states + 1)
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # by the hash of the prefix's last page
         self._never_hit: set[bytes] = set()
+
+    def longest_hit(self, hashes: PageHashes, known: int, limit: int) -> int:
+        return longest_prefix(lambda page: hashes[page] in self._snapshots, 1, known, limit)
+
+    def has_room(self, demand: Demand) -> bool:
+        """The pool has two states for each sequence that may run."""
+        return True
+
+    def acquire(self, demand: Demand) -> "StateAllocation":
+        allocation = StateAllocation(self, demand.hashes)
+        if demand.num_cached:
+            allocation.skip_to(demand.num_cached)
+        return allocation
+
+    def alloc_reserved(self) -> int:
+        """One of a running sequence's two."""
+        if (state := self.alloc()) is None:
+            raise RuntimeError("the pool has fewer than two states for each running sequence")
+        return state
 
     def alloc(self) -> int | None:
         if not self._free:
@@ -64,3 +90,45 @@ class States:
             self.drop(state)
             self._never_hit.discard(page_hash)
             self.changes.note(page_hash, stored=False)
+
+
+class StateAllocation(GroupAllocation):
+    def __init__(self, group: StateGroup, hashes: PageHashes) -> None:
+        self.current = NO_STATE  # after the last computed token
+        self.incoming = NO_STATE  # the one that a transfer is writing
+        self._group = group
+        self._hashes = hashes
+
+    def switch(self, state: int) -> None:
+        old, self.current = self.current, self._group.hold(state)
+        self._group.drop(old)
+
+    def commit(self, num_computed: int, num_readable: int) -> None:
+        """The scheduler's `Recurrence` decides which states to keep."""
+
+    def skip_to(self, num_tokens: int) -> None:
+        state = self._group.find(self._hashes[num_tokens // self._group.page_size - 1])
+        assert state
+        self.switch(state)
+
+    def expect(self, prefill_end: int) -> Region:
+        self.incoming = self._group.alloc_reserved()
+        return self._region([self.incoming])
+
+    def stop_expecting(self) -> None:
+        self._group.drop(self.incoming)
+        self.incoming = NO_STATE
+
+    def fork(self, sibling: GroupAllocation, prefill_end: int) -> None:
+        assert isinstance(sibling, StateAllocation)
+        self.switch(sibling.current)
+
+    def sendable(self, start: int, prefill_end: int, *, is_done: bool) -> Region:
+        return self._region([self.current] * (is_done and not start))
+
+    def release(self) -> None:
+        self.stop_expecting()
+        self.switch(NO_STATE)
+
+    def _region(self, states: list[int]) -> Region:
+        return Region(self._group.number, 0, np.array(states, np.int32))

@@ -9,15 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from kvrelay_kernels.interface import Batch
-from kvrelay_kernels.lane import Lane
 from kvrelay_kernels.triton.backend import TritonBackend
-from kvrelay_kernels.triton.lane_port import LanePort
 from kvrelay_kernels.triton.launch import Extent
-from kvrelay_kernels.triton.ops import TritonOps
 from kvrelay_kernels.triton.staging import Staging
 from pod_engine.execution.batch import BatchBuilder
 from pod_engine.execution.forward import JoinLogits, LocalForward
-from pod_engine.models.parts import ForwardContext, Model
+from pod_engine.models.context import ForwardContext, Model
 from pod_engine.scheduler.plan import Span
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320)
@@ -32,22 +29,20 @@ class DeviceForward(LocalForward):
         self,
         model: Model,
         backend: TritonBackend,
-        memory: ForwardContext,
+        context: ForwardContext,
         builder: BatchBuilder,
         join: JoinLogits | None = None,
     ) -> None:
-        super().__init__(memory, builder, join)  # the pool may be replaced until the first graph is captured
+        super().__init__(
+            context, builder, join
+        )  # the pools may be replaced until the first graph is captured
         self.buckets = [
             *(size for size in _BUCKETS if size < builder.max_decode_rows),
             builder.max_decode_rows,
         ]
         self._model = model
         self._backend = backend
-        lane = memory.lane
-        self._port = LanePort(backend.device, lane) if lane else None
-        self._staging = Staging(
-            backend.device, builder.batch, lane.context_length if isinstance(lane, Lane) else 0
-        )
+        self._staging = Staging(backend.device, builder.batch, context.side_input.context_length)
         self._graphs: dict[int, Callable[[], Tensor]] = {}
         self._prepared: Callable[[], Tensor]
 
@@ -67,21 +62,18 @@ class DeviceForward(LocalForward):
 
     def launch(self, token_ids: Sequence[int] = (), *, stores_only: bool = False) -> Tensor:
         self._staging.upload(token_ids)
-        if self._port:
-            self._port.expect()
+        self._backend.begin_forward()
         return self._prepared()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._join(self._backend.logits(hidden, self._model.head))
 
     def finish(self) -> None:
-        self._backend.wait()
-        if self._port:
-            self._port.finish()
+        self._backend.end_forward()
 
     def rehearse(self, chunk: int) -> None:
         """Launch every kernel that a chunk, sampling or a transfer needs, which compiles it."""
-        backend, pool = self._backend, self.memory.pool
+        backend = self._backend
         self.prepare([], [1] * (self.builder.max_decode_rows - 1) + [chunk])
         rows = list(range(self.builder.max_decode_rows))
         logits = self.logits(backend.pick_rows(self.launch(), rows))
@@ -91,7 +83,8 @@ class DeviceForward(LocalForward):
         token_ids = backend.sample(logits, np.zeros((len(logits), 5)))
         backend.score(raw_logits, backend.pick_rows(token_ids[:, None], rows)[:, 0], 0)
         hold_slot = np.zeros(1, np.int32)
-        pool.write(hold_slot, pool.read(hold_slot))
+        for pool in self.context.pools:
+            pool.write(hold_slot, pool.read(hold_slot))
         self.finish()
 
     def capture(self) -> None:
@@ -103,5 +96,5 @@ class DeviceForward(LocalForward):
             self._graphs[bucket] = self._backend.device.capture(self._prepared)
 
     def _run_model(self, batch: Batch, extent: Extent) -> Tensor:
-        ops = TritonOps(self.memory.pool.shape.dtype, extent, self._port)
-        return self._model.forward(ops, replace(self.memory, batch=batch))
+        ops = self._backend.ops(self.context.pools[0].shape.dtype, extent)
+        return self._model.forward(ops, replace(self.context, batch=batch))

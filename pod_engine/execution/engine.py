@@ -74,7 +74,7 @@ class Engine:
 
     def _warm_up(self, num_rows: int) -> None:
         """Record the forward and touch its buffers, and measure step costs for the first request."""
-        self._runner.memory.device.attach()
+        self._runner.context.device.attach()
         self._runner.run_padding(num_rows)
         for num_prefill in (0, num_rows):
             started = time.perf_counter()
@@ -94,7 +94,7 @@ class Engine:
         return True
 
     def _publish_changes(self) -> None:
-        events, (stored, evicted) = self._scheduler.take_events(), self._scheduler.pages.take_changes()
+        events, (stored, evicted) = self._scheduler.take_events(), self._scheduler.cache.take_changes()
         load = replace(
             self._scheduler.load(),
             decode_step_ms=self._cost.decode_step_ms,

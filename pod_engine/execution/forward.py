@@ -11,19 +11,19 @@ from kvrelay_kernels.host_backend import HostBackend
 from kvrelay_kernels.memory import lazy_zeros
 from pod_engine.cache.allocator import Slots
 from pod_engine.execution.batch import BatchBuilder
-from pod_engine.models.parts import ForwardContext, Model
+from pod_engine.models.context import ForwardContext, Model
 from pod_engine.scheduler.plan import Span
 
 
 class Forward(Protocol):
-    """`launch` and `finish` raise LaneError if the lane failed a whole step."""
+    """`launch` and `finish` raise SideInputError if a whole step lacked its side input."""
 
     runs_beside_host: bool
 
     def prepare(self, spans: list[Span], padding: Sequence[int] = ()) -> None:
         """Get the next launch ready. If it runs beside the host, the last one may still be running."""
 
-    def copy_slots(self, source: Slots, target: Slots) -> None: ...
+    def copy_slots(self, group: int, source: Slots, target: Slots) -> None: ...
 
     def launch(self, token_ids: Sequence[int] = (), *, stores_only: bool = False) -> Tensor:
         """Return the last hidden rows. `token_ids` are those of a step that was planned ahead."""
@@ -41,16 +41,17 @@ JoinLogits = Callable[[Tensor], Tensor]  # from one rank's part of the vocabular
 class LocalForward(Forward, ABC):
     """One process's forward."""
 
-    def __init__(self, memory: ForwardContext, builder: BatchBuilder, join: JoinLogits | None) -> None:
-        self.memory = memory
+    def __init__(self, context: ForwardContext, builder: BatchBuilder, join: JoinLogits | None) -> None:
+        self.context = context
         self.builder = builder
         self._join = join or (lambda logits: logits)
 
     def prepare(self, spans: list[Span], padding: Sequence[int] = ()) -> None:
         self.stage(*self.build(spans, padding))
 
-    def copy_slots(self, source: Slots, target: Slots) -> None:
-        self.memory.pool.write(target, self.memory.pool.read(source))
+    def copy_slots(self, group: int, source: Slots, target: Slots) -> None:
+        pool = self.context.pools[group]
+        pool.write(target, pool.read(source))
 
     @abstractmethod
     def build(self, spans: list[Span], padding: Sequence[int]) -> tuple[int, int | None]:
@@ -68,13 +69,13 @@ class HostForward(LocalForward):
         self,
         model: Model,
         backend: HostBackend,
-        memory: ForwardContext,
+        context: ForwardContext,
         builder: BatchBuilder,
         join: JoinLogits | None = None,
     ) -> None:
-        super().__init__(memory, builder, join)
+        super().__init__(context, builder, join)
         self._num_rows = 0
-        self._model = backend.compile(lambda ops: model.forward(ops, memory), builder.max_rows)
+        self._model = backend.compile(lambda ops: model.forward(ops, context), builder.max_rows)
         # The head is a recording of its own, because most rows of a chunk need no logits.
         self._picked = picked = lazy_zeros((builder.max_decode_rows, model.head.inputs), torch.float32)
         self._head = backend.compile(lambda ops: ops.linear(picked, model.head), len(picked))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from kvrelay_kernels.interface import Backend
-from kvrelay_kernels.lane import Lane, LaneError
 from pod_engine.execution.forward import Forward
-from pod_engine.models.parts import ForwardContext
+from pod_engine.models.context import ForwardContext
+from pod_engine.models.side_input import SideInputError
 from pod_engine.sampling import sampler
 from pod_engine.scheduler.plan import Plan, Span, SpanResult
 
@@ -16,16 +16,16 @@ _SCORE_ROWS = 64
 
 
 class Runner:
-    def __init__(self, forward: Forward, backend: Backend, memory: ForwardContext) -> None:
+    def __init__(self, forward: Forward, backend: Backend, context: ForwardContext) -> None:
         self.forward = forward
-        self.memory = memory
+        self.context = context
         self._backend = backend
 
     def run(self, plan: Plan) -> list[SpanResult]:
         self.forward.prepare(plan.spans)
         try:
             hidden = self.launch(plan)
-        except LaneError as error:
+        except SideInputError as error:
             return [SpanResult(failure=str(error)) for _ in plan.spans]
         return self.choose_tokens(plan, hidden)()
 
@@ -37,8 +37,8 @@ class Runner:
 
     def launch(self, plan: Plan, token_ids: Sequence[int] = ()) -> Tensor:
         """The forward must have been prepared for this plan."""
-        for source, target in plan.copies:
-            self.forward.copy_slots(source, target)
+        for copy in plan.copies:
+            self.forward.copy_slots(*copy)
         needs_logits = any(span.decodes or span.scored_positions for span in plan.spans)
         return self.forward.launch(token_ids, stores_only=not needs_logits)
 
@@ -63,7 +63,7 @@ class Runner:
         def collect() -> list[SpanResult]:
             try:
                 faults = self._finish()
-            except LaneError as error:
+            except SideInputError as error:
                 return [SpanResult(failure=str(error)) for _ in plan.spans]
             results = _verify(plan.spans, draws(), faults)
             for result, slices in zip(results, scores, strict=True):
@@ -74,13 +74,9 @@ class Runner:
         return collect
 
     def _finish(self) -> dict[int, str]:
-        """Return the rows for which the lane had nothing sound."""
+        """Return the rows for which the side input had nothing sound."""
         self.forward.finish()
-        if not isinstance(lane := self.memory.lane, Lane):
-            return {}
-        faults = lane.faults(0)
-        lane.release(0)
-        return faults
+        return self.context.side_input.finish()
 
     def _score(self, span: Span, hidden: Tensor) -> list[sampler.PendingScores]:
         job, positions, slices = span.sequence.job, span.scored_positions, []

@@ -1,13 +1,18 @@
 """Sizes a pod's pools from its settings and from the memory that the machine has left."""
 
+import bisect
 import logging
+import operator
+from dataclasses import dataclass
 
 from kvrelay_core import machine
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import PodSettings
+from pod_engine.cache.window import min_sliding_pages
 
 MIB = 1 << 20
 _DEFAULT_POOL_TOKENS = 65536
+_SLIDING_CHUNK_TOKENS = 4096  # in a window's pool, beside 16 windows
 _DEFAULT_STATE_BYTES = 4096 * MIB
 _MAX_STATES = 8192
 _GPU_MARGIN_BYTES = 1536 * MIB  # for graphs, transfers and the allocator's waste
@@ -16,31 +21,71 @@ _MAX_GPU_TOKENS = 1 << 22  # each cached page also costs the pod and its routers
 log = logging.getLogger(__name__)
 
 
-def num_host_pages(settings: PodSettings, slot_bytes: int) -> int:
+@dataclass(frozen=True)
+class PoolSizes:
+    """How the pools of the paged cache groups follow from one number of tokens, as in --kv-cache-tokens."""
+
+    slot_bytes: list[int]  # by group
+    windows: list[int | None]
+    page_size: int
+
+    def num_pages(self, num_tokens: int) -> list[int]:
+        return [own // self.page_size for own in self._num_slots(num_tokens)]
+
+    def num_bytes(self, num_tokens: int) -> int:
+        return sum(map(operator.mul, self._num_slots(num_tokens), self.slot_bytes))
+
+    def fitting(self, num_bytes: int) -> int:
+        return bisect.bisect_right(range(1, 2**48), num_bytes, key=self.num_bytes)
+
+    def longest(self, num_tokens: int) -> int:
+        """The longest sequence that the pools hold."""
+        return min(
+            2**31 if window and pages >= min_sliding_pages(window, self.page_size) else pages * self.page_size
+            for window, pages in zip(self.windows, self.num_pages(num_tokens), strict=True)
+        )
+
+    def _num_slots(self, num_tokens: int) -> list[int]:
+        """Beside layers that keep every token, those with a window need fewer, since long sequences slide."""
+        if all(self.windows):
+            return [num_tokens] * len(self.windows)
+        return [
+            min(num_tokens, max(num_tokens // 4, 16 * window + _SLIDING_CHUNK_TOKENS))
+            if window
+            else num_tokens
+            for window in self.windows
+        ]
+
+
+def num_host_tokens(settings: PodSettings, sizes: PoolSizes) -> int:
     """Before the weights load."""
-    fitting = machine.available_memory_bytes() // slot_bytes
-    usual = min(_DEFAULT_POOL_TOKENS, fitting // 3)  # leave room for weights and a second pod
+    available = machine.available_memory_bytes()
+    usual = min(
+        _DEFAULT_POOL_TOKENS, sizes.fitting(available // 3)
+    )  # leave room for weights and a second pod
     if settings.kv_cache_tokens is None and usual < _DEFAULT_POOL_TOKENS:
         log.warning("Memory limits the KV pool to %d tokens; --kv-cache-tokens sets it", usual)
-    return _num_pages(settings, slot_bytes, usual, fitting, "the available memory")
+    return _num_tokens(settings, sizes, usual, sizes.fitting(available), "the available memory")
 
 
-def num_gpu_pages(settings: PodSettings, slot_bytes: int, spare_bytes: int) -> int:
+def num_gpu_tokens(settings: PodSettings, sizes: PoolSizes, spare_bytes: int) -> int:
     """After the largest forward has run, and so has taken its memory."""
-    fitting = (spare_bytes - _GPU_MARGIN_BYTES) // slot_bytes - settings.page_size  # less the hold page
+    fitting = sizes.fitting(
+        spare_bytes - _GPU_MARGIN_BYTES - sizes.num_bytes(settings.page_size)
+    )  # hold pages
     if fitting < settings.page_size:
         raise SetupError(
             "the model leaves no room for a KV pool in this pod's share of the GPU (--gpu-memory-share); "
             "with one GPU, try --prefill-pods 0, and with several, --tensor-parallel"
         )
-    return _num_pages(settings, slot_bytes, min(fitting, _MAX_GPU_TOKENS), fitting, "the GPU's spare memory")
+    return _num_tokens(settings, sizes, min(fitting, _MAX_GPU_TOKENS), fitting, "the GPU's spare memory")
 
 
-def _num_pages(settings: PodSettings, slot_bytes: int, usual: int, fitting: int, memory: str) -> int:
+def _num_tokens(settings: PodSettings, sizes: PoolSizes, usual: int, fitting: int, memory: str) -> int:
     num_tokens = settings.kv_cache_tokens or usual
     if num_tokens > fitting:
         raise SetupError(
-            f"--kv-cache-tokens {num_tokens} needs {num_tokens * slot_bytes / 2**30:.1f} GiB; "
+            f"--kv-cache-tokens {num_tokens} needs {sizes.num_bytes(num_tokens) / 2**30:.1f} GiB; "
             f"{memory} holds {fitting} tokens"
         )
     if num_tokens < max(settings.page_size, 2):
@@ -48,7 +93,7 @@ def _num_pages(settings: PodSettings, slot_bytes: int, usual: int, fitting: int,
             f"a KV pool of {num_tokens} tokens (--kv-cache-tokens) is too small: "
             f"it needs at least 2 tokens and one page of {settings.page_size} (--page-size)"
         )
-    return num_tokens // settings.page_size
+    return num_tokens
 
 
 def num_states(settings: PodSettings, state_bytes: int, spare_gpu_bytes: int | None) -> int:

@@ -47,7 +47,7 @@ class Hardware:
 
 def choose_hardware(settings: PodSettings, checkpoint: Checkpoint, rank: int = 0) -> Hardware:
     # float32 holds float16 weights exactly, and bfloat16 would not.
-    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    stored = checkpoint.text.dtype
     dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if stored == "bfloat16" else "float32"
     for_cpu = settings.kernels in ("native", "reference")
     if settings.device == "cuda" and for_cpu:

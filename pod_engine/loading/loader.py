@@ -8,19 +8,15 @@ from kvrelay_core.ranks import Ranks
 from kvrelay_core.report import Identity
 from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.host_backend import HostBackend
-from kvrelay_kernels.lane import Lane
-from pod_engine.cache.allocator import Allocator
-from pod_engine.cache.pages import Pages
-from pod_engine.cache.states import States
+from pod_engine.cache.manager import CacheManager
+from pod_engine.cache.spec import CacheSpec
 from pod_engine.execution.engine_thread import StallLimits
 from pod_engine.execution.forward import Forward
 from pod_engine.execution.runner import Runner
+from pod_engine.execution.stores import CacheStore
+from pod_engine.loading.outline import outline
 from pod_engine.loading.rank_loader import LoadedRank, load_rank
-from pod_engine.models.attention import group_size
-from pod_engine.models.ngram_tables import NgramConfig, describe_tables
 from pod_engine.ranks.lockstep import LeadForward
-from pod_engine.ranks.slicing import Slice
-from pod_engine.ranks.spread import Spread
 from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.scheduler import Scheduler
 
@@ -32,7 +28,7 @@ class LoadedModel:
     checkpoint: Checkpoint
     scheduler: Scheduler
     runner: Runner
-    spread: Spread
+    stores: list[CacheStore]
     identity: Identity
     vocab_size: int
     max_tokens: int  # in one sequence
@@ -48,68 +44,71 @@ def load_model(checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks = _AL
 
 
 def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks) -> LoadedModel:
-    hardware, memory, shape, page_size = (
-        own.hardware,
-        own.forward.memory,
-        own.spread.shape,
-        settings.page_size,
+    hardware, context, page_size = own.hardware, own.forward.context, settings.page_size
+    forward: Forward = (
+        LeadForward(own.forward, ranks.links, own.collectives) if own.collectives else own.forward
     )
-    forward: Forward = own.forward
-    if own.collectives:
-        forward = LeadForward(own.forward, ranks.links, own.collectives)
-    lane, num_states = memory.lane if isinstance(memory.lane, Lane) else None, len(memory.states) - 1
-    states = States(num_states) if num_states else None
-    pages = Pages(Allocator(own.num_pages, page_size), own.table, settings.token_index_mode, states)
+    side_input, num_states, num_sequences = (
+        context.side_input,
+        len(context.states) - 1,
+        own.pools[0].table.num_rows,
+    )
 
-    layout = "+".join(
-        ["x".join(map(str, shape.dims)), *(str(n) for n in (shape.index_width, own.spread.state_width) if n)]
-    )
-    table_name, transport = describe_tables(lane.tables) if lane else "none", str(settings.transfer)
+    transport = str(settings.transfer)
     if transport == "nixl":
         transport += (
             " between native pools" if isinstance(hardware.backend, HostBackend) else " between Triton pools"
         )
     notes = [hardware.dtype_name, f"{ranks.count} ranks with " * (ranks.count > 1) + hardware.description]
     notes += [f"{settings.quantize} weights"] * (settings.quantize != "none")
-    notes += [f"{own.num_pages} pages of {page_size} tokens"]
-    notes += [f"{num_states} states for up to {own.table.num_rows} sequences"] * bool(num_states)
-    notes += [f"n-gram table {table_name}"] * bool(lane)
+    for num_pages, _, window in own.pools:
+        notes += [f"{num_pages} pages of {page_size} tokens" + f" for windows of {window}" * bool(window)]
+    notes += [f"{num_states} states for up to {num_sequences} sequences"] * bool(num_states)
+    notes += [f"n-gram table {side_input.description}"] * bool(side_input.description)
     notes += ["transfers over NIXL"] * (settings.transfer == "nixl")
-    drafting = Drafting(settings.draft_tokens, own.row_cost, lane)
+    cache = CacheManager(own.pools, settings.token_index_mode, num_states)
+    drafting = Drafting(settings.draft_tokens, own.row_cost, side_input.prefetch)
     return LoadedModel(
         checkpoint=checkpoint,
-        scheduler=Scheduler(pages, drafting, own.forward.builder.max_chunk),
-        runner=Runner(forward, hardware.backend, memory),
-        spread=own.spread,
+        scheduler=Scheduler(cache, drafting, own.forward.builder.max_chunk),
+        runner=Runner(forward, hardware.backend, context),
+        stores=own.stores,
         identity=Identity(
             config=checkpoint.config_hash,
             dtype=hardware.dtype_name,
             quantization=settings.quantize,
             page_size=page_size,
-            slot_layout=layout,
-            ngram_table=table_name,
+            slot_layout=_slot_layout(own.cache),
+            ngram_table=side_input.description or "none",
             weights=own.weights_hash,
             transport=transport,
         ),
         vocab_size=checkpoint.vocab_size,
         max_tokens=own.max_tokens,
-        warm_up_rows=min(hardware.warm_up_rows, own.table.num_rows),
-        stall_limits=StallLimits.of(on_gpu=memory.device.is_gpu, has_lane=bool(lane)),
+        warm_up_rows=min(hardware.warm_up_rows, num_sequences),
+        stall_limits=StallLimits.of(on_gpu=context.device.is_gpu, has_lane=bool(side_input.description)),
         description=", ".join(notes),
     )
 
 
 def check_settings(checkpoint: Checkpoint, settings: PodSettings) -> None:
-    ngrams = NgramConfig.read(checkpoint)
-    Slice(checkpoint, 0, settings.tensor_parallel).check()
-    if settings.page_size % (group := group_size(checkpoint)):
-        raise SetupError(
-            f"--page-size must be a multiple of {group}, not {settings.page_size}: "
-            f"this model's sparse attention keeps one key for every {group} tokens"
-        )
-    for flag, value in (
-        ("--ngram-table", settings.ngram_table),
-        ("--ngram-cache-mib", settings.ngram_cache_mib),
-    ):
-        if value is not None and not ngrams:
-            raise SetupError(f"{flag} is for models with an n-gram table, and this one has none")
+    """Before any weights are read, or other ranks started."""
+    sketch = outline(checkpoint, 0, settings.tensor_parallel)
+    for spec in sketch.cache.paged:
+        if settings.page_size % spec.index_tokens:
+            raise SetupError(
+                f"--page-size must be a multiple of {spec.index_tokens}, not {settings.page_size}: "
+                f"this model's sparse attention keeps one key for every {spec.index_tokens} tokens"
+            )
+    if settings.quantize != "none" and checkpoint.quantization():
+        raise SetupError("--quantize is for unquantized checkpoints, and this one is quantized already")
+    sketch.side_input.check(settings)
+
+
+def _slot_layout(cache: CacheSpec) -> str:
+    """It is the same at any number of ranks."""
+    sizes: list[object] = []
+    for spec, num_layers in cache.paged.items():
+        sizes += [f"{num_layers}x2x{spec.num_heads}x{spec.head_dim}", spec.index_width]
+    sizes.append(sum(field.width * (field.num_heads or 1) for field in cache.state_fields))
+    return "+".join(str(size) for size in sizes if size)

@@ -1,1 +1,1 @@
-"""Model families, written once over the op interface."""
+"""Models, written once over the op interface: families, the layers that they share, and their weights."""

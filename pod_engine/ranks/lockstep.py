@@ -6,9 +6,9 @@ from torch import Tensor
 
 from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Link
-from kvrelay_kernels.lane import Lane, LaneError
 from pod_engine.cache.allocator import Slots
 from pod_engine.execution.forward import LocalForward
+from pod_engine.models.side_input import SideInputError
 from pod_engine.ranks.collectives import Collectives
 from pod_engine.scheduler.plan import Span
 
@@ -27,15 +27,15 @@ class LeadForward:
         self._tell("stage", num_rows, num_decoding, self._own.builder.written(num_rows))
         self._own.stage(num_rows, num_decoding)
 
-    def copy_slots(self, source: Slots, target: Slots) -> None:
-        self._tell("copy_slots", source, target)
-        self._own.copy_slots(source, target)
+    def copy_slots(self, group: int, source: Slots, target: Slots) -> None:
+        self._tell("copy_slots", group, source, target)
+        self._own.copy_slots(group, source, target)
 
     def launch(self, token_ids: Sequence[int] = (), *, stores_only: bool = False) -> Tensor:
         self._tell("launch", token_ids, stores_only)
         try:
             return self._own.launch(token_ids, stores_only=stores_only)
-        except LaneError as error:  # the others are in the middle of this forward
+        except SideInputError as error:  # the others are in the middle of this forward
             raise SetupError(f"{error}. The ranks can't go on from there") from None
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -49,12 +49,10 @@ class LeadForward:
             self._own.finish()
         finally:
             failures = [link.receive() for link in self._links]
-        if isinstance(lane := self._own.memory.lane, Lane):
-            for link in self._links:
-                lane.wait(link.rank)
-                lane.release(link.rank)
+        for link in self._links:
+            self._own.context.side_input.finish_rank(link.rank)
         if failure := next(filter(None, failures), None):
-            raise LaneError(failure)
+            raise SideInputError(failure)
 
     def _tell(self, *message: object) -> None:
         for link in self._links:
@@ -68,8 +66,8 @@ def follow(own: LocalForward, link: Link, collectives: Collectives) -> None:
             case ["stage", num_rows, num_decoding, written]:
                 own.builder.overwrite(written)
                 own.stage(num_rows, num_decoding)
-            case ["copy_slots", source, target]:
-                own.copy_slots(source, target)
+            case ["copy_slots", group, source, target]:
+                own.copy_slots(group, source, target)
             case ["launch", token_ids, stores_only]:
                 hidden = own.launch(token_ids, stores_only=stores_only)
             case ["logits", num_rows]:
@@ -84,6 +82,6 @@ def follow(own: LocalForward, link: Link, collectives: Collectives) -> None:
 def _finish(own: LocalForward) -> str | None:
     try:
         own.finish()
-    except LaneError as error:
+    except SideInputError as error:
         return str(error)
     return None

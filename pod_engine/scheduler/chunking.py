@@ -23,8 +23,16 @@ def cut_chunks(queue: list[Sequence], *, contended: bool, page_size: int, max_to
             if sequence.hashes[page] in pages_under_way:
                 continue  # it will find that page in the cache after this forward
             pages_under_way.add(sequence.hashes[page])
+        # A layer with a window holds pages for a chunk at a time, and may have fewer in a crowded pool.
+        wanted = min(sequence.num_computed + num_tokens + 1, sequence.num_slots_needed)
+        room = sequence.allocation.make_room(wanted) - sequence.num_computed
+        num_tokens = min(num_tokens, room)
         budget, used = own_budget, used + num_tokens
-        decodes = _can_decode(sequence, num_tokens) and (contended or num_tokens < _WORTH_OWN_FORWARD)
+        decodes = (
+            num_tokens < room
+            and _can_decode(sequence, num_tokens)
+            and (contended or num_tokens < _WORTH_OWN_FORWARD)
+        )
         spans.append(Span(sequence, sequence.num_computed, num_tokens, decodes))
     return spans
 

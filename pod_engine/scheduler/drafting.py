@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvrelay_kernels.lane import Lane, NgramDrafter
+from kvrelay_kernels.lane import NgramDrafter
 from pod_engine.scheduler.plan import Span
 from pod_engine.scheduler.sequence import Drafter, Sequence
 
@@ -29,13 +29,13 @@ class Drafting:
         self,
         max_tokens: int,
         row_cost: float,
-        lane: Lane | None = None,
+        prefetch: Callable[[list[int], list[int]], None] | None = None,
         make_drafter: Callable[[tuple[int, ...]], Drafter] = NgramDrafter,
     ) -> None:
         self.counts = DraftCounts()
         self._max_tokens = max_tokens
         self._row_cost = row_cost
-        self._lane = lane
+        self._prefetch = prefetch  # takes a sequence's tokens and its drafts
         self._make_drafter = make_drafter
 
     def propose(self, spans: list[Span]) -> None:
@@ -49,9 +49,8 @@ class Drafting:
             if sequence.matcher:
                 span.drafts = sequence.matcher.improve_drafts(span.drafts)[:limit]
             rows_left -= len(span.drafts)
-            if self._lane and span.drafts:
-                context = self._lane.context(sequence.token_ids, span.start)
-                self._lane.prefetch([*context, sequence.token_ids[-1], *span.drafts])
+            if self._prefetch and span.drafts:
+                self._prefetch(sequence.token_ids, span.drafts)
 
     def may_propose(self, spans: list[Span], token_ids: list[int]) -> bool:
         """Whether any span may have drafts in the step after the one that drew these tokens for them."""

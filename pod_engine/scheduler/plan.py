@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.request import Failure, PromptReport, Scores, Token
-from pod_engine.cache.allocator import Slots
+from pod_engine.cache.group import Copy, Region
 from pod_engine.cache.states import NO_STATE
 from pod_engine.scheduler.sequence import Sequence
 
@@ -23,7 +23,8 @@ class Span:
 
     @property
     def first_state(self) -> int:
-        return self.coming_state or self.sequence.allocation.state
+        own = self.sequence.allocation.state
+        return self.coming_state or (own.current if own else NO_STATE)
 
     @property
     def drafts_start(self) -> int:
@@ -44,7 +45,7 @@ class Span:
 @dataclass(frozen=True)
 class Plan:
     spans: list[Span]
-    copies: list[tuple[Slots, Slots]] = field(default_factory=list)  # (from, to), before the forward
+    copies: list[Copy] = field(default_factory=list)  # before the forward
 
     @property
     def num_prefill(self) -> int:
@@ -61,12 +62,10 @@ class SpanResult:
 
 @dataclass(frozen=True)
 class Reserved:
-    """A receiving job's slots, for the positions from `start` to the end of prefill."""
+    """Where a receiving job's transfer must write."""
 
-    start: int
-    slots: Slots
-    num_cached: int  # below `start` if a hybrid model has pages, but no state to go with them
-    state: int  # where a hybrid model's state goes
+    regions: tuple[Region, ...]  # by group
+    num_cached: int  # the tokens that this pod could go on from without them
 
 
 @dataclass(frozen=True)
@@ -76,14 +75,12 @@ class Recalled:
 
 @dataclass(frozen=True)
 class Computed:
-    """An export's slots for the positions from `start`. They stay as they are until the job is cancelled."""
+    """More of an export's regions. They stay as they are until the job is cancelled."""
 
-    start: int
-    slots: Slots
+    regions: tuple[Region, ...]
     chunks: tuple[int, ...]  # since the last such event
     cached_tokens: int  # in all
     last: bool
-    state: int  # on the last: a hybrid model's state at the end of prefill
 
 
 Event = Reserved | Recalled | Computed | Scores | PromptReport | Token | Failure

@@ -1,8 +1,7 @@
 """What a hybrid model adds to scheduling: its pages are of use only where its recurrent state was kept."""
 
 from kvrelay_core.page_hash import PageHashes
-from pod_engine.cache.pages import PageAllocation, Pages
-from pod_engine.cache.states import NO_STATE, States
+from pod_engine.cache.states import StateGroup
 from pod_engine.scheduler.plan import Span
 from pod_engine.scheduler.sequence import Sequence
 
@@ -17,41 +16,14 @@ class Recurrence:
     them. The pool has two states for each running sequence; snapshots and drafts get what is left.
     """
 
-    def __init__(self, pages: Pages, states: States) -> None:
+    def __init__(self, states: StateGroup) -> None:
         self._states = states
-        self._page_size = pages.page_size
-
-    def catch_up(self, allocation: PageAllocation, num_computed: int) -> int:
-        """Switch to the furthest snapshot on the cached pages. Return the tokens that it covers."""
-        node = allocation.tip
-        while node.parent and node.depth * self._page_size > num_computed:
-            if state := self._states.find(node.hash):
-                self.switch(allocation, state)
-                return node.depth * self._page_size
-            node = node.parent
-        return num_computed
-
-    def switch(self, allocation: PageAllocation, state: int) -> None:
-        old, allocation.state = allocation.state, self._states.hold(state)
-        self._states.drop(old)
-
-    def expect(self, allocation: PageAllocation) -> int:
-        """Reserve a state for a transfer to write."""
-        allocation.incoming = self._guaranteed()
-        return allocation.incoming
-
-    def stop_expecting(self, allocation: PageAllocation) -> None:
-        self._states.drop(allocation.incoming)
-        allocation.incoming = NO_STATE
-
-    def release(self, allocation: PageAllocation) -> None:
-        self.stop_expecting(allocation)
-        self.switch(allocation, NO_STATE)
+        self._page_size = states.page_size
 
     def assign(self, spans: list[Span], running: list[Sequence]) -> None:
         """Choose the rows after which the forward saves a state. A draft that can't have one is dropped."""
         for span in spans:
-            span.states[span.drafts_start] = self._guaranteed()
+            span.states[span.drafts_start] = self._states.alloc_reserved()
         for span in spans:
             for length in self._worth_a_snapshot(span, running) - span.states.keys():
                 if state := self._states.alloc():
@@ -74,8 +46,8 @@ class Recurrence:
 
     def keep(self, sequence: Sequence, states: dict[int, int]) -> None:
         """Of states by their length, keep the sequence's latest, and those that end a cached page."""
-        allocation = sequence.allocation
-        self.switch(allocation, states[sequence.num_computed])
+        assert sequence.allocation.state
+        sequence.allocation.state.switch(states[sequence.num_computed])
         for length, state in sorted(states.items()):
             if length % self._page_size or length > sequence.num_computed:
                 continue
@@ -101,7 +73,8 @@ class Recurrence:
             return set()
         size, sequence = self._page_size, span.sequence
         first, end = span.start // size, (span.start + span.num_prefill) // size
-        pages = {end, sequence.allocation.tip.depth, (sequence.prefill_end - _TEMPLATE_TAIL) // size}
+        num_shared = max(own.num_shared_tokens for own in sequence.allocation.pages)
+        pages = {end, num_shared // size, (sequence.prefill_end - _TEMPLATE_TAIL) // size}
         for other in running:
             if other.num_prefill_left and other is not sequence:
                 pages.add(
@@ -110,12 +83,6 @@ class Recurrence:
                     )
                 )
         return {page * size for page in pages if first < page <= end}
-
-    def _guaranteed(self) -> int:
-        state = self._states.alloc()
-        if state is None:
-            raise RuntimeError("the pool has fewer than two states for each running sequence")
-        return state
 
 
 def _first_difference(ours: PageHashes, theirs: PageHashes, first: int, end: int) -> int:

@@ -2,13 +2,13 @@
 
 import bisect
 import itertools
+from dataclasses import replace
 from operator import attrgetter
 
 from kvrelay_core.report import Load
 from kvrelay_core.request import ChunkPolicy, Failure, PromptReport, Scores, Token
-from pod_engine.cache.allocator import Slots
-from pod_engine.cache.pages import PageAllocation, Pages
-from pod_engine.cache.states import NO_STATE
+from pod_engine.cache.group import Copy
+from pod_engine.cache.manager import Allocation, CacheManager
 from pod_engine.scheduler.chunking import cut_chunks
 from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import Computed, Event, Plan, Recalled, Reserved, Span, SpanResult
@@ -24,11 +24,11 @@ _seniority = attrgetter("seniority")
 class Scheduler:
     """Every job must fit in the pool on its own. Calls that name a job that has ended do nothing."""
 
-    def __init__(self, pages: Pages, drafting: Drafting, max_chunk: int) -> None:
-        self.pages = pages
+    def __init__(self, cache: CacheManager, drafting: Drafting, max_chunk: int) -> None:
+        self.cache = cache
         self._max_chunk = max_chunk
         self.drafting = drafting
-        self._recurrence = Recurrence(pages, pages.states) if pages.states else None
+        self._recurrence = Recurrence(cache.states) if cache.states else None
         self._jobs: dict[str, list[Sequence]] = {}  # the unfinished choices of each
         self._waiting: list[Sequence] = []  # both in order of seniority
         self._running: list[Sequence] = []
@@ -39,24 +39,26 @@ class Scheduler:
 
     def submit(self, job: Job, policy: ChunkPolicy) -> None:
         self._jobs[job.id] = []
-        self._enqueue(Sequence(job, next(self._arrivals), job.choices[0], policy, self.pages.page_size))
+        self._enqueue(Sequence(job, next(self._arrivals), job.choices[0], policy, self.cache.page_size))
 
     def set_chunk_policy(self, job_id: str, policy: ChunkPolicy) -> None:
         for sequence in self._jobs.get(job_id, ()):
             sequence.chunk_policy = policy
 
-    def end_transfer(self, job_id: str, num_tokens: int, *, whole: bool) -> None:
-        """A receiving job has pages for its first `num_tokens`. It computes whatever is missing itself."""
+    def end_transfer(self, job_id: str, num_tokens: int, num_scored: int) -> None:
+        """A receiving job can go on from `num_tokens`, and computes whatever is missing itself."""
         for sequence in list(self._jobs.get(job_id, ())):
-            allocation = sequence.allocation
-            sequence.move_to(State.RUNNING, allocation)
-            sequence.num_scored = num_tokens
-            # A hybrid model's state comes last, and without it the pages are of no use.
-            if whole or not self._recurrence:
-                sequence.advance_to(num_tokens)
-            self._settle(sequence, {num_tokens: allocation.incoming} if whole else None)
-            if self._recurrence:
-                self._recurrence.stop_expecting(allocation)
+            sequence.num_scored = num_scored
+            if self.cache.lookback and num_tokens < sequence.prefill_end:
+                # A window or a state was reserved for the prompt's end, and is of no use before it.
+                self._requeue(sequence)
+                continue
+            sequence.move_to(State.RUNNING, sequence.allocation)
+            sequence.advance_to(num_tokens)
+            state = sequence.allocation.state
+            self._settle(sequence, {num_tokens: state.incoming} if state else None)
+            if state:
+                state.stop_expecting()
 
     def cancel(self, job_id: str, choice: int | None = None) -> None:
         """End a job or one of its choices. No transfer may touch its slots from here on."""
@@ -73,7 +75,7 @@ class Scheduler:
         spans = self._pick()
         self.drafting.propose(spans)
         for span in spans:
-            if span.drafts and not self.pages.grow(span.sequence.allocation, span.end):
+            if span.drafts and not span.sequence.allocation.grow(span.end):
                 span.drafts = []
         if self._recurrence:
             self._recurrence.assign(spans, self._running)
@@ -90,7 +92,7 @@ class Scheduler:
                 span.num_prefill or span.drafts or span.sequence.num_tokens_left < 2 for span in current.spans
             )
             or len(sequences) < sum(sequence.state is State.RUNNING for sequence in self._running)
-            or not all(self.pages.grow(span.sequence.allocation, span.end + 1) for span in current.spans)
+            or not all(span.sequence.allocation.grow(span.end + 1) for span in current.spans)
         ):
             return None
         spans = [Span(span.sequence, span.end, 0, decodes=True) for span in current.spans]
@@ -135,7 +137,7 @@ class Scheduler:
                 for sequence in itertools.chain(self._running, self._waiting)
                 if not _expects_transfer(sequence)
             ),
-            pages=self.pages.counts(),
+            pages=self.cache.counts(),
             pauses=self._num_preemptions,
             request_ids=tuple(self._jobs),
             decoding_ids=tuple(
@@ -179,7 +181,7 @@ class Scheduler:
     def _grow(self) -> None:
         """Give each decode row its slot, oldest first, preempting the youngest sequences if pages run out."""
         for sequence in list(self._running):
-            while sequence.has_pages and not self.pages.grow(sequence.allocation, sequence.num_slots_needed):
+            while sequence.has_pages and not sequence.allocation.grow(sequence.num_slots_needed):
                 youngest = next(other for other in reversed(self._running) if other.job.kind != "export")
                 if youngest.state is State.RECEIVING:
                     # Its pages are ours once its transfer has stopped. Until then this row sits out.
@@ -187,57 +189,52 @@ class Scheduler:
                         self._emit(youngest, Recalled())
                     youngest.recalled = True
                     break
-                self._preempt(youngest)
+                self._requeue(youngest)
+                self._num_preemptions += 1
 
-    def _admit(self) -> list[tuple[Slots, Slots]]:
-        """Admit in order of seniority. A whole prompt is reserved at once, so none gets stuck half done."""
-        copies = []
+    def _admit(self) -> list[Copy]:
+        """In order of seniority. A prompt's room is reserved at once, so none gets stuck half done."""
+        copies: list[Copy] = []
         while self._waiting:
-            sequence = self._waiting[0]
-            allocation = self.pages.acquire(sequence.hashes, sequence.num_readable, sequence.num_slots_needed)
+            sequence, end = self._waiting[0], self._waiting[0].prefill_end
+            demand = self.cache.match(sequence.demand(self._max_chunk))
+            receives = demand.num_cached < end and _expects_transfer(sequence)
+            sibling = self._sibling_to_fork(sequence) if demand.num_cached < end else None
+            allocation = self.cache.acquire(replace(demand, is_filled=receives or bool(sibling)))
             if allocation is None:
                 break
             bisect.insort(self._running, self._waiting.pop(0), key=_seniority)
-            cached, end = self._usable_tokens(allocation, 0), sequence.prefill_end
-            receives = _expects_transfer(sequence) and cached < end
             sequence.move_to(State.RECEIVING if receives else State.RUNNING, allocation)
-            sequence.advance_to(cached, cached=True)
-            start = min(self.pages.num_shared_tokens(allocation), end)
+            sequence.advance_to(demand.num_cached, cached=True)
             if receives:
-                state = self._recurrence.expect(allocation) if self._recurrence else NO_STATE
-                self._emit(sequence, Reserved(start, allocation.index.read(start, end), cached, state))
-            elif cached < end and (sibling := self._sibling_to_fork(sequence)):
-                if start < end:
-                    copies.append((sibling.index.read(start, end), allocation.index.read(start, end)))
-                if self._recurrence:
-                    self._recurrence.switch(allocation, sibling.state)
+                regions = tuple(part.expect(end) for part in allocation.parts)
+                self._emit(sequence, Reserved(regions, demand.num_cached))
+            elif sibling:
+                pairs = zip(allocation.parts, sibling.parts, strict=True)
+                copies += filter(None, (ours.fork(theirs, end) for ours, theirs in pairs))
                 sequence.advance_to(end)
             else:
                 self._settle(sequence)
         return copies
 
-    def _sibling_to_fork(self, sequence: Sequence) -> PageAllocation | None:
-        """Another choice that has the whole prompt. A hybrid model's must not have gone past it.
+    def _sibling_to_fork(self, sequence: Sequence) -> Allocation | None:
+        """Another choice that has the whole prompt. With a window or a state, it must not have gone past it.
 
-        Resumed choices have parted already, and share only what the cache has.
+        Resumed choices have parted already, and share only what the cache has. So does a preempted one.
         """
+        if sequence.job.resumed or sequence.num_generated:
+            return None
         end = sequence.prefill_end
-        for other in () if sequence.job.resumed else self._jobs[sequence.job.id]:
-            if other.num_computed == end or (other.num_computed > end and not self._recurrence):
+        for other in self._jobs[sequence.job.id]:
+            if other.num_computed == end or (other.num_computed > end and not self.cache.lookback):
                 return other.allocation
         return None
-
-    def _usable_tokens(self, allocation: PageAllocation, num_computed: int) -> int:
-        if self._recurrence:
-            return self._recurrence.catch_up(allocation, num_computed)
-        return self.pages.num_shared_tokens(allocation)
 
     def _pick(self) -> list[Span]:
         runnable = [
             sequence
             for sequence in self._running
-            if sequence.state is State.RUNNING
-            and sequence.allocation.index.num_slots >= sequence.num_slots_needed
+            if sequence.state is State.RUNNING and sequence.allocation.covers(sequence.num_slots_needed)
         ]
         spans = [Span(s, s.num_computed, 0, decodes=True) for s in runnable if not s.num_prefill_left]
         if queue := [sequence for sequence in runnable if sequence.num_prefill_left]:
@@ -246,17 +243,24 @@ class Scheduler:
             spans += cut_chunks(
                 queue,
                 contended=bool(spans),
-                page_size=self.pages.page_size,
+                page_size=self.cache.page_size,
                 max_tokens=self._max_chunk,
             )
         return spans
 
     def _settle(self, sequence: Sequence, states: dict[int, int] | None = None) -> None:
         """Trade pages and new states with the prefix cache, and announce how far the prompt has come."""
-        self.pages.share(sequence.allocation, sequence.hashes, sequence.num_computed, sequence.num_readable)
+        allocation, num_computed, num_readable = (
+            sequence.allocation,
+            sequence.num_computed,
+            sequence.num_readable,
+        )
+        allocation.commit(num_computed, num_readable)
         if self._recurrence and states:
             self._recurrence.keep(sequence, states)
-        sequence.advance_to(self._usable_tokens(sequence.allocation, sequence.num_computed), cached=True)
+        sequence.advance_to(
+            self.cache.catch_up(allocation, sequence.hashes, num_computed, num_readable), cached=True
+        )
         if sequence.prompt_done:
             return
         sequence.prompt_done = sequence.num_computed >= sequence.prefill_end
@@ -266,30 +270,27 @@ class Scheduler:
             self._emit(sequence, PromptReport(sequence.num_cached_tokens, tuple(sequence.chunks)))
             job, policy = sequence.job, sequence.chunk_policy
             for choice in job.choices[1:]:
-                self._enqueue(Sequence(job, sequence.arrival, choice, policy, self.pages.page_size))
+                self._enqueue(Sequence(job, sequence.arrival, choice, policy, self.cache.page_size))
 
     def _export(self, sequence: Sequence) -> None:
-        # A transfer gets only slots that can't be swapped for a duplicate and freed under it: those that
-        # the cache owns, and at the end the partial page.
-        start, end = sequence.num_exported, self.pages.num_shared_tokens(sequence.allocation)
-        if sequence.prompt_done:
-            end = sequence.prefill_end
-            sequence.move_to(State.SENDING, sequence.allocation)
-        if start < end or sequence.prompt_done:
-            allocation, last = sequence.allocation, sequence.prompt_done
-            slots, state = allocation.index.read(start, end), allocation.state if last else NO_STATE
-            chunks = tuple(sequence.chunks)
-            self._emit(sequence, Computed(start, slots, chunks, sequence.num_cached_tokens, last, state))
-            sequence.num_exported, sequence.chunks = end, []
+        last, allocation = sequence.prompt_done, sequence.allocation
+        if last:
+            sequence.move_to(State.SENDING, allocation)
+        parts = zip(allocation.parts, sequence.num_exported, strict=True)
+        sendable = (part.sendable(start, sequence.prefill_end, is_done=last) for part, start in parts)
+        if (regions := tuple(region for region in sendable if len(region.places))) or last:
+            self._emit(sequence, Computed(regions, tuple(sequence.chunks), sequence.num_cached_tokens, last))
+            sequence.chunks = []
+        for region in regions:
+            sequence.num_exported[region.group] = region.end
 
     def _enqueue(self, sequence: Sequence) -> None:
         self._jobs[sequence.job.id].append(sequence)
         bisect.insort(self._waiting, sequence, key=_seniority)
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _requeue(self, sequence: Sequence) -> None:
         self._leave(sequence, State.PREEMPTED)
         bisect.insort(self._waiting, sequence, key=_seniority)
-        self._num_preemptions += 1
 
     def _finish(self, sequence: Sequence) -> None:
         self._leave(sequence, State.FINISHED)
@@ -300,9 +301,7 @@ class Scheduler:
 
     def _leave(self, sequence: Sequence, state: State) -> None:
         if sequence.has_pages:
-            self.pages.release(sequence.allocation)
-            if self._recurrence:
-                self._recurrence.release(sequence.allocation)
+            sequence.allocation.release()
         (self._running if sequence.has_pages else self._waiting).remove(sequence)
         sequence.move_to(state, None)
 

@@ -7,7 +7,8 @@ from typing import Literal, Protocol
 
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.request import ChunkPolicy, SamplingParams
-from pod_engine.cache.pages import PageAllocation
+from pod_engine.cache.group import Demand
+from pod_engine.cache.manager import Allocation
 from pod_engine.sampling.grammar import GrammarMatcher
 
 
@@ -17,6 +18,15 @@ class Progress:
 
     token_ids: tuple[int, ...] = ()
     matcher: GrammarMatcher | None = None  # after those tokens
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What the pod that an export is for has already."""
+
+    num_held: tuple[int, ...] = ()  # by cache group: where it lacks the first place
+    num_cached: int = 0  # the tokens that it counts as cache hits
+    num_scored: int = 0
 
 
 @dataclass(frozen=True)
@@ -31,8 +41,7 @@ class Job:
     prompt: tuple[int, ...]
     params: SamplingParams
     kind: Literal["generate", "receive", "export"] = "generate"
-    num_held_elsewhere: int = 0  # of an export: the tokens whose pages the other pod already has
-    num_cached_elsewhere: int = 0  # those of them that it counts as cache hits
+    destination: Destination = Destination()
     matcher: GrammarMatcher | None = None  # at the start of `params.grammar`
     resumed: Mapping[int, Progress] = field(default_factory=dict)  # if there are any, only these choices run
 
@@ -62,7 +71,7 @@ class State(Enum):
 
 _NEXT_STATES = {
     State.WAITING: {State.RECEIVING, State.RUNNING, State.FINISHED},
-    State.RECEIVING: {State.RUNNING, State.FINISHED},
+    State.RECEIVING: {State.RUNNING, State.PREEMPTED, State.FINISHED},
     State.RUNNING: {State.SENDING, State.PREEMPTED, State.FINISHED},
     State.SENDING: {State.FINISHED},
     State.PREEMPTED: {State.RUNNING, State.FINISHED},
@@ -85,23 +94,23 @@ class Sequence:
         self.drafter: Drafter | None = None
         self.matcher = past.matcher.copy() if past.matcher else None
         self.chunk_snapshot = self.answer_snapshot = b""  # the pages at which it last left one of each
-        self._allocation: PageAllocation | None = None
+        self._allocation: Allocation | None = None
 
         # The prompt is the first choice's work. The others start once it is done.
         self.prompt_done = choice != job.choices[0]
         self.recalled = False
-        self.num_scored = 0
-        self.num_exported = job.num_held_elsewhere
+        self.num_scored = job.destination.num_scored
+        self.num_exported = list(job.destination.num_held)  # by cache group
         self.chunks: list[int] = []  # not yet reported
         self.num_cached_tokens = 0
-        self._num_reached = job.num_cached_elsewhere  # tokens below this are already counted
+        self._num_reached = job.destination.num_cached  # tokens below this are already counted
 
     @property
     def seniority(self) -> tuple[int, int]:
         return (self.arrival, self.choice)
 
     @property
-    def allocation(self) -> PageAllocation:
+    def allocation(self) -> Allocation:
         if self._allocation is None:
             raise RuntimeError(f"a {self.state.name} sequence holds no pages")
         return self._allocation
@@ -136,7 +145,11 @@ class Sequence:
         """How many tokens may come from the cache. A token has to be computed to be scored."""
         return self.num_scored if self.is_scoring else len(self.token_ids) - 1
 
-    def move_to(self, state: State, allocation: PageAllocation | None) -> None:
+    def demand(self, max_chunk: int) -> Demand:
+        chunk, end = min(self.chunk_policy.size or max_chunk, max_chunk), len(self.token_ids) - 1
+        return Demand(self.hashes, len(self.job.prompt), self.num_readable, end, self.num_slots_needed, chunk)
+
+    def move_to(self, state: State, allocation: Allocation | None) -> None:
         if state not in _NEXT_STATES[self.state]:
             raise RuntimeError(f"a {self.state.name} sequence cannot become {state.name}")
         self.state, self._allocation = state, allocation

@@ -10,7 +10,6 @@ from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.report import Load, PodInfo, Report
 from kvrelay_core.request import ChunkPolicy, check_request
 from kvrelay_core.settings import Role
-from kvrelay_kernels.lane import LANE_COUNTERS, Lane
 from pod_engine.execution.engine import Engine, Update
 from pod_engine.execution.engine_thread import EngineThread
 from pod_engine.execution.meters import Meters
@@ -26,9 +25,9 @@ _MAX_UNREAD_REPORTS = 4096
 class Pod:
     def __init__(self, role: Role, model: LoadedModel) -> None:
         self.info = PodInfo(
-            role, uuid.uuid4().hex, model.identity, model.max_tokens, bool(model.scheduler.pages.states)
+            role, uuid.uuid4().hex, model.identity, model.max_tokens, model.scheduler.cache.lookback
         )
-        self.memory = model.runner.memory
+        self.context = model.runner.context
         self._draft_counts = model.scheduler.drafting.counts
         self.checkpoint = model.checkpoint
         self.meters = Meters()
@@ -75,8 +74,8 @@ class Pod:
     def set_chunk_policy(self, job_id: str, policy: ChunkPolicy) -> None:
         self._send(lambda scheduler: scheduler.set_chunk_policy(job_id, policy))
 
-    def end_transfer(self, job_id: str, num_tokens: int, *, whole: bool) -> None:
-        self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens, whole=whole))
+    def end_transfer(self, job_id: str, num_tokens: int, num_scored: int) -> None:
+        self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens, num_scored))
 
     def stop_choice(self, job_id: str, choice: int) -> None:
         self._send(lambda scheduler: scheduler.cancel(job_id, choice))
@@ -87,8 +86,7 @@ class Pod:
         self._send(lambda scheduler: scheduler.cancel(job_id))
 
     def load_with_counters(self) -> Load:
-        own = self.memory.lane
-        lane = own.counters() if isinstance(own, Lane) else dict.fromkeys(LANE_COUNTERS, 0)
+        lane = self.context.side_input.counters()
         return replace(self.load, lane=lane | vars(self._draft_counts), totals=dict(self.meters.totals))
 
     async def caught_up(self) -> None:

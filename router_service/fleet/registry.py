@@ -6,6 +6,7 @@ import logging
 import secrets
 from dataclasses import dataclass, field
 
+from kvrelay_core.page_hash import longest_prefix
 from kvrelay_core.report import Identity, Load, PodInfo, Report
 from kvrelay_core.settings import Role
 
@@ -98,8 +99,9 @@ class PodView:
 
     def num_cached_pages(self, depths: dict[bytes, int], hashes: list[bytes]) -> int:
         """Of a prompt's page hashes, in order, and with the number of pages up to each."""
-        if self.info and self.info.recurrent:
-            return max((depths[found] for found in self.cached & depths.keys()), default=0)
+        if self.info and self.info.lookback:
+            deepest = max((depths[found] for found in self.cached & depths.keys()), default=0)
+            return longest_prefix(lambda page: hashes[page] in self.cached, self.info.lookback, 0, deepest)
         if not hashes or hashes[0] not in self.cached:
             return 0
         # A pod evicts a page only after all that follow it.

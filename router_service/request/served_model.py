@@ -92,9 +92,7 @@ class ServedModel:
         token_ids = value if isinstance(value, list) else [value]
         if value is None:
             named = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
-            token_ids = sorted(
-                {*checkpoint.whole_numbers("eos_token_id"), *([] if named is None else [named])}
-            )
+            token_ids = sorted({*checkpoint.text.eos_token_id, *([] if named is None else [named])})
         if any(type(token_id) is not int for token_id in token_ids):
             raise SetupError(f"eos_token_id in {checkpoint.folder} must be an id or a list of ids: {value!r}")
         # The model can't choose an id outside its vocabulary.

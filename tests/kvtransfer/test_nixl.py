@@ -14,14 +14,13 @@ import pytest
 import torch
 
 from kvrelay import Sampling
-from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.errors import SetupError
+from kvrelay_kernels.kv_pool import KVShape
 from kvtransfer.nixl import agent, bays, moves, peer, shard, transport
 from kvtransfer.nixl.peer import Peer, Way
 from kvtransfer.nixl.transport import NixlTransport
 from kvtransfer.receiver import Transfer
 from pod_engine.cache.allocator import Allocator
-from pod_engine.models.attention import kv_shape
 from support.checkpoints import random_prompt
 from support.cluster import until
 from support.processes import has_ended, wait_until
@@ -89,7 +88,7 @@ async def test_a_frozen_pods_late_write_reaches_no_page(cluster, processes, monk
         if push:
             prefill.suspend()
             wait_until(lambda: prefill.status() == psutil.STATUS_STOPPED)
-            pages.extend(push.target_places)
+            pages.extend(push.target_blocks)
         send(transfer, push)
 
     send, pages = Transfer._send, []
@@ -100,7 +99,7 @@ async def test_a_frozen_pods_late_write_reaches_no_page(cluster, processes, monk
     assert (answer.trace.placement, "NIXL has not moved a frame" in caplog.text) == ("local", True)
     await cluster.assert_undisturbed(answer, PROMPT, SAMPLING)
 
-    stored = decode.pod.memory.pool.pages(16)[:, :, pages[0] : pages[-2]].fill_(7)
+    stored = decode.pod.context.pools[0].pages(16)[:, :, pages[0] : pages[-2]].fill_(7)
     prefill.resume()
     await asyncio.to_thread(prefill.logged, "A write to a decode pod failed")
     assert (await router.client.generate(random_prompt(99, 2), SAMPLING)).trace.placement == "remote"
@@ -116,9 +115,7 @@ async def test_a_pod_that_is_written_to_shares_no_memory(cluster, monkeypatch):
     assert (await router.client.generate(PROMPT, SAMPLING)).trace.placement == "remote"
 
     async def read(cards):
-        with (own := moves.Moves(decode.transport._shards)).begin(
-            Way("read", cards), "pages", [1], [1]
-        ) as ticket:
+        with (own := moves.Moves(decode.transport._shards)).begin(Way("read", cards), 0, [1], [1]) as ticket:
             await own.wait("poll", ticket)
 
     await read(prefill.transport._sources)
@@ -213,9 +210,7 @@ async def scattered_pod(cluster, monkeypatch, role, frame_pages, **settings):
     with monkeypatch.context() as patch:
         patch.setattr(Allocator, "__init__", leave_gaps)
         if frame_pages:
-            page_bytes = (
-                16 * kv_shape(open_checkpoint(str(cluster.folder), weights=True), torch.bfloat16).slot_bytes
-            )
+            page_bytes = 16 * KVShape(2, 2, 16, torch.bfloat16).slot_bytes  # heads are padded to 16
             patch.setattr(shard, "_HOST_FRAME_BYTES", frame_pages * page_bytes)
         return await cluster.pod(role, **settings)
 
@@ -231,17 +226,17 @@ async def test_scattered_pages_take_no_more_copies_than_neighbours(
     answer = await router.client.generate(prompt, SAMPLING)
     assert (answer.trace.placement, answer.trace.transferred_tokens) == ("remote", len(prompt) - 1)
     refused_reads = network == "TCP"
-    assert batches == [decode.transport._copies_per_stretch] * (refused_reads + num_moves)
+    assert batches == [decode.transport._copies_per_stretch[0]] * (refused_reads + num_moves)
     await cluster.assert_undisturbed(answer, prompt, SAMPLING)
 
 
 async def test_with_no_bay_free_scattered_pages_move_in_batches(cluster, network, batches, monkeypatch):
     pods = [await scattered_pod(cluster, monkeypatch, role, None) for role in ("prefill", "decode")]
     for pod, _ in itertools.product(pods, range(bays.NUM_BAYS)):
-        pod.transport._bays.take("another lease", 1)
+        pod.transport._bays[0].take("another lease", 1)
     answer = await (await cluster.router(*pods)).client.generate(PROMPT, SAMPLING)
     assert (answer.trace.placement, answer.trace.transferred_tokens) == ("remote", len(PROMPT) - 1)
-    assert (max(batches), sum(batches) >= 19 * pods[1].transport._copies_per_stretch) == (8, True)
+    assert (max(batches), sum(batches) >= 19 * pods[1].transport._copies_per_stretch[0]) == (8, True)
     await cluster.assert_undisturbed(answer, PROMPT, SAMPLING)
 
 
@@ -250,7 +245,7 @@ async def test_a_cancelled_transfer_frees_its_bays(cluster, batches, stuck, monk
     request = asyncio.create_task((await cluster.router(*pods)).client.generate(PROMPT, SAMPLING))
 
     def num_held():
-        return [sum(map(bool, pod.transport._bays._holders.values())) for pod in pods]
+        return [sum(map(bool, pod.transport._bays[0]._holders.values())) for pod in pods]
 
     await until(lambda: num_held() == [2, 1])
     request.cancel()

@@ -79,13 +79,15 @@ async def test_pages_without_their_whole_state_are_computed_again(cluster, fault
     prefill, decode, router = await cluster.pair()
 
     async def damage(frame):
-        if is_state(frame) and fault == "missing":
+        if not is_state(frame, prefill.pod):
+            return [frame]
+        if fault == "missing":
             return []
-        if frame.state:
-            frame.state = frame.state * 2 if fault == "long" else frame.state[:-4]
-        elif is_state(frame) and fault == "long":
-            frame.offer.places.append(1)
-        elif is_state(frame):
+        if frame.data:
+            frame.data = frame.data * 2 if fault == "long" else frame.data[:-4]
+        elif fault == "long":
+            frame.offer.blocks.append(1)
+        else:
             flip_a_bit(frame, prefill.pod)
         return [frame]
 
@@ -99,7 +101,7 @@ async def test_a_state_may_exceed_grpcs_4_mib(cluster, tmp_path):
     sizes = {"linear_key_head_dim": 256, "linear_value_head_dim": 256}
     cluster.folder = make_tiny(tmp_path, "qwen3_5_text", **sizes)
     _, decode, router = await cluster.pair(state_cache_mib=10)
-    assert decode.pod.memory.states[0].nbytes > 4 << 20
+    assert decode.pod.context.states[0].nbytes > 4 << 20
     answer = await router.client.generate(PROMPT, SAMPLING)
     assert answer.trace.placement == "remote"
     await cluster.assert_undisturbed(answer, PROMPT, SAMPLING)
@@ -108,7 +110,7 @@ async def test_a_state_may_exceed_grpcs_4_mib(cluster, tmp_path):
 async def test_a_bad_row_in_a_remote_prompt_reaches_the_client_and_both_pods_serve_on(
     cluster, hybrid, tmp_path
 ):
-    table = (await cluster.pod("decode")).pod.memory.lane.tables[0]
+    table = (await cluster.pod("decode")).pod.context.side_input.lane.tables[0]
     prompt, good = (5,) * 100 + (6, 7, 8), (5,) * 99
     ids = row_ids(table, prompt, EOS)
     row = min(set(ids[101]) - {row for heads in ids[:101] for row in heads})

@@ -14,6 +14,7 @@ from kvrelay_core.request import ChunkPolicy
 from kvtransfer.messages import LeaseStart
 from kvtransfer.receiver import Channels, Transfer
 from kvtransfer.transport import TransferError
+from pod_engine.cache.group import Region
 from pod_engine.scheduler.plan import Reserved
 from support.checkpoints import make_tiny, random_prompt
 from support.cluster import until
@@ -106,11 +107,11 @@ async def test_pages_travel_and_serve_a_second_request_while_the_first_is_mid_pr
 
 async def test_cancel_mid_transfer_frees_both_pods_and_spares_the_next_owner_of_the_pages(cluster):
     prefill, decode, router = await cluster.pair(chunk_size=64, kv_cache_tokens=336)
-    allocation, resume = asyncio.Event(), asyncio.Event()
+    holding, resume = asyncio.Event(), asyncio.Event()
 
     async def hold_second_frame(frame):
         if frame.start:
-            allocation.set()
+            holding.set()
             with contextlib.suppress(asyncio.CancelledError):  # a sender that is slow to notice the cancel
                 await resume.wait()
             await resume.wait()
@@ -118,7 +119,7 @@ async def test_cancel_mid_transfer_frees_both_pods_and_spares_the_next_owner_of_
 
     prefill.tamper = hold_second_frame
     cancelled = asyncio.create_task(router.client.generate(random_prompt(300, seed=1), SAMPLING))
-    await allocation.wait()
+    await holding.wait()
     cancelled.cancel()
     await until(lambda: decode.pod.load.pages.held == 0)
 
@@ -170,8 +171,8 @@ async def test_revisions_that_cross_with_the_last_frame_fail_no_transfer(cluster
 
 
 def torn(frame, slot_bytes):
-    frame.kv = frame.kv[:-1]
-    del frame.offer.places[-1:]
+    frame.data = frame.data[:-1]
+    del frame.offer.blocks[-1:]
 
 
 def misplaced(frame, slot_bytes):
@@ -183,7 +184,7 @@ def too_long(frame, slot_bytes):
 
 
 def unscored(frame, slot_bytes):
-    del frame.logprobs[:]
+    del frame.logprobs[-1:]
 
 
 @pytest.mark.parametrize("damage", [torn, misplaced, too_long, unscored, None])
@@ -191,13 +192,16 @@ async def test_what_a_transfer_fails_to_bring_is_computed_locally(cluster, caplo
     prefill, _, router = await cluster.pair(chunk_size=128)
 
     async def tamper(frame):
-        if frame.start < 256:
+        if frame.start < 256 or bool(frame.logprobs) != (damage is unscored):
             return [frame]
-        return [damage(frame, prefill.transport.slot_bytes) or frame] if damage else []
+        return [damage(frame, prefill.transport.place_bytes[0]) or frame] if damage else []
 
     prefill.tamper, sampling = tamper, replace(SAMPLING, prompt_logprobs=1)
     answer = await router.client.generate(PROMPT, sampling)
-    assert (answer.trace.placement, answer.trace.transferred_tokens) == ("local", 256)
+    assert (answer.trace.placement, answer.trace.transferred_tokens) == (
+        "local",
+        299 if damage is unscored else 256,
+    )
     assert f"Its transfer from {prefill.address} failed" in caplog.text
     await assert_undisturbed(cluster, answer, sampling=sampling)
 
@@ -260,8 +264,12 @@ async def test_placement_is_remote_again_after_the_prefill_pod_restarts(cluster)
 )
 async def test_the_handshake_names_what_differs(cluster, change, message):
     prefill = await cluster.pod("prefill")
-    start = LeaseStart("id", replace(prefill.pod.info.identity, **change), PROMPT, num_held=0, num_cached=0)
-    transfer = Transfer(prefill.transport, Reserved(0, range(299), 0, 0), start, ChunkPolicy(0, 0))
+    start = LeaseStart(
+        "id", replace(prefill.pod.info.identity, **change), PROMPT, num_held=(0,), num_cached=0
+    )
+    transfer = Transfer(
+        prefill.transport, Reserved((Region(0, 0, range(299)),), 0), start, ChunkPolicy(0, 0), lookback=0
+    )
     async with Channels(rpc.Dialer()).borrow(prefill.address) as lease:
         with pytest.raises(TransferError, match=f"FAILED_PRECONDITION.*{message}"):
             await transfer.run(lease, print)
@@ -271,7 +279,7 @@ async def test_the_handshake_names_what_differs(cluster, change, message):
 async def test_a_chunk_and_a_single_page_may_each_exceed_grpcs_4_mib(cluster, tmp_path):
     cluster.folder = make_tiny(tmp_path, head_dim=512, num_key_value_heads=6)
     _, decode, router = await cluster.pair(page_size=128, kv_cache_tokens=512)
-    assert 128 * decode.pod.memory.pool.shape.slot_bytes > 4 << 20
+    assert 128 * decode.pod.context.pools[0].shape.slot_bytes > 4 << 20
     answer = await router.client.generate(PROMPT, SAMPLING)
     assert (answer.trace.placement, answer.trace.chunks) == ("remote", (299,))
     await assert_undisturbed(cluster, answer)

@@ -75,7 +75,7 @@ def test_cache_hits(start, alone, page_size):
     driver.events.clear()
     run_together(driver, alone)
     for index, prompt in enumerate(PROMPTS):
-        size = driver.scheduler.pages.page_size
+        size = driver.scheduler.cache.page_size
         assert driver.report(str(index)).cached_tokens == (len(prompt) - 1) // size * size
 
 
@@ -105,7 +105,9 @@ def test_right_and_wrong_drafts_with_cache_hits_and_pauses(start, alone, page_si
     def answer_of(prompt):
         return alone[PROMPTS.index(prompt)].token_ids(str(PROMPTS.index(prompt)))
 
-    driver.scheduler.drafting = drafting = scripted_drafting(answer_of, period, driver.runner.memory.lane)
+    driver.scheduler.drafting = drafting = scripted_drafting(
+        answer_of, period, driver.runner.context.side_input
+    )
     for _ in range(2):
         driver.events.clear()
         run_together(driver, alone, chunk=100)

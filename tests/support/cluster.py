@@ -42,9 +42,9 @@ class RunningPod:
     def __init__(self, role, model, settings, ranks):
         self.role = role
         self.pod = Pod(role, model)
-        self.transport = open_transport(role, settings, self.pod.memory, model.spread, ranks)
+        self.transport = open_transport(role, settings, model.stores, self.pod.context.device, ranks)
         self.pod.thread.stall_limits = StallLimits(looks=999)  # a test may hold the engine
-        self.pages = model.scheduler.pages
+        self.cache = model.scheduler.cache
         self.forwards = []  # the prefill tokens of each that had any
         self.tamper = None  # an async function from a frame to the frames to send instead
         self.may_crash = False
@@ -224,7 +224,7 @@ class Cluster(contextlib.AsyncExitStack):
         assert not any(router._prompts or router._suspects_turn.locked() for router in self._routers)
         for running in self._pods:
             if not running.stopped:
-                assert_only_snapshots_hold_states(running.pages)
+                assert_only_snapshots_hold_states(running.cache)
 
     async def undisturbed(self, prompt, sampling):
         """The answer of a cold decode pod that has nothing else to do."""

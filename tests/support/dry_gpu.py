@@ -30,6 +30,9 @@ from kvrelay_kernels.triton.ops import TritonOps
 from kvrelay_kernels.weights import Experts, Routing
 from pod_engine.loading import loader, rank_loader
 from pod_engine.loading.hardware import gpu_hardware
+from pod_engine.models import ngram_input
+from pod_engine.models.weights.shard import own_size
+from pod_engine.models.weights.source import WeightSource
 from support.checkpoints import random_prompt
 from support.engine import Driver
 from support.tables import random_rows, write_table
@@ -59,15 +62,12 @@ class DryGpu(Gpu):
         return int(share * CARD_BYTES)
 
 
-class AnyWeights:
+class AnyWeights(WeightSource):
     def __init__(self, *_):
         pass
 
-    def __contains__(self, name):
-        return True
-
     def take(self, name, *shape):
-        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        return torch.empty([*map(own_size, shape)], dtype=torch.bfloat16, device="meta")
 
     def finish(self):
         return 0
@@ -90,7 +90,10 @@ def load(settings, folder):
         ]
 
     checkpoint = Checkpoint("dry", folder, {"max_position_embeddings": 262144} | settings)
-    with mock.patch.multiple(rank_loader, Weights=AnyWeights, find_tables=tables):
+    with (
+        mock.patch.object(rank_loader, "Safetensors", AnyWeights),
+        mock.patch.object(ngram_input, "find_tables", tables),
+    ):
         own = rank_loader.load_onto(
             gpu_hardware(DryGpu(), "bfloat16", 0.9), checkpoint, PodSettings(), Ranks()
         )
@@ -98,7 +101,7 @@ def load(settings, folder):
 
 
 def exercise(model):
-    driver, pool = Driver(model.scheduler, model.runner), model.runner.memory.pool
+    driver, pool = Driver(model.scheduler, model.runner), model.runner.context.pools[0]
     params = [
         {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 1},
         {"matcher": AllowAll(model.vocab_size), "logprobs": 16},

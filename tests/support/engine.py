@@ -10,16 +10,15 @@ from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.request import ChunkPolicy, PromptReport, SamplingParams, Scores, Token
 from kvrelay_core.settings import PodSettings
-from pod_engine.cache.allocator import Allocator
-from pod_engine.cache.pages import Pages
+from pod_engine.cache.manager import CacheManager, PagedPool
 from pod_engine.cache.request_table import RequestTable
-from pod_engine.cache.states import NO_STATE, States
+from pod_engine.cache.states import NO_STATE
 from pod_engine.execution.steps import run_steps
 from pod_engine.loading.loader import load_model
 from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import SpanResult
 from pod_engine.scheduler.scheduler import Scheduler
-from pod_engine.scheduler.sequence import Job
+from pod_engine.scheduler.sequence import Destination, Job
 
 
 def pod_settings(**settings):
@@ -31,14 +30,15 @@ def load(folder, ranks=None, **settings):
     settings = pod_settings(**settings)
     checkpoint = open_checkpoint(str(folder), weights=True, own_table=not settings.ngram_table)
     model = load_model(checkpoint, settings, ranks or Ranks())
-    pool, states, pages = model.runner.memory.pool, model.runner.memory.states, model.scheduler.pages
+    context, cache = model.runner.context, model.scheduler.cache
 
-    def poison(slots):
+    def poison(pool, slots):
         pool.write(slots, torch.full((len(slots), pool.shape.width), torch.nan, dtype=pool.shape.dtype))
 
-    _on_free(pages.allocator, poison)
-    states[NO_STATE] = torch.nan
-    _on_state_free(pages.states, lambda state: states[state].fill_(torch.nan))
+    for group, pool in zip(cache.paged, context.pools, strict=True):
+        _on_free(group.allocator, functools.partial(poison, pool))
+    context.states[NO_STATE] = torch.nan
+    _on_state_free(cache.states, lambda state: context.states[state].fill_(torch.nan))
     return model
 
 
@@ -52,10 +52,12 @@ def _on_state_free(states, callback):
         states._free = Free(states._free)
 
 
-def assert_only_snapshots_hold_states(pages):
-    if states := pages.states:
+def assert_only_snapshots_hold_states(cache):
+    if states := cache.states:
         assert sorted(states._free + list(states._snapshots.values())) == list(range(1, len(states._holders)))
-        assert all(pages.cache.find(page_hash) for page_hash in states._snapshots)
+    for full in (group for group in cache.paged if not group.lookback):  # no entry outlives its full page
+        assert all(map(full.cache.find, states._snapshots if states else ()))
+        assert all(full.cache.find(name) for group in cache.paged if group.lookback for name in group.pages)
 
 
 class ScriptedDrafter:
@@ -76,8 +78,10 @@ class ScriptedDrafter:
         return self._script[self._length :][:max_tokens]
 
 
-def scripted_drafting(answer_of, period=7, lane=None):
-    return Drafting(4, 0, lane, functools.partial(ScriptedDrafter, answer_of, period))
+def scripted_drafting(answer_of, period=7, side_input=None):
+    return Drafting(
+        4, 0, side_input and side_input.prefetch, functools.partial(ScriptedDrafter, answer_of, period)
+    )
 
 
 def _on_free(allocator, callback):
@@ -105,17 +109,31 @@ class Driver:
         return cls(model.scheduler, model.runner)
 
     @classmethod
-    def fake(cls, pool_tokens=16384, page_size=16, mode="page", rows=64, num_states=0, drafting=None):
-        table, states = RequestTable(rows, pool_tokens, page_size), States(num_states) if num_states else None
-        pages = Pages(Allocator(pool_tokens // page_size, page_size), table, mode, states)
+    def fake(
+        cls,
+        pool_tokens=16384,
+        page_size=16,
+        mode="page",
+        rows=64,
+        num_states=0,
+        drafting=None,
+        windows=(None,),
+    ):
+        """There is a paged group for each of `windows`."""
+        longest = 16384 if all(windows) else pool_tokens
+        pools = [
+            PagedPool(pool_tokens // page_size, RequestTable(rows, longest, page_size), w) for w in windows
+        ]
+        cache = CacheManager(pools, mode, num_states)
         return cls(
-            Scheduler(pages, drafting or Drafting(0, 0), table.width), CheckingRunner(pages, num_states)
+            Scheduler(cache, drafting or Drafting(0, 0), longest), CheckingRunner(cache, windows, num_states)
         )
 
     def submit(self, job_id, prompt, *, chunk=0, kind="generate", held=0, matcher=None, **params):
-        params = SamplingParams(**{"max_tokens": 8, "temperature": 0} | params)
+        params, cache = SamplingParams(**{"max_tokens": 8, "temperature": 0} | params), self.scheduler.cache
+        destination = Destination((held,) * len(cache.paged) + (0,) * bool(cache.states), held)
         self.scheduler.submit(
-            Job(job_id, tuple(prompt), params, kind, held, held, matcher), ChunkPolicy(chunk, chunk)
+            Job(job_id, tuple(prompt), params, kind, destination, matcher), ChunkPolicy(chunk, chunk)
         )
 
     def step(self):
@@ -135,7 +153,7 @@ class Driver:
             pass
         load = self.scheduler.load()
         assert (load.running, load.waiting, load.pages.held, load.request_ids) == (0, 0, 0, ())
-        assert_only_snapshots_hold_states(self.scheduler.pages)
+        assert_only_snapshots_hold_states(self.scheduler.cache)
 
     def run(self, prompt, **options):
         job_id = f"run-{len(self.events)}"
@@ -178,13 +196,28 @@ def fake_answer(prompt, length, choice=0):
 class CheckingRunner:
     """Stands in for a model. It fails if a row reads a slot or a state that doesn't hold its own prefix."""
 
-    def __init__(self, pages, num_states):
-        self.pool = np.full((pages.allocator.num_pages + 1) * pages.page_size, -1, np.int64)
+    def __init__(self, cache, windows, num_states):
+        self.pools = [
+            np.full((group.allocator.num_pages + 1) * cache.page_size, -1, np.int64) for group in cache.paged
+        ]
         self.states = np.full(num_states + 1, -1, np.int64)
+        self.places = [*self.pools, self.states]  # by group
         self.forward, self.runs_beside_host = self, False
-        self._pages = pages
-        _on_free(pages.allocator, lambda slots: self.pool.put(slots, -1))
-        _on_state_free(pages.states, lambda state: self.states.put(state, -1))
+        self._cache, self._windows = cache, windows
+        for group, pool in zip(cache.paged, self.pools, strict=True):
+            _on_free(group.allocator, lambda slots, pool=pool: pool.put(slots, -1))
+        _on_state_free(cache.states, lambda state: self.states.put(state, -1))
+
+    def expected_in(self, region, prompt):
+        """What a transfer of this prompt carries."""
+        values = fingerprints(prompt)
+        return values[-2:-1] if region.group == len(self.pools) else values[region.start : region.end]
+
+    def fill(self, region, prompt):
+        assert (self.places[region.group][region.places] == -1).all(), (
+            "a transfer would overwrite a live place"
+        )
+        self.places[region.group][region.places] = self.expected_in(region, prompt)
 
     def run(self, plan):
         return self.launch(plan)
@@ -193,30 +226,30 @@ class CheckingRunner:
         pass
 
     def launch(self, plan, token_ids=()):
-        for source, target in plan.copies:
-            self.pool[target] = self.pool[source]
-        table = self._pages.table.flush()
-        return [self._run(span, table, list(token_ids[at : at + 1])) for at, span in enumerate(plan.spans)]
+        for group, source, target in plan.copies:
+            self.pools[group][target] = self.pools[group][source]
+        return [self._run(span, list(token_ids[at : at + 1])) for at, span in enumerate(plan.spans)]
 
     def choose_tokens(self, plan, results):
         return lambda: results
 
-    def _run(self, span, table, late_token):
-        sequence, allocation = span.sequence, span.sequence.allocation
-        slots = table[allocation.index.row, : span.end]
+    def _run(self, span, late_token):
+        sequence = span.sequence
         expected = fingerprints(sequence.token_ids[: span.end] + late_token + span.drafts)
-        stored = min(max(span.start, self._pages.num_shared_tokens(allocation)), span.end)
-        assert allocation.index.num_slots >= span.end
-        assert (self.pool[slots[:stored]] == expected[:stored]).all()
-        self.pool[slots[stored:]] = expected[stored:]
-        if self._pages.states:
+        for group, own in enumerate(sequence.allocation.pages):
+            pool, slots = self.pools[group], self._cache.paged[group].table.flush()[own.index.row, : span.end]
+            first = max(0, span.start + 1 - (self._windows[group] or 2**31))
+            stored = min(max(span.start, own.num_shared_tokens), span.end)
+            assert own.index.num_slots >= span.end
+            assert stored == span.start or (self._cache.lookback and span.num_prefill)
+            assert (pool[slots[first:stored]] == expected[first:stored]).all()
+            pool[slots[stored:]] = expected[stored:]
+        if self._cache.states:
             assert span.start == 0 or self.states[span.first_state] == expected[span.start - 1]
             for length, state in span.states.items():
                 assert span.start < length <= span.end
                 assert self.states[state] == -1, "a forward would overwrite a live state"
                 self.states[state] = expected[length - 1]
-        else:
-            assert stored == span.start
 
         result = SpanResult(scores=tuple(span.scored_positions))
         for value, draft in zip(expected[span.drafts_start - 1 :], [*span.drafts, None], strict=True):

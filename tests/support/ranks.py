@@ -38,7 +38,7 @@ def _run(folder, settings, role, ranks):
     own = load_rank(open_checkpoint(str(folder), weights=True), settings, ranks)
     if role:
         shard, (link,) = (
-            open_shard(role, settings, own.forward.memory, own.spread, ranks),
+            open_shard(role, settings, own.stores, own.forward.context.device, ranks),
             ranks.transfer_links,
         )
         _start(lambda: serve_shard(shard, link), link)

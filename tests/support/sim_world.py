@@ -16,12 +16,13 @@ from kvrelay_core.report import Identity
 from kvrelay_core.request import SamplingParams
 from kvrelay_core.settings import RouterSettings
 from kvrelay_kernels.device import Device
-from kvrelay_kernels.kv_pool import KVShape
 from kvtransfer.inline import InlineTransport
 from kvtransfer.receiver import Channels
 from kvtransfer.shard import Shard, Shards
-from pod_engine.models.parts import StateField
-from pod_engine.ranks.spread import Spread
+from pod_engine.cache.spec import StateField
+from pod_engine.execution.stores import StateStore
+from pod_engine.models.side_input import SideInput
+from pod_engine.ranks.cache_sharding import CacheSharding, Section
 from pod_engine.serving.pod import Pod
 from pod_engine.serving.server import PodServicer
 from prefill_service.servicer import PrefillServicer
@@ -57,29 +58,44 @@ def simulate(scenario, *arguments):
     return result
 
 
+class SimStore:
+    in_pieces, sharding = False, CacheSharding([Section(0, 8)], 1)
+
+    def __init__(self, pool):
+        self._pool = pool
+
+    def read(self, slots, spans):
+        return torch.from_numpy(self._pool[slots])
+
+    def write(self, slots, spans, data):
+        assert (self._pool[slots] == -1).all(), "a transfer would overwrite a live page"
+        self._pool[slots] = data.view(torch.int64).numpy()
+
+
 class SimPod:
     def __init__(self, world, role, address):
         drafting = scripted_drafting(lambda prompt: fake_answer(prompt, 20)) if world.drafts else None
-        self.driver = Driver.fake(world.pool_tokens, world.page_size, "page", 6, world.num_states, drafting)
+        self.driver = Driver.fake(
+            world.pool_tokens, world.page_size, "page", 6, world.num_states, drafting, world.windows
+        )
         self.role, self.address, self._world = role, address, world
         runner, identity = (
             self.driver.runner,
             Identity("config", "int64", "none", world.page_size, "", "", ""),
         )
-        states = torch.from_numpy(runner.states)[:, None] if world.num_states else torch.zeros(1, 0)
-        self.shape = SimpleNamespace(dtype=torch.int64)
-        memory = SimpleNamespace(pool=self, states=states, lane=None, device=Device())
+        context = SimpleNamespace(side_input=SideInput(), device=Device())
         model = SimpleNamespace(
             scheduler=self.driver.scheduler,
-            runner=SimpleNamespace(memory=memory, forward=runner, run=self._forward),
+            runner=SimpleNamespace(context=context, forward=runner, run=self._forward),
             identity=identity,
             max_tokens=world.pool_tokens,
             vocab_size=len(LETTERS),
             **dict.fromkeys(("checkpoint", "warm_up_rows", "stall_limits")),
         )
-        fields = [StateField(0, 2, by_head=False)] * bool(world.num_states)
-        spread = Spread(KVShape(1, 1, 1, torch.int32), [range(1)], [range(0)], fields)
-        transport = InlineTransport(Shards(Shard(memory)), spread)
+        stores = [SimStore(pool) for pool in runner.pools]
+        if world.num_states:
+            stores.append(StateStore(torch.from_numpy(runner.states)[:, None], [StateField(0, 1, 0)], 0, 1))
+        transport = InlineTransport(Shards(Shard(stores, Device())))
         self.pod = pod = Pod(role, model)
         pod.engine._cost.record = lambda *_: None  # real time has no place here
         pod.thread, self._has_commands, send = self, asyncio.Event(), pod.engine.send
@@ -103,13 +119,6 @@ class SimPod:
         del self._world.network.hosts[self.address]
         self._world.network.cut(self.address, notice_s)
 
-    def read(self, slots):
-        return torch.from_numpy(self.driver.runner.pool[slots])
-
-    def write(self, slots, rows):
-        assert (self.driver.runner.pool[slots] == -1).all(), "a transfer would overwrite a live page"
-        self.driver.runner.pool[slots] = rows.numpy()[:, 0]
-
     def _forward(self, plan):
         results = self.driver.runner.run(plan)
         for result in results:
@@ -122,7 +131,16 @@ class SimPod:
 
 class World:
     def __init__(
-        self, tasks, seed, *, pool_tokens=96, page_size=4, num_states=0, drafts=False, damage_chance=0
+        self,
+        tasks,
+        seed,
+        *,
+        pool_tokens=96,
+        page_size=4,
+        num_states=0,
+        windows=(None,),
+        drafts=False,
+        damage_chance=0,
     ):
         self.tasks, self.random = tasks, random.Random(seed)
         self.pool_tokens, self.page_size, self.num_states, self.drafts = (
@@ -131,6 +149,7 @@ class World:
             num_states,
             drafts,
         )
+        self.windows = windows
         self.network = Network(self.random, damage_chance)
         self.pods, self.routers = {}, {}
 
@@ -180,7 +199,7 @@ class World:
         for pod in self.pods.values():
             load = pod.driver.scheduler.load()
             assert (load.running, load.waiting, load.pages.held, pod.pod._listeners) == (0, 0, 0, {})
-            assert_only_snapshots_hold_states(pod.driver.scheduler.pages)
+            assert_only_snapshots_hold_states(pod.driver.scheduler.cache)
         for router in self.routers.values():
             assert (router._prompts, router._suspects_turn.locked()) == ({}, False)
             for view in router.registry.pods:

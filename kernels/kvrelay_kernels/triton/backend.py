@@ -10,10 +10,13 @@ from torch.nn import functional
 
 from kvrelay_kernels.device import Device
 from kvrelay_kernels.kv_pool import KVPool, KVShape
+from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.triton import rowwise, sampling
 from kvrelay_kernels.triton.activation import apply_activation
-from kvrelay_kernels.triton.launch import INTERPRETED
+from kvrelay_kernels.triton.lane_port import LanePort
+from kvrelay_kernels.triton.launch import INTERPRETED, Extent
+from kvrelay_kernels.triton.ops import TritonOps
 from kvrelay_kernels.triton.packed import packed_linear
 from kvrelay_kernels.triton.pool import TritonPool
 from kvrelay_kernels.weights import Matrix
@@ -26,6 +29,7 @@ class TritonBackend:
         self.device = device
         self.description = "Triton kernels in its interpreter" if INTERPRETED else f"Triton on {device.name}"
         self._in_use: list[Tensor] = []  # by kernels that may not have run yet
+        self._port: LanePort | None = None
 
     def matrix(
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, quantized: bool = False
@@ -46,6 +50,22 @@ class TritonBackend:
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
         return TritonPool(self.device, shape, num_slots)
+
+    def attach_lane(self, lane: Lane | LaneTap) -> None:
+        self._port = LanePort(self.device, lane)
+
+    def ops(self, dtype: torch.dtype, extent: Extent) -> TritonOps:
+        return TritonOps(dtype, extent, self._port)
+
+    def begin_forward(self) -> None:
+        if self._port:
+            self._port.expect()
+
+    def end_forward(self) -> None:
+        """Wait for all that was launched. Raises LaneError if the lane failed the whole step."""
+        self.wait()
+        if self._port:
+            self._port.finish()
 
     def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
         out = packed_linear(hidden, head, 16) if head.packing else functional.linear(hidden, head.data)

@@ -99,11 +99,11 @@ class PodInfo(_message.Message):
     BOOT_ID_FIELD_NUMBER: _builtins.int
     IDENTITY_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
-    RECURRENT_FIELD_NUMBER: _builtins.int
+    LOOKBACK_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     boot_id: _builtins.str
     max_tokens: _builtins.int
-    recurrent: _builtins.bool
+    lookback: _builtins.int
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     def __init__(
@@ -113,11 +113,11 @@ class PodInfo(_message.Message):
         boot_id: _builtins.str = ...,
         identity: Global___Identity | None = ...,
         max_tokens: _builtins.int = ...,
-        recurrent: _builtins.bool = ...,
+        lookback: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "identity", b"identity", "max_tokens", b"max_tokens", "recurrent", b"recurrent", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "identity", b"identity", "lookback", b"lookback", "max_tokens", b"max_tokens", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -682,29 +682,33 @@ class LeaseStart(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     NUM_CACHED_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    NUM_SCORED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    num_held: _builtins.int
     prompt_logprobs: _builtins.int
     num_cached: _builtins.int
     cache_salt: _builtins.str
+    num_scored: _builtins.int
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def num_held(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         identity: Global___Identity | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        num_held: _builtins.int = ...,
+        num_held: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
         num_cached: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
+        num_scored: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "identity", b"identity", "num_cached", b"num_cached", "num_held", b"num_held", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "identity", b"identity", "num_cached", b"num_cached", "num_held", b"num_held", "num_scored", b"num_scored", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
@@ -718,28 +722,28 @@ class Push(_message.Message):
 
     TICKET_FIELD_NUMBER: _builtins.int
     TARGETS_FIELD_NUMBER: _builtins.int
-    IS_STATE_FIELD_NUMBER: _builtins.int
-    SOURCE_PLACES_FIELD_NUMBER: _builtins.int
-    TARGET_PLACES_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    SOURCE_BLOCKS_FIELD_NUMBER: _builtins.int
+    TARGET_BLOCKS_FIELD_NUMBER: _builtins.int
     ticket: _builtins.int
     targets: _builtins.bytes
-    is_state: _builtins.bool
+    group: _builtins.int
     @_builtins.property
-    def source_places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def source_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def target_places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def target_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         ticket: _builtins.int = ...,
         targets: _builtins.bytes = ...,
-        is_state: _builtins.bool = ...,
-        source_places: _abc.Iterable[_builtins.int] | None = ...,
-        target_places: _abc.Iterable[_builtins.int] | None = ...,
+        group: _builtins.int = ...,
+        source_blocks: _abc.Iterable[_builtins.int] | None = ...,
+        target_blocks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_state", b"is_state", "source_places", b"source_places", "target_places", b"target_places", "targets", b"targets", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "source_blocks", b"source_blocks", "target_blocks", b"target_blocks", "targets", b"targets", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -780,26 +784,26 @@ class Offer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SOURCES_FIELD_NUMBER: _builtins.int
-    NUM_TOKENS_FIELD_NUMBER: _builtins.int
-    PLACES_FIELD_NUMBER: _builtins.int
+    NUM_PLACES_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
     CHECKSUMS_FIELD_NUMBER: _builtins.int
     sources: _builtins.bytes
-    num_tokens: _builtins.int
+    num_places: _builtins.int
     @_builtins.property
-    def places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         sources: _builtins.bytes = ...,
-        num_tokens: _builtins.int = ...,
-        places: _abc.Iterable[_builtins.int] | None = ...,
+        num_places: _builtins.int = ...,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
         checksums: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "num_tokens", b"num_tokens", "places", b"places", "sources", b"sources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "checksums", b"checksums", "num_places", b"num_places", "sources", b"sources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -810,18 +814,20 @@ class Frame(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     START_FIELD_NUMBER: _builtins.int
-    KV_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
-    STATE_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     OFFER_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
     start: _builtins.int
-    kv: _builtins.bytes
+    data: _builtins.bytes
     cached_tokens: _builtins.int
-    state: _builtins.bytes
     checksum: _builtins.int
+    group: _builtins.int
+    offset: _builtins.int
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]: ...
     @_builtins.property
@@ -832,17 +838,18 @@ class Frame(_message.Message):
         self,
         *,
         start: _builtins.int = ...,
-        kv: _builtins.bytes = ...,
+        data: _builtins.bytes = ...,
         logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
         chunks: _abc.Iterable[_builtins.int] | None = ...,
         cached_tokens: _builtins.int = ...,
-        state: _builtins.bytes = ...,
         checksum: _builtins.int = ...,
         offer: Global___Offer | None = ...,
+        group: _builtins.int = ...,
+        offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["offer", b"offer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "checksum", b"checksum", "chunks", b"chunks", "kv", b"kv", "logprobs", b"logprobs", "offer", b"offer", "start", b"start", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "checksum", b"checksum", "chunks", b"chunks", "data", b"data", "group", b"group", "logprobs", b"logprobs", "offer", b"offer", "offset", b"offset", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

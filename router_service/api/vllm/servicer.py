@@ -19,8 +19,9 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from kvrelay_core import rpc
-from kvrelay_core.checkpoint import ARCHITECTURES, TEXT_FILES
+from kvrelay_core.checkpoint import TEXT_FILES
 from kvrelay_core.errors import InvalidRequestError
+from kvrelay_core.families import FAMILIES
 from router_service.api.grpc.calls import errors_as_status, origin_of, parse
 from router_service.api.vllm.messages import Responses, read_request
 from router_service.fleet.survey import occupancy, survey
@@ -124,7 +125,7 @@ class Servicer:
             max_req_input_len=info.context_length - 1,
             vocab_size=info.vocab_size,
             model_type=info.architecture,
-            architectures=ARCHITECTURES[info.architecture][:1],
+            architectures=FAMILIES[info.architecture].architectures[:1],
             eos_token_ids=info.eos_token_ids,
             default_sampling_params_json=json.dumps(defaults),
             **special_ids,

@@ -2,22 +2,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pod_engine.execution.batch import BatchBuilder
+from pod_engine.models.side_input import SideInput
 from support.checkpoints import random_prompt
 from support.engine import Driver
 
 
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.sampled_from([1, 3, 16]), st.integers(0, 2))
-def test_reused_buffers_say_what_a_loop_over_tokens_would(lengths, size, num_padding):
-    driver = Driver.fake(pool_tokens=480, page_size=size, rows=8)
-    builder = BatchBuilder(driver.scheduler.pages.table, 480)
-    batch = builder.batch
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=5),
+    st.sampled_from([1, 3, 16]),
+    st.integers(0, 2),
+    st.sampled_from([((None,), 0), ((5, None), 0), ((5, None), 1)]),
+)
+def test_reused_buffers_say_what_a_loop_over_tokens_would(lengths, size, num_padding, kinds):
+    windows, group = kinds
+    driver = Driver.fake(pool_tokens=480, page_size=size, rows=8, windows=windows)
+    builder = BatchBuilder([each.table for each in driver.scheduler.cache.paged], 480, SideInput())
+    batch = builder.batch.of_group(group)
     for index, length in enumerate(lengths):
         driver.submit(str(index), random_prompt(length, index), chunk=25, max_tokens=1 + index)
 
     while (plan := driver.scheduler.plan()).spans:
         rows, starts, tables = [], [0], []
         for span in plan.spans:
-            slots = span.sequence.allocation.index.read(0, span.end).tolist()
+            slots = span.sequence.allocation.pages[group].index.read(0, span.end).tolist()
             rows += [(span.sequence.token_ids[at], at, slots[at]) for at in range(span.start, span.end)]
             starts.append(len(rows))
             tables.append([slot // size for slot in slots[::size]])

@@ -49,7 +49,7 @@ def test_a_mixed_batch_gives_the_native_tokens_with_one_upload_and_one_wait_a_st
     expected_tokens, expected_logprobs = run_together(Driver.real(small, dtype="float32"))
     driver, calls = Driver.real(small, draft_tokens=0, **TRITON), []
     forward = driver.runner.forward
-    if not forward.memory.device.is_gpu:  # a GPU has captured all of its buckets
+    if not forward.context.device.is_gpu:  # a GPU has captured all of its buckets
         forward.buckets = [1, 4]
         forward.capture()
 
@@ -60,7 +60,7 @@ def test_a_mixed_batch_gives_the_native_tokens_with_one_upload_and_one_wait_a_st
     for owner, name in (
         (forward._staging, "pack"),
         (forward._staging, "upload"),
-        (forward.memory.device, "wait"),
+        (forward.context.device, "wait"),
     ):
         note(owner, name)
     tokens, logprobs = run_together(driver)
@@ -74,7 +74,9 @@ def test_drafts_are_verified_in_a_padded_graph(small):
     prompt, native = random_prompt(6), Driver.real(small, dtype="float32")
     expected = native.token_ids(native.run(prompt, max_tokens=9))
     driver = Driver.real(small, **TRITON)
-    driver.scheduler.drafting = drafting = scripted_drafting(lambda _: expected, 5, driver.runner.memory.lane)
+    driver.scheduler.drafting = drafting = scripted_drafting(
+        lambda _: expected, 5, driver.runner.context.side_input
+    )
     assert driver.token_ids(driver.run(prompt, max_tokens=9)) == expected
     assert 0 < drafting.counts.accepted_tokens < drafting.counts.drafted_tokens
 
@@ -100,7 +102,7 @@ def test_a_bucket_has_the_same_buffers_and_launches_for_every_batch(tmp_path, mo
         driver.submit(str(index), [5])
     spans = model.scheduler.plan().spans
     spans[0].drafts = [6, 7]
-    model.scheduler.pages.grow(spans[0].sequence.allocation, 3)
+    spans[0].sequence.allocation.grow(3)
     for own, padding in (([], [1] * 8), (spans, [])):
         launches.append([])
         forward.prepare(own, padding)
@@ -111,9 +113,9 @@ def test_a_bucket_has_the_same_buffers_and_launches_for_every_batch(tmp_path, mo
 
 def test_a_lane_that_does_not_answer_fails_the_step_and_not_the_pod(tmp_path):
     driver = Driver.real(make_small(tmp_path, "qwen4_exp_text"), **TRITON)
-    driver.runner.forward._port._gave_up[0] = 1
+    driver.runner.forward._backend._port._gave_up[0] = 1
     assert "did not answer" in driver.of_type(driver.run([5]), Failure)[0].message
-    driver.runner.memory.lane.wait(0)
+    driver.runner.context.side_input.lane.wait(0)
     assert len(driver.tokens(driver.run([5], max_tokens=1))) == 1
 
 
@@ -123,7 +125,7 @@ def test_a_step_neither_waits_for_the_gpu_nor_compiles(small, monkeypatch):
 
     driver = Driver.real(small, **TRITON | {"dtype": "bfloat16"})
     forward = driver.runner.forward
-    driver.scheduler.pages.allocator.__dict__.pop("free")  # filling freed pages with NaN would wait
+    driver.scheduler.cache.paged[0].allocator.__dict__.pop("free")  # filling freed pages with NaN would wait
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: pytest.fail("a step compiled"))
 
     def finish():

@@ -65,9 +65,27 @@ def test_the_pods_of_one_machine_share_each_gpu_out_exactly(num_pods, num_gpus):
 
 def test_a_gpus_pool_takes_its_spare_memory_less_a_margin():
     slot = 128 << 10
-    assert 48 * GIB < budgets.num_gpu_pages(PodSettings(), slot, 50 * GIB) * 16 * slot < 49 * GIB
-    assert budgets.num_gpu_pages(PodSettings(kv_cache_tokens=160), slot, 50 * GIB) == 10
+    sizes = budgets.PoolSizes([slot], [None], 16)
+    assert 48 * GIB < budgets.num_gpu_tokens(PodSettings(), sizes, 50 * GIB) * slot < 49 * GIB
+    assert budgets.num_gpu_tokens(PodSettings(kv_cache_tokens=160), sizes, 50 * GIB) == 160
     with pytest.raises(SetupError, match=r"needs 122\.1 GiB; the GPU's spare memory holds"):
-        budgets.num_gpu_pages(PodSettings(kv_cache_tokens=10**6), slot, 50 * GIB)
+        budgets.num_gpu_tokens(PodSettings(kv_cache_tokens=10**6), sizes, 50 * GIB)
     with pytest.raises(SetupError, match="leaves no room"):
-        budgets.num_gpu_pages(PodSettings(), slot, GIB)
+        budgets.num_gpu_tokens(PodSettings(), sizes, GIB)
+
+
+def test_layers_with_a_window_leave_most_of_the_memory_to_those_without():
+    """Gemma 3 27B: with pools of one size, 20 GiB would hold 42,000 tokens."""
+    sizes = budgets.PoolSizes([52 * 8192, 10 * 8192], [1024, None], 16)
+    num_tokens = sizes.fitting(20 * GIB)
+    assert (num_tokens, sizes.longest(num_tokens), sizes.num_pages(num_tokens)) == (
+        113_975,
+        113_968,
+        [1780, 7123],
+    )
+    assert [sizes.longest(count) for count in (1024, 1056)] == [1024, 1056]
+
+
+def test_a_pool_that_holds_a_window_holds_a_sequence_of_any_length():
+    sizes = budgets.PoolSizes([8], [1024], 16)
+    assert [sizes.longest(count) for count in (1055, 1056)] == [1040, 2**31]

@@ -49,12 +49,15 @@ def test_a_missing_shard_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"hidden_act": "gelu"}, "does not support hidden_act 'gelu'"),
-        ({"use_sliding_window": True}, "does not support sliding-window"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope type 'longrope'"),
+        ({"hidden_act": "gelu"}, "hidden_act must be 'silu' or 'gelu_pytorch_tanh', not 'gelu'"),
+        ({"intermediate_size": None}, "intermediate_size is missing"),
+        ({"rope_parameters": 7}, "rope_parameters must be an object, not 7"),
+        ({"rope_parameters": {"factor": -1}}, "rope_parameters.factor must be a positive number, not -1"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads 4; it must divide the 6 heads"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope type 'dynamic'; it has default, linear"),
         (
             {"rope_parameters": {"rope_type": "llama3", "factor": 8}},
-            "low_freq_factor must be a positive number",
+            "llama3 rope without low_freq_factor",
         ),
         ({"hidden_size": "72"}, "hidden_size must be a positive whole number"),
     ],

@@ -29,18 +29,18 @@ def to_fp8(tensors):
     tensors[SCALE] = torch.tensor([0.01])
 
 
-def allocation(rows):
+def holding(rows):
     return lambda tensors: tensors.update(
         {n: part.clone() for n, part in zip(SHARDS, rows.chunk(12), strict=True)}
     )
 
 
 def test_row_ids_equal_transformers(hybrid, tmp_path):
-    folder = with_tensors(hybrid, tmp_path, allocation(torch.arange(2304.0)[:, None].repeat(1, 32)))
+    folder = with_tensors(hybrid, tmp_path, holding(torch.arange(2304.0)[:, None].repeat(1, 32)))
     token_ids = [EOS, 5, *PROMPT[:20], EOS, 9, EOS, EOS, 330, 0, 7]
     embedding = load_oracle(folder).model.layers[1].ple.ple_embedding
     expected = embedding(torch.tensor([token_ids]), None)[0, :, ::32].long().tolist()
-    lane = load(folder).runner.memory.lane
+    lane = load(folder).runner.context.side_input.lane
     assert ask(lane, [(token_ids, 0, 23), (token_ids, 23, 29)]).view(np.float32)[:, :, 0].tolist() == expected
     assert row_ids(lane.tables[0], token_ids, EOS) == expected
 
@@ -50,7 +50,7 @@ def test_an_fp8_table_gives_the_tokens_of_its_dequantized_twin(hybrid, tmp_path,
     fp8 = with_tensors(hybrid, tmp_path / "fp8", to_fp8)
     tensors = load_file(fp8 / "model.safetensors")
     twin = with_tensors(
-        hybrid, tmp_path / "twin", allocation(torch.cat([tensors[n].float() * 0.01 for n in SHARDS]))
+        hybrid, tmp_path / "twin", holding(torch.cat([tensors[n].float() * 0.01 for n in SHARDS]))
     )
     assert_matches_transformers(fp8, PROMPT, 20, oracle_folder=twin, kernels=kernels)
     assert load(fp8).identity.difference(load(twin).identity).startswith("ngram table FP8")
@@ -60,7 +60,7 @@ def test_a_gguf_table_gives_the_tokens_of_its_dequantized_twin(hybrid, tmp_path)
     multipliers = load_file(hybrid / "model.safetensors")[f"{PLE}.layer_multipliers"].tolist()
     path = write_gguf(tmp_path / "t.gguf", IQ4_ROWS, layer_multipliers=multipliers, layers=[1], ngram_size=3)
     twin = with_tensors(
-        hybrid, tmp_path / "twin", allocation(torch.from_numpy(gguf.dequantize(IQ4_ROWS, IQ4_NL)))
+        hybrid, tmp_path / "twin", holding(torch.from_numpy(gguf.dequantize(IQ4_ROWS, IQ4_NL)))
     )
     assert_matches_transformers(hybrid, PROMPT, 20, oracle_folder=twin, ngram_table=path)
     other = write_gguf(tmp_path / "other.gguf", IQ4_ROWS[::-1].copy())
@@ -93,7 +93,7 @@ def test_a_checkpoint_file_may_be_far_larger_than_memory(hybrid, tmp_path):
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
     os.truncate(path, path.stat().st_size + size)
-    zeros = with_tensors(hybrid, tmp_path / "zeros", allocation(torch.zeros(2304, 32)))
+    zeros = with_tensors(hybrid, tmp_path / "zeros", holding(torch.zeros(2304, 32)))
     assert_matches_transformers(folder, PROMPT, 5, oracle_folder=zeros, ngram_cache_mib=1)
     path.unlink()
 
@@ -156,7 +156,7 @@ def test_settings_that_cannot_apply_are_refused(tiny, hybrid, tmp_path):
 
 def test_a_bad_row_fails_just_the_request_that_reaches_it_with_or_without_drafts(hybrid, tmp_path):
     sound = Driver.real(hybrid, draft_tokens=0)
-    table, prompts = sound.runner.memory.lane.tables[0], [(5, 6, 7), (8, 9)]
+    table, prompts = sound.runner.context.side_input.lane.tables[0], [(5, 6, 7), (8, 9)]
     answers = {prompt: sound.token_ids(sound.run(prompt)) for prompt in prompts}
     ids, others = (row_ids(table, [*prompt, *answers[prompt]], EOS) for prompt in prompts)
     row = min(set(ids[6]) - {*np.ravel(ids[:6]), *np.ravel(others)})  # of the answer's fourth token
@@ -182,10 +182,12 @@ def test_the_lane_fetches_a_straight_runs_rows_after_rejected_drafts_and_prefix_
     prompt, driver, checked = random_prompt(50), Driver.real(hybrid), []
     answer, lane, run = (
         driver.token_ids(driver.run(prompt, max_tokens=30)),
-        driver.runner.memory.lane,
+        driver.runner.context.side_input.lane,
         driver.runner.run,
     )
-    driver.scheduler.drafting = drafting = scripted_drafting(lambda _: answer, 3, lane)
+    driver.scheduler.drafting = drafting = scripted_drafting(
+        lambda _: answer, 3, driver.runner.context.side_input
+    )
 
     def run_and_compare(plan):
         (span,) = plan.spans

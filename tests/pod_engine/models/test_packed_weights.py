@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +10,9 @@ from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_kernels.native.backend import NativeBackend
 from kvrelay_kernels.weights import Matrix
-from pod_engine.loading.rank_loader import build_model
-from pod_engine.models.packed_weights import take_packed
-from pod_engine.models.parts import Parts
-from pod_engine.models.rope import rotation_table
-from pod_engine.models.weights import Weights
+from pod_engine.loading.outline import build_model, outline
+from pod_engine.models.weights.packed import take_packed
+from pod_engine.models.weights.source import Safetensors
 from support.checkpoints import copy_with, make_small, make_tiny, random_prompt, with_tensors
 from support.engine import load
 from support.oracle import assert_matches_transformers
@@ -67,7 +66,7 @@ def test_one_row_of_blocks_is_not_taken_for_a_scale_for_each_output(tmp_path):
     )
     packed, twin = quantize(plain, tmp_path, {r".*in_proj_[ab]": "FP8_BLOCK"})
     checkpoint = open_checkpoint(str(packed), weights=True)
-    found = take_packed(Weights(checkpoint), checkpoint.quantization(), name, 2, 256).unpacked()
+    found = take_packed(Safetensors(checkpoint), checkpoint.quantization(), name, 2, 256).unpacked()
     torch.testing.assert_close(found, load_file(twin / "model.safetensors")[f"{name}.weight"])
 
 
@@ -127,13 +126,13 @@ def test_weights_stay_packed_in_memory(tmp_path, preset):
     packed, _ = quantize(make_tiny(tmp_path / "plain", **sizes), tmp_path, {LAYERS: preset})
     checkpoint = open_checkpoint(str(packed), weights=True)
     model = build_model(
-        Parts(
-            checkpoint,
-            Weights(checkpoint),
-            NativeBackend(1),
-            torch.float32,
-            rotation_table(checkpoint, 64, 8),
-        )
+        checkpoint,
+        replace(
+            outline(checkpoint),
+            weights=Safetensors(checkpoint),
+            backend=NativeBackend(1),
+            scheme=checkpoint.quantization(),
+        ),
     )
     ratio = (
         sum(matrix.data.nbytes for matrix in matrices(model)) / (packed / "model.safetensors").stat().st_size

@@ -103,7 +103,7 @@ def test_a_fault_in_another_ranks_slice_is_reported_by_rank_0(tmp_path):
 
 
 def test_one_lane_serves_all_ranks_and_a_bad_row_fails_only_its_request(hybrid, tmp_path):
-    table = load(hybrid).runner.memory.lane.tables[0]
+    table = load(hybrid).runner.context.side_input.lane.tables[0]
     ids = row_ids(table, (5, 5, 6), EOS)
     row = min(set(ids[2]) - {*ids[0], *ids[1]})
     shard = f"model.layers.1.ple.ple_embedding.ngram_embedding.shard_{row // 192}.weight"
@@ -112,4 +112,4 @@ def test_one_lane_serves_all_ranks_and_a_bad_row_fails_only_its_request(hybrid, 
         driver = Driver.real(folder, **arguments)
         assert f"row {row} of" in driver.of_type(driver.run((5, 5, 6)), Failure)[0].message
         assert len(driver.token_ids(driver.run((5, 5), max_tokens=1))) == 1
-        assert driver.runner.memory.lane.counters()["requests"] == len(driver.forwards)
+        assert driver.runner.context.side_input.lane.counters()["requests"] == len(driver.forwards)

@@ -54,9 +54,10 @@ def test_rejected_drafts_leave_the_cache_as_a_run_without_drafts_does(num_states
     def cache_after(drafting):
         driver = Driver.fake(page_size=4, rows=2, num_states=num_states, drafting=drafting)
         driver.run(PROMPT, max_tokens=55)
-        pages = driver.scheduler.pages
+        pages = driver.scheduler.cache
         stored = {
-            name: driver.runner.pool[node.start :][:4].tolist() for name, node in pages.cache._nodes.items()
+            name: driver.runner.pools[0][node.start :][:4].tolist()
+            for name, node in pages.paged[0].cache._nodes.items()
         }
         states = pages.states._snapshots if num_states else {}
         return stored, {name: driver.runner.states[state] for name, state in states.items()}, pages.counts()

@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from kvrelay_core.request import ChunkPolicy, PromptReport
 from pod_engine.scheduler.plan import Computed, Reserved
-from support.engine import Driver, fake_answer, fingerprints, scripted_drafting
+from support.engine import Driver, fake_answer, scripted_drafting
 
 POOL_TOKENS = 48
 # Few stems and few token values, so that prompts share prefixes and answers collide.
@@ -25,11 +25,13 @@ class RandomRun(RuleBasedStateMachine):
         num_states=st.sampled_from([0, 0, 10, 14, 99]),
         drafts=st.booleans(),
         max_steps=st.sampled_from([1, 2, 9]),
+        windows=st.sampled_from([(None,), (None,), (1,), (5,), (16,), (7, None), (None, 2, 9)]),
     )
-    def start(self, size, mode, num_states, drafts, max_steps):
+    def start(self, size, mode, num_states, drafts, max_steps, windows):
         drafting = scripted_drafting(lambda prompt: fake_answer(prompt, 20)) if drafts else None
-        self.driver = Driver.fake(POOL_TOKENS, size, mode, 5, num_states, drafting)
+        self.driver = Driver.fake(POOL_TOKENS, size, mode, 5, num_states, drafting, windows)
         self.driver.runner.runs_beside_host, self.driver.max_steps = max_steps > 1, max_steps
+        self.slides = all(windows)
         self.scheduler, self.size = self.driver.scheduler, size
         self.jobs, self.cancelled, self.received = {}, set(), set()
 
@@ -44,6 +46,7 @@ class RandomRun(RuleBasedStateMachine):
     )
     def submit(self, prompt, kind, length, n, chunk, scoring, held):
         job_id = str(len(self.jobs))
+        prompt = prompt * (3 if self.slides and len(prompt) % 2 else 1)  # longer than the pool
         exports = kind == "export"
         job = {"kind": kind, "max_tokens": length, "n": 1 if exports else n, "prompt_logprobs": scoring}
         job["held"] = held % (len(prompt) - 1) if exports and scoring is None else 0
@@ -70,46 +73,60 @@ class RandomRun(RuleBasedStateMachine):
     def end_transfers(self, missing):
         for job_id in sorted(self.jobs.keys() - self.cancelled - self.received):
             for reserved in self.driver.of_type(job_id, Reserved):
-                slots = reserved.slots[: max(0, len(reserved.slots) - missing)]
-                end = reserved.start + len(slots)
-                assert (self.driver.runner.pool[slots] == -1).all()
-                self.driver.runner.pool[slots] = fingerprints(self.jobs[job_id][0])[reserved.start : end]
-                if self.jobs[job_id][1]["prompt_logprobs"] is not None:
-                    self.jobs[job_id][1]["scored_elsewhere"] = end
-                if reserved.state and not missing:
-                    assert self.driver.runner.states[reserved.state] == -1
-                    self.driver.runner.states[reserved.state] = fingerprints(self.jobs[job_id][0])[-2]
-                self.scheduler.end_transfer(job_id, end, whole=not missing)
+                prompt, job = self.jobs[job_id]
+                for region in reserved.regions:
+                    if len(places := region.places[: max(0, len(region.places) - missing)]):
+                        self.driver.runner.fill(region._replace(places=places), prompt)
+                end = max(reserved.num_cached, len(prompt) - 1 - missing)
+                job["scored_elsewhere"] = 0 if job["prompt_logprobs"] is None else end
+                self.scheduler.end_transfer(job_id, end, job["scored_elsewhere"])
                 self.received.add(job_id)
 
     @invariant()
     def each_page_has_one_owner(self):
-        pages, own, locked = self.scheduler.pages, [], set()
-        for sequence in self.scheduler._running:
-            index, depth = sequence.allocation.index, sequence.allocation.tip.depth
-            starts = index.read(0, index.num_slots)[:: self.size].tolist()
-            assert starts[:depth] == [pages.cache.find(sequence.hashes[page]).start for page in range(depth)]
-            locked.update(starts[:depth])
-            own += starts[depth:]
-        cached = [node.start for node in pages.cache._nodes.values()]
-        everything = list(range(self.size, POOL_TOKENS + 1, self.size))
-        assert sorted(own + cached + pages.allocator._free_starts) == everything
-        assert pages.counts().held == len(own) + len(locked)
+        for group in self.scheduler.cache.paged:
+            own, held = [], set()
+            for sequence in self.scheduler._running:
+                pages = sequence.allocation.pages[group.number]
+                starts = pages.index.read(0, pages.index.num_slots)[:: self.size].tolist()
+                if group.lookback:
+                    first, shared = (
+                        pages._first,
+                        {number: page.start for number, page in pages._cached.items()},
+                    )
+                else:
+                    first, shared = (
+                        0,
+                        {at: group.cache.find(sequence.hashes[at]).start for at in range(pages.tip.depth)},
+                    )
+                assert {number: starts[number] for number in shared} == shared
+                held.update(shared.values())
+                own += [
+                    start for number, start in enumerate(starts) if number >= first and number not in shared
+                ]
+            cached = [
+                entry.start for entry in (group.pages if group.lookback else group.cache._nodes).values()
+            ]
+            everything = list(range(self.size, POOL_TOKENS + 1, self.size))
+            assert sorted(own + cached + group.allocator._free_starts) == everything
+            assert group.counts().held == len(own) + len(held)
 
     @invariant()
-    def exported_slots_stay_as_announced(self):
+    def exported_places_stay_as_announced(self):
+        runner, cache = self.driver.runner, self.scheduler.cache
         for job_id in self.jobs.keys() - self.cancelled:
-            prompt, job = self.jobs[job_id]
-            position = job["held"]
-            for event in self.driver.of_type(job_id, Computed):
-                assert event.start == position
-                position += len(event.slots)
+            (prompt, job), events = self.jobs[job_id], self.driver.of_type(job_id, Computed)
+            end = len(prompt) - 1
+            firsts = [group.lookback and group.first_needed(end) * self.size for group in cache.paged]
+            positions = [max(first, job["held"]) for first in firsts] + [0] * bool(cache.states)
+            for region in (region for event in events for region in event.regions):
+                assert region.start == positions[region.group]
+                positions[region.group] = region.end
                 assert (
-                    self.driver.runner.pool[event.slots] == fingerprints(prompt)[event.start : position]
+                    runner.places[region.group][region.places] == runner.expected_in(region, prompt)
                 ).all()
-
-                assert not event.state or self.driver.runner.states[event.state] == fingerprints(prompt)[-2]
-                assert bool(event.state) == (event.last and bool(self.scheduler.pages.states))
+            if events and events[-1].last:
+                assert positions == [end] * len(cache.paged) + [1] * bool(cache.states)
 
     def teardown(self):
         if not hasattr(self, "driver"):
@@ -118,7 +135,7 @@ class RandomRun(RuleBasedStateMachine):
             while self.driver.step():
                 pass
             self.end_transfers(0)
-            self.exported_slots_stay_as_announced()
+            self.exported_places_stay_as_announced()
             for job_id in self.jobs:
                 if any(event.last for event in self.driver.of_type(job_id, Computed)):
                     self.cancel(job_id)
@@ -135,4 +152,4 @@ class RandomRun(RuleBasedStateMachine):
 
 
 TestRandomRuns = RandomRun.TestCase
-TestRandomRuns.settings = settings(max_examples=500, stateful_step_count=40)
+TestRandomRuns.settings = settings(max_examples=700, stateful_step_count=40)

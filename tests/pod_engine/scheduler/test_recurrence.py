@@ -35,7 +35,7 @@ def test_snapshots_do_not_change_the_chunk_cuts(driver):
 
 def test_the_next_turn_of_a_chat_hits_and_an_answer_keeps_one_snapshot(driver):
     answer = driver.token_ids(driver.run(SYSTEM, max_tokens=100))
-    assert len(driver.scheduler.pages.states._snapshots) == 2 + 1  # the prompt's, and the answer's
+    assert len(driver.scheduler.cache.states._snapshots) == 2 + 1  # the prompt's, and the answer's
     assert hit(driver, [*SYSTEM, *answer, 9, 9]) == 288
     assert hit(driver, [*SYSTEM, 9, 9]) == 192  # a template may drop or rewrite the last answer
 
@@ -71,7 +71,7 @@ def test_snapshots_keep_to_their_budget_and_routers_hear_of_each():
     driver, announced = Driver.fake(rows=1, num_states=6), set()
     for seed in [0, 1, 2, 0, 3, 0, 4, 5]:
         driver.run(random_prompt(20, seed))
-        stored, evicted = driver.scheduler.pages.take_changes()
+        stored, evicted = driver.scheduler.cache.take_changes()
         announced = announced - set(evicted) | set(stored)
-        assert announced == driver.scheduler.pages.states._snapshots.keys()
+        assert announced == driver.scheduler.cache.states._snapshots.keys()
     assert [hit(driver, random_prompt(20, seed)) for seed in (0, 5, 1)] == [16, 16, 0]

@@ -6,7 +6,7 @@ from pod_engine.scheduler.plan import Recalled, Reserved
 from pod_engine.scheduler.sequence import State
 from router_service.fleet.chunk_policy import choose_chunk_policy
 from support.checkpoints import random_prompt
-from support.engine import Driver, fake_answer, fingerprints
+from support.engine import Driver, fake_answer
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_a_live_stream_recalls_a_younger_transfer_instead_of_pausing():
     while driver.step():
         pass
     assert (len(driver.tokens("live")), driver.of_type("long", Recalled)) == (16, [Recalled()])
-    driver.scheduler.end_transfer("long", 0, whole=False)
+    driver.scheduler.end_transfer("long", 0, 0)
     for count in range(17, 101):
         driver.step()
         assert len(driver.tokens("live")) == count
@@ -162,8 +162,8 @@ def test_two_transfers_that_fill_the_pool_and_each_need_one_more_page_both_finis
     assert driver.scheduler.load().pages.free == 0
     for job, prompt in prompts.items():
         (reserved,) = driver.of_type(job, Reserved)
-        driver.runner.pool[reserved.slots] = fingerprints(prompt)[:31]
-        driver.scheduler.end_transfer(job, 31, whole=True)
+        driver.runner.fill(*reserved.regions, prompt)
+        driver.scheduler.end_transfer(job, 31, 0)
     driver.finish()
     assert all(driver.token_ids(job) == fake_answer(prompt, 8) for job, prompt in prompts.items())
 

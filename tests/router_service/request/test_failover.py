@@ -258,19 +258,20 @@ async def test_a_second_prefill_pod_goes_on_from_the_last_whole_frame(cluster, r
         if frame.start == 64 and fault == "dies":
             first._task.cancel()
             await asyncio.Future()
-        if frame.start == 64:
+        if frame.start == 64 and not frame.logprobs:
             flip_a_bit(frame, first.pod)
         return [frame]
 
     async def note(frame):
-        sent.append(frame.start)
+        sent.append((frame.start, bool(frame.logprobs)))
         return [frame]
 
     first.tamper, first.reseals, second.tamper = fail, False, note
     answer = await router.client.generate(PROMPT, sampling)
     assert (answer.trace.placement, answer.trace.prefill_pod) == ("remote", second.address)
     assert (answer.trace.transferred_tokens, decode.forwards) == (149, [])
-    assert sent[0] == 64 or fault == "dies"  # a dying pod may take its last frames along
+    if fault != "dies":  # a dying pod may take its last frames along
+        assert (min(sent), min(start for start, has_scores in sent if has_scores)) == ((64, False), 96)
     assert ("checksum differs" in caplog.text) == (fault != "dies")
     await cluster.assert_undisturbed(answer, PROMPT, sampling)
     await cluster.assert_undisturbed(
@@ -298,8 +299,8 @@ async def test_a_short_outage_does_not_hand_the_deployment_to_other_weights(clus
 
 async def test_an_unexpected_error_in_a_transfer_fails_its_request_and_frees_its_pages(cluster, caplog):
     _, decode, router = await cluster.pair()
-    decode.pod.memory.pool.write = None
-    decode.pages.allocator.__dict__.pop("free")
+    decode.pod.context.pools[0].write = None
+    decode.cache.paged[0].allocator.__dict__.pop("free")
     with pytest.raises(RequestError, match="unexpected TypeError"):
         await router.client.generate(PROMPT, PLAIN)
     await cluster.idle()

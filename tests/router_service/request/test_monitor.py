@@ -16,7 +16,7 @@ async def test_metrics_add_up_to_what_the_answers_say(cluster):
     answers = [await router.client.generate(random_prompt(200), sampling) for _ in range(2)]
     await cluster.idle()
     metrics = await router.metrics()
-    num_bytes = 199 * decode.pod.memory.pool.shape.slot_bytes
+    num_bytes = 199 * decode.pod.context.pools[0].shape.slot_bytes
     assert metrics("kvrelay_router_requests_total", api="grpc", outcome="finished") == 2
     assert metrics("kvrelay_router_time_to_first_token_seconds_count") == 2
     assert metrics("kvrelay_router_token_gap_seconds_count") == 58

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import xxhash
 
-from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_kernels.lane import RowFormat, Shard, Table, row_bytes
-from pod_engine.models.weights import Weights
+from pod_engine.models.weights.source import Safetensors
 
 _FORMATS = {
     "F32": RowFormat.FLOAT32,
@@ -34,28 +33,8 @@ class NgramConfig:
     width: int  # of a token's rows together
     eos: int
 
-    @classmethod
-    def read(cls, config: Checkpoint) -> "NgramConfig | None":
-        numbers = config.whole_numbers("ple_layer_ids") if config.architecture == "qwen4_exp" else []
-        if not numbers:
-            return None
-        size, eos = config.size("ngram_size", 3), config.whole_numbers("eos_token_id")
-        num_heads = (size - 1) * config.size("heads_per_ngram", 8)
-        width, num_layers = config.size("ple_embed_dim", config.size("hidden_size")), len(config.layer_types)
-        rules = {
-            f"ple_layer_ids must be from 1 to {num_layers}": 1 <= min(numbers) <= max(numbers) <= num_layers,
-            "ngram_size must be from 2 to 16": 2 <= size <= 16,
-            f"ple_embed_dim must be a multiple of the {num_heads} n-gram heads": width % max(num_heads, 1)
-            == 0,
-            "n-grams need an eos_token_id within the vocabulary": eos and 0 <= eos[0] < config.vocab_size,
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise SetupError(f"{config.config_path}: {rule}")
-        return cls(sorted({number - 1 for number in numbers}), size, num_heads, width, eos[0])
 
-
-def find_tables(ngrams: NgramConfig, weights: Weights, gguf_path: Path | None) -> list[Table]:
+def find_tables(ngrams: NgramConfig, weights: Safetensors, gguf_path: Path | None) -> list[Table]:
     if gguf_path and len(ngrams.layers) > 1:
         raise SetupError(f"--ngram-table gives one table, and this model has {len(ngrams.layers)}")
     tables = []
@@ -89,7 +68,7 @@ def describe_tables(tables: Sequence[Table]) -> str:
     return f"{'+'.join(table.format.name for table in tables)} ({sample.hexdigest()})"
 
 
-def _in_checkpoint(table: Table, weights: Weights, prefix: str) -> Table:
+def _in_checkpoint(table: Table, weights: Safetensors, prefix: str) -> Table:
     num_shards = len(weights.names(rf"{re.escape(prefix)}\.shard_\d+(\.weight)?"))
     names = [f"{prefix}.shard_{number}" for number in range(num_shards)] or [prefix]
     stored = [weights.locate(name if name in weights else f"{name}.weight") for name in names]

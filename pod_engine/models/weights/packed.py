@@ -1,4 +1,4 @@
-"""Takes one linear layer's FP8 or NVFP4 tensors from a checkpoint, under any layout's names."""
+"""Takes FP8, NVFP4 or MXFP4 weights from a checkpoint, under any layout's names."""
 
 import math
 
@@ -8,23 +8,25 @@ from torch import Tensor
 from kvrelay_core.errors import SetupError
 from kvrelay_core.quantization import Quantization
 from kvrelay_kernels.packed import SCALE_SPANS, Packed
-from pod_engine.models.weights import Weights
+from pod_engine.models.weights.shard import Dim, own_indexes, own_size, whole_size
+from pod_engine.models.weights.source import Safetensors
 
 
 def take_packed(
-    weights: Weights, scheme: Quantization, name: str, outputs: int, inputs: int
+    weights: Safetensors, scheme: Quantization, name: str, outputs: Dim, inputs: Dim
 ) -> Packed | None:
     """None if this layer was left unquantized."""
     codes_name = f"{name}.weight_packed" if f"{name}.weight_packed" in weights else f"{name}.weight"
+    num_outputs, num_inputs = own_size(outputs), own_size(inputs)
     match weights.peek(codes_name).dtype:
         case "F8_E4M3":
             codes = _bytes(weights, codes_name, outputs, inputs)
             scales = _fp8_scales(weights, scheme, name, outputs, inputs)
-            return Packed("fp8", inputs, codes, scales, torch.ones(outputs, 1))
+            return Packed("fp8", num_inputs, codes, scales, torch.ones(num_outputs, 1))
         case "U8":
-            if inputs % (span := SCALE_SPANS["nvfp4"]):
+            if num_inputs % (span := SCALE_SPANS["nvfp4"]):
                 raise SetupError(
-                    f"{codes_name} in {weights.folder} is NVFP4, so its {inputs} inputs must be whole 16s"
+                    f"{codes_name} in {weights.folder} is NVFP4, so its {num_inputs} inputs must be whole 16s"
                 )
             codes = weights.take(codes_name, outputs, inputs // 2, dtypes=("U8",))
             scales = _bytes(weights, f"{name}.weight_scale", outputs, inputs // span)
@@ -32,11 +34,27 @@ def take_packed(
             divides = codes_name.endswith("_packed")
             whole_name = f"{name}.weight_global_scale" if divides else f"{name}.weight_scale_2"
             whole = _checked(weights, whole_name, weights.take(whole_name).float() ** (-1 if divides else 1))
-            return Packed("nvfp4", inputs, codes, scales, whole.expand(outputs, 1).contiguous())
+            return Packed("nvfp4", num_inputs, codes, scales, whole.expand(num_outputs, 1).contiguous())
     return None
 
 
-def _bytes(weights: Weights, name: str, *shape: int) -> Tensor:
+def take_mxfp4(weights: Safetensors, name: str, count: int, outputs: Dim, inputs: Dim) -> Packed:
+    """A stack of matrices, stored as NAME_blocks and NAME_scales."""
+    span = SCALE_SPANS["mxfp4"]
+    if own_size(inputs) % span:
+        raise SetupError(
+            f"{name} in {weights.folder} is MXFP4, so its {own_size(inputs)} inputs must be whole 32s"
+        )
+    codes = weights.take(f"{name}_blocks", count, outputs, inputs // span, span // 2, dtypes=("U8",))
+    scales = weights.take(f"{name}_scales", count, outputs, inputs // span, dtypes=("U8",))
+    if (scales == 255).any():
+        raise SetupError(f"the tensor {name}_scales in {weights.folder} has a NaN")
+    return Packed(
+        "mxfp4", own_size(inputs), codes.flatten(2), scales, torch.ones(count, own_size(outputs), 1)
+    )
+
+
+def _bytes(weights: Safetensors, name: str, *shape: Dim) -> Tensor:
     """The kernels would read E4M3's NaN as a number."""
     codes = weights.take(name, *shape, dtypes=("F8_E4M3",)).view(torch.uint8)
     if ((codes & 127) == 127).any():
@@ -44,21 +62,18 @@ def _bytes(weights: Weights, name: str, *shape: int) -> Tensor:
     return codes
 
 
-def _fp8_scales(weights: Weights, scheme: Quantization, name: str, outputs: int, inputs: int) -> Tensor:
+def _fp8_scales(weights: Safetensors, scheme: Quantization, name: str, outputs: Dim, inputs: Dim) -> Tensor:
     # Despite its name, the first is a factor like the second.
     name += ".weight_scale_inv" if f"{name}.weight_scale_inv" in weights else ".weight_scale"
     shape, span = weights.peek(name).shape, SCALE_SPANS["fp8"]
-    rows, starts = torch.arange(outputs), torch.arange(0, inputs, span)
-    if (cut := weights.cut(name)) and cut.axis:
-        inputs, starts = cut.total, cut.indexes()[starts]
-    elif cut:
-        outputs, rows = cut.total, cut.indexes()
+    rows, starts = own_indexes(outputs), own_indexes(inputs)[::span]
+    outputs, inputs = whole_size(outputs), whole_size(inputs)
     whole_row = math.ceil(inputs / span) * span
     for block in ((outputs, whole_row), (1, whole_row), *scheme.blocks):
         grid = (math.ceil(outputs / block[0]), math.ceil(inputs / block[1]))
         flat = [[], [1]] if grid == (1, 1) else [[outputs]] if grid == (outputs, 1) else []
         if list(shape) in [[*grid], [grid[0], 1, grid[1], 1], *flat]:
-            scales = _checked(weights, name, weights.take(name, *shape, whole=True).float()).view(grid)
+            scales = _checked(weights, name, weights.take(name, *shape).float()).view(grid)
             return scales[:, starts // block[1]][rows // block[0]]
     raise SetupError(
         f"the tensor {name} in {weights.folder} has the shape {shape}, which is no scale for the tensor, "
@@ -66,7 +81,7 @@ def _fp8_scales(weights: Weights, scheme: Quantization, name: str, outputs: int,
     )
 
 
-def _checked(weights: Weights, name: str, scales: Tensor) -> Tensor:
+def _checked(weights: Safetensors, name: str, scales: Tensor) -> Tensor:
     if not scales.isfinite().all():
         raise SetupError(f"the tensor {name} in {weights.folder} gives a scale that is NaN or infinite")
     return scales

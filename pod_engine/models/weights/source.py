@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
-from pod_engine.models.cut import Cut, fingerprint
+from pod_engine.models.weights.shard import Dim, find_shard, fingerprint, own_size, whole_size
 
 _DTYPES = {
     "F32": torch.float32,
@@ -26,6 +26,8 @@ _DTYPES = {
     "U8": torch.uint8,
     "F8_E4M3": torch.float8_e4m3fn,
 }
+_FLOATS = ("F32", "BF16", "F16")
+_WRAPPER = re.compile(r"^(model\.)?language_model\.")
 
 
 @dataclass(frozen=True)
@@ -38,20 +40,38 @@ class Stored:
     shape: list[int]
 
 
-class Weights:
-    """Names have the prefix `model.`, also where a multimodal checkpoint has `model.language_model.`."""
+class WeightSource:
+    """This class itself has no files, and gives every tensor without its values.
 
-    def __init__(
-        self, checkpoint: Checkpoint, cut: Callable[[str], Cut | None] = lambda name: None, rank: int = 0
-    ) -> None:
-        self.cut = cut
-        self._rank = rank
+    A matrix then has its rows and no columns, which costs nothing to join or to reorder. So a model can be
+    built in a moment, to learn what it caches and whether its config can work.
+    """
+
+    folder = Path()
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def take(self, name: str, *shape: Dim, dtypes: tuple[str, ...] = _FLOATS) -> Tensor:
+        """Of a dimension that is a shard, only this rank's parts are read."""
+        sizes = [*map(own_size, shape)]
+        return torch.zeros([*sizes[:-1], 0] if len(sizes) > 1 else sizes)
+
+    def skip(self, pattern: str) -> None:
+        """Pass over the tensors whose names match."""
+
+
+class Safetensors(WeightSource):
+    """Names are those of the text model by itself, also where a multimodal checkpoint nests them."""
+
+    def __init__(self, checkpoint: Checkpoint, rank: int = 0) -> None:
         self.folder = checkpoint.folder
+        self._rank = rank
         self._untaken: dict[str, Stored] = {}
         self._hash = 0
         for path in checkpoint.weight_files():
             for stored_name, stored in _locations(path).items():
-                name = stored_name.replace("model.language_model.", "model.", 1)
+                name = _WRAPPER.sub(r"\1", stored_name)
                 if name in self._untaken:
                     raise SetupError(f"{path} repeats the tensor {name} of another weight file")
                 if not checkpoint.skips(name):
@@ -63,34 +83,26 @@ class Weights:
     def names(self, pattern: str) -> list[str]:
         return [name for name in self._untaken if re.fullmatch(pattern, name)]
 
-    def take(
-        self, name: str, *shape: int, dtypes: tuple[str, ...] = ("F32", "BF16", "F16"), whole: bool = False
-    ) -> Tensor:
-        """`shape` is that of this rank's slice, unless the whole is asked for."""
-        stored, cut, full_shape = (
-            self.locate(name),
-            None if whole or not shape else self.cut(name),
-            list(shape),
-        )
-        # The ranks' products add up, so only one may add the bias.
-        is_shared_bias = cut and cut.axis == -1 and name.endswith(".bias")
-        if cut := cut.scaled(shape[cut.axis]) if cut and not is_shared_bias else None:
-            full_shape[cut.axis] = cut.total
-        if stored.shape != full_shape and not (shape == () and stored.shape == [1]):
+    def skip(self, pattern: str) -> None:
+        for name in self.names(pattern):
+            del self._untaken[name]
+
+    def take(self, name: str, *shape: Dim, dtypes: tuple[str, ...] = _FLOATS) -> Tensor:
+        stored, whole_shape = self.locate(name), [*map(whole_size, shape)]
+        if stored.shape != whole_shape and not (shape == () and stored.shape == [1]):
             raise SetupError(
                 f"the tensor {name} in {self.folder} has the shape {stored.shape}, "
-                f"but config.json calls for {full_shape}"
+                f"but config.json calls for {whole_shape}"
             )
         if stored.dtype not in dtypes:
             raise SetupError(
                 f"the tensor {name} in {self.folder} is {stored.dtype}, not {' or '.join(dtypes)}"
             )
         dtype = _DTYPES[stored.dtype]
-        words = _read(stored, np.dtype(f"i{dtype.itemsize}"), cut)
-        if not (cut.is_copy if cut else self._rank):
-            self._hash += fingerprint(name, words, stored.shape, cut)
-        tensor = torch.from_numpy(words).view(dtype).view(shape)
-        return tensor.zero_() if is_shared_bias and self._rank else tensor
+        words = _read(stored, np.dtype(f"i{dtype.itemsize}"), shape)
+        if find_shard(shape) or not self._rank:
+            self._hash += fingerprint(name, words, shape)
+        return torch.from_numpy(words).view(dtype).view([*map(own_size, shape)])
 
     def peek(self, name: str) -> Stored:
         if name not in self._untaken:
@@ -113,14 +125,15 @@ class Weights:
         return self._hash
 
 
-def _read(stored: Stored, word: np.dtype[Any], cut: Cut | None) -> NDArray[Any]:
+def _read(stored: Stored, word: np.dtype[Any], shape: Sequence[Dim]) -> NDArray[Any]:
     """Not through the library: it has torch map the whole file as writable, which Linux refuses if an n-gram
     table makes the file larger than memory.
     """
     count = math.prod(stored.shape)
     if stored.path.stat().st_size >= stored.offset + count * word.itemsize:
-        if cut:
-            return cut.apply(np.memmap(stored.path, word, "r", stored.offset, tuple(stored.shape)))
+        if (found := find_shard(shape)) and len(found[1]) < found[1].total:
+            axis, shard = found
+            return shard.cut(np.memmap(stored.path, word, "r", stored.offset, tuple(stored.shape)), axis)
         if len(words := np.fromfile(stored.path, word, count, offset=stored.offset)) == count:
             return words.reshape(stored.shape or 1)
     raise SetupError(f"the weight file {stored.path} shrank while it was being read")

@@ -1,0 +1,57 @@
+"""What a model's layers say that they cache. Layers that say the same form a cache group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class KVSpec:
+    """One layer's keys and values for a token, on all ranks together."""
+
+    num_heads: int
+    head_dim: int
+    window: int | None = None  # a token attends only to so many, itself included
+    # Sparse attention also keeps a key of `index_dim` for every `index_tokens` tokens.
+    index_dim: int = 0
+    index_tokens: int = 1
+
+    @property
+    def index_width(self) -> int:
+        return -(-self.index_dim // self.index_tokens)
+
+
+class CacheLayer(NamedTuple):
+    group: int
+    layer: int  # within the group's pool
+
+
+class StateField(NamedTuple):
+    """Some columns of a recurrent state."""
+
+    start: int  # in a rank's own state. It is the same on every rank
+    width: int  # for each head
+    num_heads: int  # on all ranks together; 0 for `width` columns that every rank holds
+
+
+class CacheSpec:
+    """Filled in as the layers are built. The paged groups come first, and then the state, if there is one."""
+
+    def __init__(self, num_ranks: int = 1) -> None:
+        self.paged: dict[KVSpec, int] = {}  # the number of layers in each group
+        self.state_fields: list[StateField] = []
+        self.state_width = 0  # on one rank
+        self._num_ranks = num_ranks
+
+    def add_kv(self, spec: KVSpec) -> CacheLayer:
+        self.paged[spec] = self.paged.get(spec, 0) + 1
+        return CacheLayer(list(self.paged).index(spec), self.paged[spec] - 1)
+
+    def add_state(self, widths: Sequence[int], num_heads: int = 0) -> slice:
+        """Fields of these widths, side by side. With `num_heads`, each is so wide for every head."""
+        start = end = self.state_width
+        for width in filter(None, widths):
+            self.state_fields.append(StateField(end, width, num_heads))
+            end += width * (num_heads // self._num_ranks or 1)
+        self.state_width = -(-end // 16) * 16  # whole cache lines
+        return slice(start, end)

@@ -1,0 +1,45 @@
+"""What a model is to the engine, and what its forward runs against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from kvrelay_kernels.device import Device
+from kvrelay_kernels.interface import Batch, Ops
+from kvrelay_kernels.kv_pool import KVPool
+from kvrelay_kernels.weights import Matrix
+from pod_engine.models.side_input import SideInput
+
+
+@dataclass(frozen=True)
+class ForwardContext:
+    """All that a forward reads and writes besides its weights."""
+
+    batch: Batch
+    pools: list[KVPool]  # by cache group
+    states: Tensor  # [states, width] float32; no columns in a model without recurrent state
+    side_input: SideInput
+    device: Device
+    sum_over_ranks: Callable[[Tensor], None] | None = None  # in place. None if there is one rank
+
+    def all_reduce(self, ops: Ops, own_part: Tensor) -> Tensor:
+        if self.sum_over_ranks:
+            ops.collective(own_part, self.sum_over_ranks)
+        return own_part
+
+
+class Block(Protocol):
+    """Attention, a delta net, an MLP or experts. Its input and its output are the same on every rank."""
+
+    def __call__(self, ops: Ops, x: Tensor, context: ForwardContext) -> Tensor: ...
+
+
+class Model(Protocol):
+    @property
+    def head(self) -> Matrix:
+        """For this rank's part of the vocabulary."""
+
+    def forward(self, ops: Ops, context: ForwardContext) -> Tensor:
+        """[rows, hidden_size], ready for the head."""

@@ -1,0 +1,81 @@
+"""A mixture of experts. Ranks divide each expert's width, and each has the whole router."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kvrelay_kernels.interface import Ops
+from kvrelay_kernels.weights import Experts, Matrix, Routing
+from pod_engine.models.builder import LayerBuilder, Weight
+from pod_engine.models.context import ForwardContext
+from pod_engine.models.layers.mlp import Mlp
+from pod_engine.models.weights.shard import Dim
+
+
+def load_experts(
+    build: LayerBuilder,
+    prefix: str,
+    count: int,
+    size: int,
+    *,
+    field: str = "moe_intermediate_size",
+    stack_names: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
+) -> Experts:
+    """Stored as two stacks of these names, or else one by one. `field` is the config's name for `size`."""
+    width = build.ranks.width(field, size)
+
+    def stack(name: str, rows: Dim, projections: Mapping[str, Dim], inputs: Dim) -> Weight:
+        if f"{prefix}.{name}" in build.weights:
+            return build.weights.take(f"{prefix}.{name}", count, rows, inputs)
+        names = (f"{prefix}.experts.{index}" for index in range(count))
+        return build.joined({each: build.stacked(each, projections, inputs)[0][None] for each in names})
+
+    gate_up = build.matrix(
+        stack(stack_names[0], width + width, {"gate_proj": width, "up_proj": width}, build.hidden),
+        gate=build.config.activation,
+    )
+    down = build.matrix(stack(stack_names[1], build.hidden, {"down_proj": build.hidden}, width))
+    build.require_one_packing({f"{prefix}.experts gate_proj": gate_up, "down_proj": down})
+    return Experts(gate_up, down, count)
+
+
+@dataclass(frozen=True)
+class MoE:
+    router: Matrix
+    routing: Routing
+    experts: Experts
+    shared: Mlp | None = None  # an expert that every row uses
+    shared_gate: Matrix | None = None  # the logit of that one's weight, which otherwise is 1
+
+    @classmethod
+    def of(cls, build: LayerBuilder, router: Matrix, routing: Routing, experts: Experts) -> "MoE":
+        """Checks the routing, and notes what a row reads."""
+        top_k, groups = routing.top_k, routing.num_groups
+        build.require(
+            experts.count % groups == 0
+            and routing.top_groups <= groups
+            and (groups == 1 or experts.count >= 2 * groups),
+            f"the best {routing.top_groups} of {groups} groups of {experts.count} experts; "
+            "groups must be equal, and of 2 or more",
+        )
+        num_open = experts.count // groups * routing.top_groups
+        build.require(
+            top_k <= num_open,
+            f"{top_k} experts for each token (num_experts_per_tok), of {num_open} to choose from",
+        )
+        build.expert_values += (
+            3 * build.hidden * experts.gate_up.outputs * top_k * (1 - top_k / experts.count)
+        )
+        return cls(router, routing, experts)
+
+    def __call__(
+        self, ops: Ops, x: Tensor, context: ForwardContext, router_input: Tensor | None = None
+    ) -> Tensor:
+        logits = ops.linear(x if router_input is None else router_input, self.router)
+        out = ops.experts(x, ops.route(logits, self.routing), self.experts)
+        if self.shared and self.shared_gate:
+            ops.inject(out, self.shared.own_part(ops, x), ops.linear(x, self.shared_gate), scale=1, gain=1)
+        elif self.shared:
+            ops.add(out, self.shared.own_part(ops, x))
+        return context.all_reduce(ops, out)

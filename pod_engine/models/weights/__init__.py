@@ -1,0 +1,1 @@
+"""Reads a checkpoint's tensors, or one rank's shards of them."""
