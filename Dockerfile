@@ -23,7 +23,8 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 RUN pip install --no-cache-dir torch==2.13.0
 RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl smg-grpc-proto==0.4.28 \
     nixl-cu12==1.5.2 nixl-cu13==1.5.2
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver under /usr/local/nvidia, and adds it to no search path.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 10001:10001
 
 FROM base AS cpu

@@ -42,6 +42,11 @@ def test_each_target_runs_kvrelay_itself_as_the_charts_user(target):
     assert "runAsUser: 10001" in (ROOT / "helm/kvrelay/templates/_helpers.tpl").read_text()
 
 
+def test_the_cuda_target_searches_where_gke_mounts_the_driver():
+    settings = " ".join(rest for word, rest in stages()["cuda"] if word == "ENV").split()
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in settings
+
+
 @pytest.mark.timeout(600)
 def test_the_cpu_targets_install_steps_give_a_server(processes, tiny, tmp_path):
     ignored = (ROOT / ".dockerignore").read_text().replace("**/", "").split()
