@@ -1,6 +1,7 @@
 """Servers as child processes on loopback. They inherit the benchmark's cores."""
 
 import contextlib
+import json
 import socket
 import subprocess
 import sys
@@ -29,15 +30,21 @@ class Server:
             families = text_string_to_metric_families(reply.read().decode())
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
+    def num_ready_pods(self) -> int:
+        """Of a router."""
+        with _DIRECT.open(f"{self.url}/status") as reply:
+            return sum(pod["ready"] for pod in json.load(reply)["pods"])
 
-def kvrelay(command: str, model: str, *flags: object) -> contextlib.AbstractContextManager[Server]:
-    """Drafts are off."""
+
+def kvrelay(
+    command: str, model: str, *flags: object, log_path: Path | None = None
+) -> contextlib.AbstractContextManager[Server]:
+    """Drafts are off. What it prints is added to `log_path`, if there is one."""
     port, http_port = _free_ports(2)
     words = [sys.executable, "-m", "kvrelay", command, model, f"--port={port}", f"--http-port={http_port}"]
     words += ["--draft-tokens=0"] * (command != "router")
-    return _serve(
-        [*words, *flags], port, http_port, "/metrics" if command in ("prefill", "decode") else "/readyz"
-    )
+    probe = "/metrics" if command in ("prefill", "decode") else "/readyz"
+    return _serve([*words, *flags], port, http_port, probe, log_path)
 
 
 def llama_cpp(program: Path, weights: Path, *flags: object) -> contextlib.AbstractContextManager[Server]:
@@ -48,17 +55,22 @@ def llama_cpp(program: Path, weights: Path, *flags: object) -> contextlib.Abstra
 
 
 @contextlib.contextmanager
-def _serve(command: list[object], port: int, http_port: int, probe: str) -> Iterator[Server]:
+def _serve(
+    command: list[object], port: int, http_port: int, probe: str, log_path: Path | None = None
+) -> Iterator[Server]:
     url, started = f"http://127.0.0.1:{http_port}", time.perf_counter()
     with (
-        tempfile.TemporaryFile("w+") as log,
+        log_path.open("a+") if log_path else tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
     ):
         try:
             while not _answers(url + probe):
                 if process.poll() is not None:
                     log.seek(0)
-                    raise RuntimeError(f"{command} ended:\n{log.read()}")
+                    lines = log.read().splitlines() or ["it printed nothing"]
+                    raise RuntimeError(
+                        "\n".join([f"a server ended: {lines[-1]}", str(command), *lines[-50:]])
+                    )
                 time.sleep(0.05)
             yield Server(url, f"127.0.0.1:{port}", psutil.Process(process.pid), time.perf_counter() - started)
         finally:

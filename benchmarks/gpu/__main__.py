@@ -1,133 +1,100 @@
-"""Runs the GPU tests, times the kernels, serves two models, and prints a table."""
+"""Checks the NVIDIA path in stages, each in a process of its own, and prints a table."""
 
 import argparse
-import itertools
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import get_args
 
-import torch
+from benchmarks.gpu.results import Recorder, as_table, read_results, results_path
+from benchmarks.gpu.stages import STAGES, USUAL_STAGES
 
-from benchmarks.gpu.shapes import REAL, REHEARSAL, Sizes
-from benchmarks.race import print_table
-from kvrelay_kernels.packed import Packing
-
-_TESTS = [
-    "tests/kernels/triton",
-    "tests/pod_engine/execution/test_device_forward.py",
-    "tests/kvtransfer/test_on_device.py",
-    "tests/kvrelay/process/test_ranks.py::test_triton_ranks_give_the_tokens_of_transformers_over_nixl",
-    "tests/pod_engine/models/test_packed_weights.py::test_nvfp4_experts_beside_fp8_attention_and_an_fp8_table",
-]
-_MAX_LOGPROB_ERROR = 0.25  # unrelated numbers would be 1.1
-
-Row = tuple[str, str, str, str]
+_STACK_DUMP_S = 0.5
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument(
-        "--rehearse", action="store_true", help="tiny sizes on the CPU, whose figures mean nothing"
-    )
-    parser.add_argument("--scratch", type=Path, default=Path("build"), help="on a disk with 17 GB to spare")
-    parser.add_argument(
-        "--sweep", action="store_true", help="only time attention with other tiles, for tuning"
+    args = _parse_arguments()
+    folder = args.results or args.scratch / "gpu-check" / time.strftime("%Y%m%d-%H%M%S")
+    if results_path(folder).exists():
+        sys.exit(f"{folder} has the results of an earlier check. Give --results another folder.")
+    for each in (folder, args.scratch):
+        each.mkdir(parents=True, exist_ok=True)
+    results_path(folder).touch()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    started, waiting = time.monotonic(), list(args.stages)
+    try:
+        while waiting:
+            record = Recorder(folder.absolute(), waiting.pop(0), args.rehearse)
+            print(f"Stage {record.stage}, whose log is {record.log_path}", flush=True)
+            _run_stage(record, args.scratch, args.deadline or STAGES[record.stage].deadline_s)
+            own = [result for result in read_results(folder) if result.stage == record.stage]
+            print(as_table(own), flush=True)
+    finally:
+        for name in USUAL_STAGES:
+            if name in waiting or name not in args.stages:
+                why = "the check was stopped" if name in waiting else "not selected"
+                Recorder(folder, name, args.rehearse).add("The stage", why, verdict="not run")
+        results = read_results(folder)
+        (folder / "table.md").write_text(as_table(results))
+        failed = dict.fromkeys(result.stage for result in results if result.verdict == "FAILED")
+        not_run = sum(result.verdict == "not run" for result in results)
+        print(
+            f"The {'rehearsal, with toy models,' if args.rehearse else 'check'} took "
+            f"{time.monotonic() - started:.0f} s. Failed: {', '.join(failed) or 'nothing'}. "
+            f"Items not run: {not_run}. The whole table is {folder / 'table.md'}"
+        )
+    sys.exit(bool(failed))
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--rehearse", action="store_true", help="tiny sizes on the CPU, whose speeds mean nothing")
+    add("--scratch", type=Path, default=Path("build"), help="on a disk with 17 GB to spare")
+    add("--results", type=Path, help="the folder for results and logs. Default: a new one under --scratch")
+    add("--deadline", type=float, metavar="S", help="seconds for each stage, in place of its own")
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("--stages", nargs="+", choices=STAGES, default=USUAL_STAGES, help="only these, in this order")
+    which(
+        "--sweep", dest="stages", action="store_const", const=["sweep"], help="time attention's other tiles"
     )
     args = parser.parse_args()
-    sizes, started = REHEARSAL if args.rehearse else REAL, time.monotonic()
-    if args.rehearse:
-        os.environ["TRITON_INTERPRET"] = "1"
-    elif not torch.cuda.is_available():
-        sys.exit("torch finds no GPU. ARGS=--rehearse runs the same steps at tiny sizes on the CPU.")
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    if args.sweep:
-        _sweep(sizes)
-        return
-    args.scratch.mkdir(parents=True, exist_ok=True)
-
-    # Most of their time goes to compiling, so they share the machine's cores.
-    options = (
-        ["--collect-only", "-qq"] if args.rehearse else ["-q", "--numprocesses=auto", "--maxprocesses=8"]
-    )
-    passed = subprocess.run([sys.executable, "-m", "pytest", *options, *_TESTS]).returncode == 0
-    rows: list[Row] = [
-        ("GPU tests", "found" if args.rehearse else "run", "pass", "met" if passed else "FAILED")
-    ]
-    try:
-        for row in _measure(sizes, args.scratch):
-            rows.append(row)  # one by one, so that a crash keeps the earlier ones
-    finally:
-        rows.append(("This check", f"{time.monotonic() - started:.0f} s", "480 s", ""))
-        print_table(
-            [
-                "Rehearsal, with toy models" if args.rehearse else "Item",
-                "Measured",
-                "Target on an H100",
-                "Verdict",
-            ],
-            rows,
-        )
-    sys.exit(any(verdict == "FAILED" for *_, verdict in rows))
+    if args.deadline is not None and not 0 < args.deadline <= 86400:
+        parser.error(f"--deadline must be above 0 and at most 86400, not {args.deadline}")
+    args.stages = list(dict.fromkeys(args.stages))
+    return args
 
 
-def _measure(sizes: Sizes, scratch: Path) -> Iterator[Row]:
-    from benchmarks.gpu.kernels import KernelTimer  # after TRITON_INTERPRET is set
-    from benchmarks.gpu.models import make_model, serve_model
-
-    timer = KernelTimer(sizes)
-    bandwidth, decode = timer.copy_bandwidth(), timer.decode_bandwidth()
-    ours, sdpa = timer.prefill_rate(), timer.sdpa_rate()
-    yield f"Copy bandwidth of {timer.name}", f"{bandwidth / 1e9:.0f} GB/s", "", ""
-    yield _ratio("Decode attention against a copy", f"{decode / 1e9:.0f} GB/s", decode / bandwidth, 0.8)
-    yield _ratio("Prefill attention against SDPA", f"{ours / 1e12:.0f} TFLOP/s", ours / sdpa, 0.8)
-    for packing in get_args(Packing):
-        speed_ups = (f"{timer.packed_speed_up(packing, rows):.2f}x" for rows in (1, sizes.long_prompt))
-        yield (
-            f"{packing} weights against {sizes.dtype}: one row, and a prompt",
-            " and ".join(speed_ups),
-            "",
-            "",
-        )
-
-    for name, settings in (("Llama-3.1-8B", sizes.dense), ("Qwen3.8-Flash-Next, 2 layers", sizes.hybrid)):
-        with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            baseline = make_model(settings, sizes, Path(folder), generates=settings is sizes.dense)
-            served = serve_model(settings, sizes, Path(folder), baseline)
-        error, step = served.logprob_error, f"{1000 * served.step_s:.2f} ms"
-        verdict = "met" if error <= _MAX_LOGPROB_ERROR else "FAILED"
-        yield f"{name}: ready", f"{served.ready_s:.0f} s", "", ""
-        yield f"{name}: logprob error over spread", f"{error:.3f}", f"at most {_MAX_LOGPROB_ERROR}", verdict
-        yield f"{name}: a prompt, with its transfer", f"{served.prompt_tokens_per_s:.0f} tokens/s", "", ""
-        if settings is sizes.dense:
-            share = baseline.step_bytes / bandwidth / served.step_s
-            yield _ratio(f"{name}: one stream's step against the bandwidth limit", step, share, 0.75)
-        else:
-            yield f"{name}: one stream's step", step, "", ""
-        for index, (how, rate) in enumerate(zip(("local", "transferred"), served.tokens_per_s, strict=True)):
-            item, figure = f"{name}: {sizes.streams} streams, {how} prompts", f"{rate:.0f} tokens/s"
-            if baseline.tokens_per_s:
-                yield _ratio(f"{item}, against transformers", figure, rate / baseline.tokens_per_s[index], 3)
-            else:
-                yield item, figure, "", ""
-
-
-def _sweep(sizes: Sizes) -> None:
-    from benchmarks.gpu.kernels import KernelTimer
-    from kvrelay_kernels.triton.attention import Tile
-
-    timer, rows = KernelTimer(sizes), []
-    for tile in itertools.starmap(Tile, itertools.product((64, 128), (32, 64, 128), (4, 8), (2, 3, 5))):
-        rows.append([*tile, timer.decode_bandwidth(tile) / 1e9, timer.prefill_rate(tile) / 1e12])
-    print_table(["Rows", "Keys", "Warps", "Stages", "Decode, GB/s", "Prefill, TFLOP/s"], rows)
-
-
-def _ratio(item: str, figure: str, ratio: float, target: float) -> Row:
-    return item, f"{figure}, {ratio:.2f}x", f"{target}x", "met" if ratio >= target else "missed"
+def _run_stage(record: Recorder, scratch: Path, deadline_s: float) -> None:
+    """However it ends, its servers and its files go, so that the next has the whole card and disk."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVRELAY_")}
+    environment |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "TRITON_INTERPRET": "0"}
+    if record.is_rehearsal:
+        environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    started, failure = time.monotonic(), "the check was stopped"
+    with tempfile.TemporaryDirectory(dir=scratch) as own, record.log_path.open("a") as log:
+        mode = "rehearsal" if record.is_rehearsal else "real"
+        command = [sys.executable, "-m", "benchmarks.gpu.stages", record.stage, str(record.folder), own, mode]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, process_group=0
+        ) as process:
+            try:
+                code = process.wait(deadline_s)
+                failure = f"killed by signal {-code}" if code < 0 else f"exit code {code}" if code else ""
+            except subprocess.TimeoutExpired:
+                failure = "killed at its deadline"
+                process.send_signal(signal.SIGUSR1)
+                time.sleep(_STACK_DUMP_S)
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                took = f"{time.monotonic() - started:.0f} s" + (f", {failure}" if failure else "")
+                record.add("The stage's process", took, f"{deadline_s:g} s", "FAILED" if failure else "")
 
 
 if __name__ == "__main__":

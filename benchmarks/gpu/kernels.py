@@ -1,15 +1,20 @@
 """Times attention and packed weights at the dense model's shapes, against a plain copy and against torch."""
 
-import contextlib
+import itertools
 import time
-import warnings
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import get_args
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from triton.runtime.errors import OutOfResources  # type: ignore[import-untyped]
 
+from benchmarks.gpu.bandwidth import copy_bandwidth
+from benchmarks.gpu.results import Recorder
 from benchmarks.gpu.shapes import Sizes
 from kvrelay_kernels.device import Device, Gpu
 from kvrelay_kernels.interface import Batch
@@ -18,8 +23,58 @@ from kvrelay_kernels.triton.attention import Tile, attention
 from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.ops import TritonOps
+from kvrelay_kernels.weights import Matrix
 
 _PAGE = 16
+# Not MATH, which is so slow that any kernel would meet the target against it.
+_FUSED_SDPA = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION")
+
+
+def time_kernels(record: Recorder, sizes: Sizes, scratch: Path) -> None:
+    timer = KernelTimer(sizes)
+    with record.attempt(item := "Decode attention against a copy"):
+        bandwidth = copy_bandwidth(sizes)
+        record.add("A copy", f"{bandwidth / 1e9:.0f} GB/s")
+        decode = timer.decode_bandwidth()
+        record.speed(item, f"{decode / 1e9:.0f} GB/s", decode / bandwidth, 0.8)
+    _time_prefill(record, timer)
+    hidden, wide = sizes.dense["hidden_size"], sizes.dense["intermediate_size"]
+    shapes = [(hidden, hidden), (hidden, wide), (2 * wide, hidden)]
+    for packing, (outputs, inputs) in itertools.product(get_args(Packing), shapes):
+        with record.attempt(item := f"{packing} against {sizes.dtype}, {inputs} in and {outputs} out"):
+            row, prompt = (timer.packed_speed_up(packing, outputs, inputs, n) for n in (1, sizes.long_prompt))
+            record.add(item, f"{row:.2f}x on one row, {prompt:.2f}x on a prompt")
+
+
+def sweep_tiles(record: Recorder, sizes: Sizes, scratch: Path) -> None:
+    timer = KernelTimer(sizes)
+    for keys, warps, stages in itertools.product((32, 64, 128), (4, 8), (2, 3, 5)):
+        for rows in (0, 64, 128):  # a decode tile has no rows to choose
+            tile = Tile(rows, keys, warps, stages)
+            with record.attempt(item := f"{'Prefill' if rows else 'Decode'} attention with {tile}"):
+                try:
+                    rate = timer.prefill_rate(tile) / 1e12 if rows else timer.decode_bandwidth(tile) / 1e9
+                    record.add(item, f"{rate:.0f} {'TFLOP/s' if rows else 'GB/s'}")
+                except OutOfResources:
+                    record.add(item, "it doesn't fit a multiprocessor", verdict="not run")
+
+
+def _time_prefill(record: Recorder, timer: "KernelTimer") -> None:
+    theirs = {}
+    for backend in _FUSED_SDPA:
+        with record.attempt(item := f"SDPA's {backend}"):
+            if rate := timer.sdpa_rate(backend):
+                theirs[backend] = rate
+                record.add(item, f"{rate / 1e12:.0f} TFLOP/s")
+            else:
+                record.add(item, "torch refuses it for these shapes", verdict="not run")
+    with record.attempt(item := "Prefill attention against SDPA"):
+        ours = timer.prefill_rate()
+        figure = f"{ours / 1e12:.0f} TFLOP/s"
+        if fastest := max(theirs, key=theirs.__getitem__, default=None):
+            record.speed(f"{item}'s {fastest}", figure, ours / theirs[fastest], 0.8)
+        else:
+            record.add(item, f"{figure}, and no fused back end ran", "0.8x", "not run")
 
 
 class KernelTimer:
@@ -29,12 +84,6 @@ class KernelTimer:
         self._heads, self._kv_heads = sizes.dense["num_attention_heads"], sizes.dense["num_key_value_heads"]
         self._dim = sizes.dense["hidden_size"] // self._heads
         self._prefill_flops: int = 2 * sizes.long_prompt**2 * self._heads * self._dim
-        self.name = self._device.name
-
-    def copy_bandwidth(self) -> float:
-        """Bytes read and written, a second."""
-        source = self._device.zeros((self._sizes.copy_bytes,), torch.uint8)
-        return 2 * len(source) / self._seconds(lambda: torch.clone(source))
 
     def decode_bandwidth(self, tile: Tile | None = None) -> float:
         """Bytes of keys and values a second, with a long context for each stream."""
@@ -59,35 +108,38 @@ class KernelTimer:
             lambda: attention(queries, layer, batch, extent, None, tile)
         )
 
-    def sdpa_rate(self) -> float:
-        """That of torch's fastest back end, on contiguous heads."""
+    def sdpa_rate(self, backend: str) -> float | None:
+        """FLOP/s on contiguous heads, or None if that back end doesn't take these shapes on this device."""
         length = self._sizes.long_prompt
         q, k, v = (
             self._random(1, count, length, self._dim) for count in (self._heads, *[self._kv_heads] * 2)
         )
-        theirs = []
-        for name in ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"):
-            # One that can't run these shapes here warns and raises.
-            with sdpa_kernel(getattr(SDPBackend, name)), warnings.catch_warnings(action="ignore"):  # noqa: SIM117
-                with contextlib.suppress(RuntimeError):
-                    theirs.append(
-                        self._seconds(
-                            lambda: scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-                        )
-                    )
-        return self._prefill_flops / min(theirs)
+        attend = partial(scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            try:
+                attend()
+            except RuntimeError as error:  # torch has warned why, in the log
+                if "No available kernel" in str(error) or "No viable backend" in str(error):
+                    return None
+                raise
+            return self._prefill_flops / self._seconds(attend)
 
-    def packed_speed_up(self, packing: Packing, num_rows: int) -> float:
-        """Of an MLP's first product, over the same with plain weights. Both are larger than a GPU's cache."""
-        outputs, inputs = 2 * self._sizes.dense["intermediate_size"], self._sizes.dense["hidden_size"]
+    def packed_speed_up(self, packing: Packing, outputs: int, inputs: int, num_rows: int) -> float:
+        """Over plain weights. Copies of the matrix take turns, or the card's cache would hold it."""
         is_fp8, num_spans = packing == "fp8", -(-inputs // SCALE_SPANS[packing])
         codes = torch.randint(127, (outputs, inputs if is_fp8 else inputs // 2), dtype=torch.uint8)
         scales = torch.ones(outputs, num_spans, dtype=torch.float32 if is_fp8 else torch.uint8)
         backend, x = TritonBackend(self._device), self._random(num_rows, inputs)
-        packed = backend.packed_matrix(Packed(packing, inputs, codes, scales, torch.ones(outputs, 1)))
-        plain, rows = backend.matrix(self._random(outputs, inputs)), x.new_zeros(num_rows, dtype=torch.int32)
+        rows = x.new_zeros(num_rows, dtype=torch.int32)
         ops = TritonOps(x.dtype, Extent(rows, 1, 1) if num_rows == 1 else Extent(rows, 0, 0, 1, num_rows))
-        return self._seconds(lambda: ops.linear(x, plain)) / self._seconds(lambda: ops.linear(x, packed))
+        copies = range(1 + self._sizes.cache_bytes // codes.nbytes)
+        weight = Packed(packing, inputs, codes, scales, torch.ones(outputs, 1))
+
+        def seconds(matrices: list[Matrix]) -> float:
+            return self._seconds(lambda: [ops.linear(x, matrix) for matrix in matrices][-1])
+
+        plain = seconds([backend.matrix(self._random(outputs, inputs)) for _ in copies])
+        return plain / seconds([backend.packed_matrix(weight) for _ in copies])
 
     def _seconds(self, launch: Callable[[], Tensor]) -> float:
         """In a graph, as in a pod, so that Python's time to launch doesn't count."""

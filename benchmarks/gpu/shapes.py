@@ -75,24 +75,51 @@ class Sizes:
     dtype: str
     dense: dict[str, Any]
     hybrid: dict[str, Any]
+    wide_pages: dict[str, Any]  # the dense model's pages, with few weights
+    pod_flags: tuple[str, ...]
+    page_size: int
     streams: int
     prompts: tuple[int, int]  # of each stream: the longest that a decode pod computes, and one that travels
     answer: int
+    scored_answer: int  # the length of those that are compared with transformers
     long_prompt: int  # and the context of the attention kernels
     copy_bytes: int
+    cache_bytes: int  # several times what the device's cache holds
     repeats: int
 
 
-REAL = Sizes("cuda", "bfloat16", LLAMA_8B, FLASH_NEXT | FEW_LAYERS, 32, (64, 256), 128, 4096, 2 << 30, 20)
+REAL = Sizes(
+    "cuda",
+    "bfloat16",
+    dense=LLAMA_8B,
+    hybrid=FLASH_NEXT | FEW_LAYERS,
+    wide_pages=LLAMA_8B | {"vocab_size": 4096, "intermediate_size": 256},
+    pod_flags=("--gpu-memory-share=0.45",),
+    page_size=16,
+    streams=32,
+    prompts=(64, 256),
+    answer=128,
+    scored_answer=48,
+    long_prompt=4096,
+    copy_bytes=2 << 30,
+    cache_bytes=200 << 20,
+    repeats=20,
+)
+_TINY_DENSE = LLAMA_8B | _TINY | {"num_hidden_layers": 1, "intermediate_size": 48, "initializer_range": 0.3}
 REHEARSAL = Sizes(
     "cpu",
     "float32",
-    dense=LLAMA_8B | _TINY | {"num_hidden_layers": 1, "intermediate_size": 32, "initializer_range": 0.3},
+    dense=_TINY_DENSE,
     hybrid=REAL.hybrid | _TINY | _TINY_HYBRID | {"initializer_range": 0.3},
-    streams=2,
-    prompts=(1, 3),
+    wide_pages=_TINY_DENSE,
+    pod_flags=(),
+    page_size=4,
+    streams=1,
+    prompts=(2, 3),
     answer=2,
-    long_prompt=14,
+    scored_answer=2,
+    long_prompt=6,
     copy_bytes=1 << 20,
+    cache_bytes=0,
     repeats=1,
 )

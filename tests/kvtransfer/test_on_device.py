@@ -15,11 +15,11 @@ from support.sides import DEVICE_NAME
 SAMPLING = Sampling(temperature=0, max_tokens=6, ignore_eos=True)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen4_exp_text"])
-def test_triton_pods_give_the_tokens_of_transformers(processes, tmp_path, family):
+@pytest.mark.parametrize(("family", "transfer"), [("llama", "nixl"), ("qwen4_exp_text", "grpc")])
+def test_triton_pods_give_the_tokens_of_transformers(processes, tmp_path, family, transfer):
     folder, prompt = make_small(tmp_path / "model", family), random_prompt(21)
     flags = ["--kernels=triton", f"--device={DEVICE_NAME}", "--kv-cache-tokens=256", "--page-size=4"]
-    flags += ["--transfer=nixl" if family == "llama" else "--state-cache-mib=1"]
+    flags += [f"--transfer={transfer}"] + ["--state-cache-mib=1"] * (family != "llama")
     server = processes.start("serve", folder, *flags, "--prefill-chunk-size=12", "--local-prefill-tokens=0")
     with Client(server.address()) as client:
         answer = client.generate(prompt, SAMPLING)

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+from benchmarks.gpu.logprobs import Scored, error_of_wrong_pages, judge
 from kvrelay_core.request import Failure
 from kvrelay_kernels.triton import launch
 from pod_engine.execution.device_forward import DeviceForward
@@ -115,6 +117,29 @@ def test_a_lane_that_does_not_answer_fails_the_step_and_not_the_pod(tmp_path):
     assert "did not answer" in driver.of_type(driver.run([5]), Failure)[0].message
     driver.runner.memory.lane.wait(0)
     assert len(driver.tokens(driver.run([5], max_tokens=1))) == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({}, id="native"),
+        *(
+            pytest.param(TRITON | {"cuda_graphs": graphs}, id=f"graphs {graphs}", marks=needs_gpu)
+            for graphs in ("on", "off")
+        ),
+    ],
+)
+def test_in_bfloat16_log_probabilities_are_about_as_near_to_float32_as_transformers(small, settings):
+    """The native kernels show, with no GPU, that the limit allows for honest rounding."""
+    driver = Driver.real(small, **settings | {"dtype": "bfloat16"})
+    prompts = {str(seed): random_prompt(length, seed) for seed, length in enumerate((37, 20, 5))}
+    for name, prompt in prompts.items():
+        driver.submit(name, prompt, chunk=14, max_tokens=24, temperature=1, seed=int(name), logprobs=4)
+    driver.finish()
+    answers = [Scored(prompt, [t.logprobs for t in driver.tokens(name)]) for name, prompt in prompts.items()]
+    oracle = AutoModelForCausalLM.from_pretrained(small, dtype=torch.bfloat16, experts_implementation="eager")
+    judgement = judge(oracle, answers)
+    assert max(judgement.errors) <= judgement.limit < error_of_wrong_pages(oracle, answers[2]), judgement
 
 
 @needs_gpu
