@@ -7,7 +7,7 @@ BIN := .venv/bin
 CXX_SOURCES := $(wildcard csrc/*.* csrc/*/*.* tests/csrc/*.cpp benchmarks/*.cpp)
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint format stubs bench gpu-check
+.PHONY: install demo test lint format stubs bench gpu-bundle gpu-check
 
 install: $(INSTALLED)
 
@@ -43,6 +43,15 @@ stubs: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# It installs nothing, so that it runs offline. Without a .venv it uses PYTHON's own packages.
+gpu-bundle:
+	$(PYTHON) scripts/gpu_bundle.py $(ARGS)
+
+# It needs no network. It uses .venv, or else installs the bundle, or else uses PYTHON's own packages.
 gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
+ifneq ($(wildcard $(BIN)/python),)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+else ifneq ($(wildcard build/gpu-bundle),)
+	$(PYTHON) scripts/gpu_offline.py $(ARGS)
+else
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+endif
