@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -233,6 +234,21 @@ async def test_scattered_pages_take_no_more_copies_than_neighbours(
     refused_reads = network == "TCP"
     assert batches == [decode.transport._copies_per_stretch] * (refused_reads + num_moves)
     await cluster.assert_undisturbed(answer, prompt, SAMPLING)
+
+
+@pytest.mark.parametrize("ranks", [(2, 1), (1, 2)], ids=str)
+async def test_bays_carry_index_keys_between_pods_of_different_sizes(cluster, hybrid, monkeypatch, ranks):
+    cluster.folder, greedy = hybrid, replace(SAMPLING, temperature=0)
+    monkeypatch.setattr(transport, "MAX_COPIES", 0)
+    scatter = mock.create_autospec(shard.NixlShard.scatter, side_effect=shard.NixlShard.scatter)
+    monkeypatch.setattr(shard.NixlShard, "scatter", scatter)
+    pods = [
+        await scattered_pod(cluster, monkeypatch, role, None, tensor_parallel=size)
+        for role, size in zip(("prefill", "decode"), ranks, strict=True)
+    ]
+    answer = await (await cluster.router(*pods)).client.generate(PROMPT, greedy)
+    assert (answer.trace.transferred_tokens, scatter.call_count) == (len(PROMPT) - 1, ranks[1])
+    assert answer.token_ids == (await cluster.undisturbed(PROMPT, greedy)).token_ids
 
 
 async def test_with_no_bay_free_scattered_pages_move_in_batches(cluster, network, batches, monkeypatch):
