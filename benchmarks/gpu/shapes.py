@@ -105,7 +105,7 @@ REAL = Sizes(
     cache_bytes=200 << 20,
     repeats=20,
 )
-_TINY_DENSE = LLAMA_8B | _TINY | {"num_hidden_layers": 1, "intermediate_size": 48, "initializer_range": 0.3}
+_TINY_DENSE = LLAMA_8B | _TINY | {"num_hidden_layers": 1, "intermediate_size": 64, "initializer_range": 0.3}
 REHEARSAL = Sizes(
     "cpu",
     "float32",
