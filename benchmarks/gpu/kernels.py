@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -166,7 +166,9 @@ class KernelTimer:
         }
         unused = ("token_ids", "slots", "state_sources", "state_targets", "ngram_context")
         parts |= dict.fromkeys(unused, torch.zeros(0))
-        on_device = {name: part.to(self._device.torch, torch.int32) for name, part in parts.items()}
+        on_device: dict[str, Any] = {
+            name: part.to(self._device.torch, torch.int32) for name, part in parts.items()
+        }
         layer = self._random(self._kv_heads, count * width * _PAGE, 2, self._dim)
         return layer, Batch(**on_device, page_size=_PAGE)
 
