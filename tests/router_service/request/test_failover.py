@@ -263,7 +263,7 @@ async def test_a_second_prefill_pod_goes_on_from_the_last_whole_frame(cluster, r
         return [frame]
 
     async def note(frame):
-        sent.append((frame.start, bool(frame.logprobs)))
+        sent.extend([(frame.start, bool(frame.logprobs))] * (not frame.group))
         return [frame]
 
     first.tamper, first.reseals, second.tamper = fail, False, note
