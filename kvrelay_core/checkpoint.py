@@ -31,6 +31,7 @@ TEXT_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "hf_quant_config.json",
     "model.safetensors.index.json",
 ]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 
 import tokenizers
 
@@ -10,8 +11,8 @@ from kvrelay_core.errors import SetupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
-# A reply is parsed by these, so they are text even where a tokenizer calls them special.
-_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+# These are text even where a tokenizer calls them special, so a raw completion shows them.
+_ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 class Tokenizer:
@@ -25,7 +26,9 @@ class Tokenizer:
         inner.no_padding()
         self.longest_token = max(map(len, inner.get_vocab()), default=1)  # in characters
         added = inner.get_added_tokens_decoder().items()
-        self._special_ids = {id_ for id_, token in added if token.special and token.content not in _MARKERS}
+        self._special_ids = {
+            id_ for id_, token in added if token.special and token.content not in _ALWAYS_TEXT
+        }
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {"type": None}
         self._decoders = {step["type"] for step in decoder.get("decoders", [decoder])}
         self._alphabet = _byte_level_alphabet()
@@ -38,6 +41,11 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._inner.token_to_id(token)
         return token_id
+
+    def special_ids(self, tokens: Iterable[str]) -> dict[str, int]:
+        """The ids of those tokens that are special, and so add no text."""
+        ids = {token: self._inner.token_to_id(token) for token in tokens}
+        return {token: token_id for token, token_id in ids.items() if token_id in self._special_ids}
 
     def token_name(self, token_id: int) -> str:
         """How the vocabulary lists a token, which is the only spelling that a special one has."""
@@ -53,7 +61,7 @@ class Tokenizer:
         token: str | None = self._inner.id_to_token(token_id)
         if token is None or token_id in self._special_ids:
             return b""
-        if token in _MARKERS:
+        if token in _ALWAYS_TEXT:
             return token.encode()
         if "ByteLevel" in self._decoders and set(token) <= self._alphabet.keys():
             return bytes(self._alphabet[character] for character in token)

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvrelay_core.api import ToolCall
+from router_service.chat.markers import Markers, printable
 from router_service.chat.scanner import Scanner, Step
 
 
 class Reply(Scanner):
     """`parse` reads from the reply, and gives it the parts that it finds."""
 
-    def __init__(self, parse: Callable[["Reply"], Step[None]]) -> None:
-        super().__init__()
+    def __init__(self, parse: Callable[["Reply"], Step[None]], markers: Markers) -> None:
+        super().__init__(markers)
         self.has_calls = False
         self._text = self._reasoning = ""
         self._calls: list[ToolCall] = []
@@ -23,7 +24,7 @@ class Reply(Scanner):
         self._text, self._reasoning, self._calls = "", "", []
         self.feed(text, last=last)
         next(self._parser, None)
-        return self._text, self._reasoning, tuple(self._calls)
+        return printable(self._text), printable(self._reasoning), tuple(self._calls)
 
     def add_text(self, text: str) -> None:
         self._text += text

@@ -21,28 +21,31 @@ class ChatTemplate:
         config = checkpoint.read_optional("tokenizer_config.json")
         self.special_tokens = _special_tokens(checkpoint.read_optional("special_tokens_map.json"))
         self.special_tokens |= _special_tokens(config)
-        file = checkpoint.folder / "chat_template.jinja"
+        path = checkpoint.folder / "chat_template.jinja"
         try:
-            source = file.read_text("utf-8-sig") if file.exists() else _default(config.get("chat_template"))
+            if path.exists():
+                source: str | None = path.read_text("utf-8-sig")
+            else:  # a multimodal checkpoint may keep it only with its processor, in chat_template.json
+                name = "tokenizer_config.json" if config.get("chat_template") else "chat_template.json"
+                path = checkpoint.folder / name
+                source = _default(checkpoint.read_optional(name).get("chat_template"))
             self.source, environment = source or "", _environment()
             self.variables = jinja2.meta.find_undeclared_variables(environment.parse(self.source))
             self._template = environment.from_string(source) if source else None
         except (OSError, ValueError, jinja2.TemplateError) as error:
-            path = file if file.exists() else checkpoint.folder / "tokenizer_config.json"
             raise SetupError(f"cannot read the chat template in {path}: {error}") from None
 
     @property
     def exists(self) -> bool:
         return self._template is not None
 
-    def render(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, variables: dict[str, Any]
-    ) -> str:
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self._template is None:
             raise InvalidRequestError(f"chat needs a chat template, and {self._model} has none; send text")
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+        defaults = {**self.special_tokens, "tools": None, "documents": None}
+        given = {"messages": messages, "add_generation_prompt": True}
         try:
-            return self._template.render({**self.special_tokens, "documents": None, **variables, **given})
+            return self._template.render(defaults | variables | given)
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
 
@@ -55,7 +58,7 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _default(templates: object) -> str | None:
-    """tokenizer_config.json has one template, or a list of named ones."""
+    """A JSON file has one template, or a list of named ones."""
     if isinstance(templates, list):
         named = (entry for entry in templates if isinstance(entry, dict))
         templates = next((entry.get("template") for entry in named if entry.get("name") == "default"), None)

@@ -13,7 +13,8 @@ from router_service.chat import schemas
 
 _MAX_TOOLS = 256
 _MAX_JSON_LENGTH = 1 << 21  # its parser holds the GIL
-_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+NAME_CHARACTERS = "A-Za-z0-9_.:/-"
+_NAME = re.compile(f"[{NAME_CHARACTERS}]{{1,128}}")
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,7 @@ class Answer:
         self._decode_pod = ""
         self._token_bytes = token_bytes
         self._open_choices = {
-            index: _Choice(
-                TextStream(request.stop),
-                None if request.reply_format.is_plain else Reply(request.reply_format.parse),
-            )
+            index: _Choice(TextStream(request.stop), request.reply_format.new_reply())
             for index in range(request.params.n)
         }
         self._prompt: PromptReport | None = None  # the first
@@ -118,19 +115,20 @@ class Answer:
         self._num_tokens += 1
         self._num_drafted += token.drafted
         self._num_accepted += token.accepted
+        marker = self.request.reply_format.body.markers.stand_in(token.token_id) if choice.reply else ""
         text = choice.text.push(
             b"" if token.finish_reason == "stop" else self._token_bytes(token.token_id),
             may_stop=len(choice.token_ids) > self.request.params.min_tokens,
-            last=token.finish_reason is not None,
+            last=token.finish_reason is not None or bool(marker),  # held text must come out before a marker
         )
         reason = "stop" if choice.text.matched else token.finish_reason
         if reason:
             del self._open_choices[token.choice]
         text, reasoning, calls = (
-            choice.reply.push(text, last=bool(reason)) if choice.reply else (text, "", ())
+            choice.reply.push(text + marker, last=bool(reason)) if choice.reply else (text, "", ())
         )
-        # A grammar allows a special token only after whole calls. Any other stop may have cut one short.
-        ended_itself = token.finish_reason == "stop" and not self._token_bytes(token.token_id)
+        # A stop token that is text or a marker may cut a call short. The grammar allows others only after it.
+        ended_itself = token.finish_reason == "stop" and not (marker or self._token_bytes(token.token_id))
         if ended_itself and choice.reply and choice.reply.has_calls and not choice.text.matched:
             reason = "tool_calls"
         return Delta(

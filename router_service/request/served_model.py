@@ -10,8 +10,9 @@ from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import ContextLengthError, InvalidRequestError, SetupError
 from kvrelay_core.request import SamplingParams, check_params, check_request
 from kvrelay_core.tokenizer import Tokenizer
+from router_service.chat.body import read_structure
 from router_service.chat.dialect import Dialect
-from router_service.chat.reply_format import ReplyFormat, read_structure
+from router_service.chat.reply_format import ReplyFormat
 from router_service.chat.template import ChatTemplate
 
 Prompt: TypeAlias = str | Chat | Sequence[int]
@@ -38,7 +39,7 @@ class ServedModel:
         self.checkpoint = checkpoint
         self.tokenizer = Tokenizer(checkpoint)
         self.template = ChatTemplate(checkpoint)
-        self._dialect = Dialect(self.template, self.tokenizer.token_id("<|python_tag|>"))
+        self.dialect = Dialect(self.template, self.tokenizer)
         generation = checkpoint.read_optional("generation_config.json")
         self.info = ModelInfo(
             name=checkpoint.name,
@@ -59,7 +60,7 @@ class ServedModel:
         token_ids, reply_format = (
             self._read(prompt) if isinstance(prompt, str | Chat) else (prompt, ReplyFormat())
         )
-        reply_format = replace(reply_format, structure=read_structure(sampling))
+        reply_format = reply_format.with_structure(read_structure(sampling))
         stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.info.eos_token_ids)}
         params = SamplingParams(max_tokens=context_length - len(token_ids), seed=secrets.randbits(63))
         params = replace(params, **(_params_in(self.info.defaults) | _params_in(sampling)))
@@ -74,7 +75,7 @@ class ServedModel:
 
     def _read(self, prompt: str | Chat) -> tuple[list[int], ReplyFormat]:
         text, reply_format = (
-            self._dialect.render(prompt) if isinstance(prompt, Chat) else (prompt, ReplyFormat())
+            self.dialect.render(prompt) if isinstance(prompt, Chat) else (prompt, ReplyFormat())
         )
         limit = self.info.context_length
         if len(text) > limit * self.tokenizer.longest_token:  # spares the memory and time to count them

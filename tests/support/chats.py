@@ -1,11 +1,15 @@
 """Small chat templates that write thoughts and tool calls as each model family does, and tools for them."""
 
 import json
+from typing import NamedTuple
 
 import tokenizers
 
 from kvrelay import Chat, Message, Tool
 from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.completion import join_deltas
+from kvrelay_core.request import Output, Token
+from router_service.request.answer import Answer
 from router_service.request.served_model import ServedModel
 from support.checkpoints import TEMPLATE, copy_with
 
@@ -18,6 +22,12 @@ _FRAME = (
 )
 _THOUGHT = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
 _NO_THOUGHT = "{% if enable_thinking is false %}<think>\n\n</think>\n\n"
+_LISTS_TOOLS = "{% if tools %}Write <|tool_call|> and a list to call {{ tools | tojson }}{% endif %}"
+_ALTERNATES = (
+    "{% for m in messages[messages[0].role == 'system':] if m.role != 'tool' and not m.tool_calls %}"
+    "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('out of turn') }}{% endif %}"
+    "{% endfor %}"
+)
 TEMPLATES = {
     "qwen_json": _FRAME
     % (
@@ -37,8 +47,94 @@ TEMPLATES = {
     "llama": _FRAME % ("", '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}', ""),
     "unknown": _FRAME % ("", "[CALL]{{ f.name }}", ""),
     "no_tools": TEMPLATE,
+    "smollm3": "{% for tool in xml_tools or [] %}{{ tool }} goes in <tool_call>\n{% endfor %}"
+    + TEMPLATE
+    + "{% if enable_thinking is false %}<think>\n\n</think>\n{% endif %}",
+    "granite": _LISTS_TOOLS
+    + "{% if thinking %}Use <think></think>, then <response></response>.{% endif %}"
+    + TEMPLATE,
+    "granite_prose": _LISTS_TOOLS
+    + "{% if thinking %}Say 'Here is my thought process:', then 'Here is my response:'.{% endif %}"
+    + TEMPLATE,
+    "phi": TEMPLATE.replace("<|end|>", "{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}<|end|>"),
+    # It shows the system message only if a question comes last.
+    "mistral_list": _ALTERNATES
+    + "{{ tools | tojson if tools }}{% for m in messages if m.role != 'system' %}<|start|>"
+    "{{ messages[0].content + '\n\n' if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    "{{ m.content }}{% if m.role == 'tool' and m.tool_call_id | length != 9 %}{{ raise_exception('id') }}"
+    "{% endif %}{{ m.tool_call_id }}"
+    "{% for call in m.tool_calls %}{{ '[TOOL_CALLS][' if loop.first else ', ' }}"
+    "{{ dict(call.function, id=call.id) | tojson }}{{ ']' if loop.last }}{% endfor %}<|end|>{% endfor %}",
+    "mistral_ids": _FRAME
+    % ("", "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ call.id }}[ARGS]{{ f.arguments | tojson }}", ""),
+    "mistral_args": _ALTERNATES
+    + (_FRAME % ("", "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", "")).replace(
+        "{{ m.content }}",
+        "{% if m.content is string %}{{ m.content }}{% else %}"
+        "[THINK]{{ m.content[0].thinking }}[/THINK]{{ m.content[1].text }}{% endif %}",
+    ),
+    "gemma": "{% macro show(v) %}"
+    '{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
+    "{% for key, each in v | dictsort %}{{ key }}:{{ show(each) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% else %}{{ v | tojson(separators=',:') }}{% endif %}{% endmacro %}"
+    + _FRAME
+    % (
+        "{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}",
+        "<|tool_call>call:{{ f.name }}{{ show(f.arguments) }}<tool_call|>",
+        "{% if enable_thinking is false %}<|channel>thought\n<channel|>{% endif %}",
+    ),
+    # It writes one call of a message, and only the first message may be the system's.
+    "harmony": "{{ reasoning_effort }}{% for tool in tools or [] %}"
+    "{{ tool.function.name + ': ' + tool.function.description }}{% endfor %}"
+    "{% for m in messages if m.role != 'system' or m is sameas messages[0] %}{% if m.tool_calls %}"
+    "{% if m.content and m.thinking %}{{ raise_exception('one or the other') }}{% endif %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>"
+    "{% set f = m.tool_calls[0].function %}<|start|>assistant to=functions.{{ f.name }}"
+    "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|return|>"
+    "{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}"
+    "<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}<|start|>assistant",
+    "two_roles": "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+    "{{ raise_exception('out of turn') }}{% endif %}{% endfor %}" + TEMPLATE,
+    "drops_results": TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"),
 }
-FORMATS = ["qwen_json", "qwen_xml", "llama"]
+# Those of Phi are ordinary tokens, and Granite's thoughts have none.
+_SPECIAL_TOKENS = {
+    "granite": ["<|tool_call|>"],
+    "mistral_list": ["[TOOL_CALLS]"],
+    "mistral_ids": ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+    "mistral_args": ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"],
+    "gemma": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
+    "harmony": ["<|channel|>", "<|message|>", "<|constrain|>", "<|end|>"],
+}
+
+
+class Habits(NamedTuple):
+    """What a family's model writes, apart from its calls."""
+
+    thought: str = ""  # with %s for the reasoning
+    answer: str = "%s"  # after a thought
+    remark: str = "%s"  # text before calls. Empty if there can be none
+    parallel: bool = True
+
+
+_NEXT_MESSAGE = "<|end|><|start|>assistant"
+FORMATS = {
+    "qwen_json": Habits("<think>\n%s\n</think>\n\n", remark="%s\n\n"),
+    "qwen_xml": Habits("%s\n</think>\n\n", remark="%s\n\n"),
+    "llama": Habits(remark="", parallel=False),
+    "granite": Habits("<think>%s</think><response>", answer="%s</response>"),
+    "phi": Habits(),
+    "mistral_list": Habits(),
+    "mistral_ids": Habits(),
+    "mistral_args": Habits("[THINK]%s[/THINK]"),
+    "gemma": Habits("<|channel>thought\n%s\n<channel|>"),
+    "harmony": Habits(
+        "<|channel|>analysis<|message|>%s" + _NEXT_MESSAGE,
+        answer="<|channel|>final<|message|>%s",
+        remark="<|channel|>commentary<|message|>%s" + _NEXT_MESSAGE,
+        parallel=False,
+    ),
+}
 
 SCHEMAS = {
     "weather": {
@@ -76,17 +172,32 @@ def chat(text="Hi", **options):
 
 
 def with_template(folder, target, name):
-    """A copy of a tiny checkpoint, with the marker tokens that Qwen's and Llama's tokenizers have."""
+    """A copy of a tiny checkpoint, with the marker tokens that the family's tokenizer has."""
     copy_with(folder, target, "tokenizer_config.json", chat_template=TEMPLATES[name])
-    tokenizer = tokenizers.Tokenizer.from_file(str(target / "tokenizer.json"))
+    source = (target / "tokenizer.json").read_text()
+    if name == "harmony":  # there, <|end|> ends a message and not the reply
+        source = source.replace("<|end|>", "<|return|>")
+    tokenizer = tokenizers.Tokenizer.from_str(source)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])
-    tokenizer.add_special_tokens(["</tool_call>", "<|python_tag|>"])
+    tokenizer.add_special_tokens(["</tool_call>", "<|python_tag|>", *_SPECIAL_TOKENS.get(name, [])])
     tokenizer.save(str(target / "tokenizer.json"))
     return target
 
 
 def served(folder):
     return ServedModel(open_checkpoint(str(folder), weights=False))
+
+
+def answer_to(model, request, token_ids):
+    """What the user gets if a pod sends these tokens, and no more."""
+    answer = Answer("id", request, model.tokenizer.token_bytes)
+    reasons = [None] * (len(token_ids) - 1)
+    reasons.append("stop" if token_ids[-1] in request.params.stop_token_ids else "length")
+    tokens = (
+        Token(choice=0, token_id=each, finish_reason=why)
+        for each, why in zip(token_ids, reasons, strict=True)
+    )
+    return join_deltas([answer.add(Output("id", token=token)) for token in tokens])
 
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

@@ -108,7 +108,7 @@ def _structures(body: Body) -> dict[str, tuple[str, Any]]:
 def _chat(body: ChatBody, model: ServedModel) -> Chat:
     variables = body.chat_template_kwargs
     if body.reasoning_effort is not None:
-        if "reasoning_effort" not in model.template.variables:
+        if not model.dialect.takes_reasoning_effort:
             raise BodyError(
                 "reasoning_effort", "reasoning_effort is not supported by this model's chat template"
             )

@@ -1,13 +1,16 @@
 import json
+import re
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from kvrelay import Chat, Message, Sampling, ToolCall
+from kvrelay import Chat, Message, Tool, ToolCall
 from kvrelay_core.errors import InvalidRequestError
-from router_service.chat.call_formats import LlamaJson, QwenJson, QwenXml
-from support.chats import FORMATS, NO_THINKING, SCHEMAS, TOOLS, chat, served
+from router_service.chat.formats.table import CALL_FORMATS
+from support.chats import FORMATS, SCHEMAS, TOOLS, chat, served
+from support.checkpoints import TEMPLATE, copy_with
 
+SHOW_THOUGHTS = ["qwen_json", "qwen_xml", "mistral_args", "gemma", "harmony"]
 ARGUMENTS = {"city": "Köln", "days": [1, 2]}
 HISTORY = [
     Message(role="system", content="Be brief."),
@@ -21,7 +24,7 @@ HISTORY = [
 ]
 
 
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", ["qwen_json", "qwen_xml", "llama", "gemma"])
 @pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
 def test_tools_calls_and_variables_render_as_in_transformers(templated, family, variables):
     call = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}
@@ -42,23 +45,83 @@ def test_tools_calls_and_variables_render_as_in_transformers(templated, family, 
 
 
 @pytest.mark.parametrize(
-    ("family", "variables", "calls", "thinking"),
+    ("family", "calls"),
     [
-        ("qwen_json", None, QwenJson, "maybe"),
-        ("qwen_json", NO_THINKING, QwenJson, "never"),
-        ("qwen_xml", None, QwenXml, "begun"),
-        ("qwen_xml", NO_THINKING, QwenXml, "never"),
-        ("llama", None, LlamaJson, "never"),
-        ("no_tools", None, QwenJson, "never"),
+        *((name, name) for name in FORMATS),
+        *((name, "qwen_json") for name in ("no_tools", "smollm3", "two_roles", "drops_results")),
     ],
 )
-def test_the_template_tells_how_its_model_calls_and_thinks(templated, family, variables, calls, thinking):
-    reply_format = (
-        served(templated[family])
-        .prepare(chat(tools=TOOLS, template_kwargs=variables), Sampling(), 4096)
-        .reply_format
+def test_a_template_tells_how_its_model_calls_and_shows_every_part_of_an_untidy_chat(
+    templated, family, calls
+):
+    cities = ("Aachen", "Bonn")
+    made = [
+        ToolCall(id=f"call_{city.lower()}", name="note", arguments=json.dumps({"text": city}))
+        for city in cities
+    ]
+    messages = [
+        Message(role="system", content="Be brief."),
+        Message(role="system", content="Be kind."),
+        Message(role="assistant", content="Welcome."),
+        Message(role="user", content="Rain?"),
+        Message(role="system", content="It is May."),
+        Message(role="assistant", content="One moment.", reasoning="I should look.", tool_calls=made),
+        Message(role="tool", content="Wet.", tool_call_id=made[1].id),
+        Message(role="tool", content="Dry.", tool_call_id=made[0].id),
+    ]
+    for more in ([], [Message(role="user", content="Well?")]):
+        prompt = Chat(messages=messages + more, tools=[*TOOLS, Tool(name="undescribed")])
+        text, reply_format = served(templated[family]).dialect.render(prompt)
+        assert reply_format.body.calls is CALL_FORMATS[calls]
+        parts = [*cities, "undescribed", *(message.content for message in prompt.messages)]
+        assert [part for part in parts if text.count(part) != 1] == []
+        assert ("I should look." in text) == (family in SHOW_THOUGHTS)
+
+
+def test_a_template_that_writes_one_call_a_message_gets_each_beside_its_result(templated):
+    made = [ToolCall(id=name, name=name) for name in "ab"]
+    results = [Message(role="tool", content=f"Result {name}", tool_call_id=name) for name in "ba"]
+    prompt = Chat(messages=[HISTORY[1], Message(role="assistant", tool_calls=made), *results])
+    text, _ = served(templated["harmony"]).dialect.render(prompt)
+    assert re.findall(r"functions\.\w|Result \w", text) == [
+        "functions.a",
+        "Result a",
+        "functions.b",
+        "Result b",
+    ]
+
+
+def test_a_call_and_its_result_get_the_same_short_id_every_time(templated):
+    first, second = (
+        served(templated["mistral_list"]).dialect.render(Chat(messages=HISTORY))[0] for _ in range(2)
     )
-    assert (type(reply_format.calls), reply_format.thinking) == (calls, thinking)
+    assert first == second
+    assert re.search(r'"id": "([A-Za-z0-9]{9})".*Dry\.\1', first)
+
+
+@pytest.mark.parametrize(
+    ("family", "variables", "sign", "is_shown"),
+    [
+        ("granite", {}, "<think>", False),
+        ("granite", {"enable_thinking": True}, "<think>", True),
+        ("granite", {"reasoning_effort": "high"}, "<think>", True),
+        ("granite", {"reasoning_effort": "high", "enable_thinking": False}, "<think>", False),
+        ("smollm3", {"thinking": False}, "</think>", True),
+        ("smollm3", {"reasoning_effort": "none"}, "</think>", True),
+        ("smollm3", {"reasoning_effort": "low"}, "</think>", False),
+        ("harmony", {"reasoning_effort": "low"}, "low", True),
+    ],
+)
+def test_a_wish_to_think_reaches_the_template_by_its_own_name(templated, family, variables, sign, is_shown):
+    dialect = served(templated[family]).dialect
+    assert dialect.takes_reasoning_effort
+    assert (sign in dialect.render(chat(template_kwargs=json.dumps(variables)))[0]) == is_shown
+
+
+def test_a_template_is_found_with_the_processor_of_a_multimodal_checkpoint(tiny, tmp_path):
+    copy_with(tiny, tmp_path, "tokenizer_config.json", chat_template=None)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    assert served(tmp_path).tokenize(chat()) == served(tiny).tokenize(chat())
 
 
 def test_a_template_that_knows_no_tools_still_shows_them_and_the_calls_so_far(templated):
@@ -68,12 +131,12 @@ def test_a_template_that_knows_no_tools_still_shows_them_and_the_calls_so_far(te
     ).decode()
     assert text.startswith("system\nBe brief.\n\nYou can call")
     assert all(tool.parameters in text and tool.description in text for tool in TOOLS)
-    assert QwenJson().write("weather", ARGUMENTS) + "\ntool\nDry." in text
+    assert json.dumps(ARGUMENTS, ensure_ascii=False) + "}\n</tool_call>\ntool\nDry." in text
 
 
 def test_a_call_format_that_we_cannot_parse_is_refused_but_chats_work(templated):
     model = served(templated["unknown"])
-    with pytest.raises(InvalidRequestError, match="neither Qwen's nor Llama's"):
+    with pytest.raises(InvalidRequestError, match=r"none of the known formats .*qwen_json"):
         model.tokenize(chat(tools=TOOLS))
     assert model.tokenize(chat())
 

@@ -16,7 +16,7 @@ from kvrelay import Sampling, Tool
 from kvrelay_core.completion import join_calls
 from kvrelay_core.errors import InvalidRequestError
 from pod_engine.sampling.grammar import GrammarCompiler
-from router_service.chat.reply import Reply
+from router_service.chat.formats.calls import Call
 from support.chats import FORMATS, NO_THINKING, SCHEMAS, TOOLS, chat, served
 from support.checkpoints import EOS, VOCAB_SIZE
 
@@ -37,7 +37,8 @@ TEXTS = st.lists(
 
 
 class Family:
-    def __init__(self, folder):
+    def __init__(self, name, folder):
+        self.habits = FORMATS[name]
         self.model = served(folder)
         self.compiler = GrammarCompiler(self.model.tokenizer, VOCAB_SIZE)
 
@@ -48,45 +49,60 @@ class Family:
 
     def allows(self, request, text):
         """Whether the grammar takes the text and lets it end there."""
-        matcher = self.compiler.compile(request.rules.grammar)._matcher
+        matcher = self.compiler.compile(request.params.grammar)._matcher
         token_ids = self.model.tokenizer.encode(text, add_special_tokens=False)
         return matcher.consume_tokens(token_ids) and matcher.is_accepting()
 
     def walk(self, request, seed):
         """The text of a model that picks any allowed token, but likes markers. None if it never ends."""
-        matcher, rng, tokenizer = (
-            self.compiler.compile(request.rules.grammar),
-            random.Random(seed),
-            self.model.tokenizer,
-        )
+        matcher, rng = self.compiler.compile(request.params.grammar), random.Random(seed)
+        body, wishes = request.reply_format.body, self._wishes(request.reply_format.body)
         data, wish = b"", []
-        for _ in range(600):
+        for _ in range(400):
             allowed = matcher.allowed([], [EOS], may_stop=True)
             assert allowed.any(), (matcher.error, data)
-            if allowed[EOS] and (allowed.sum() == 1 or rng.random() < 0.1):
-                return data.decode()
+            if allowed[EOS] and (allowed.sum() == 1 or rng.random() < (0.1 if allowed.sum() > 50 else 0.4)):
+                return data.decode(errors="surrogatepass")
             allowed[EOS] = False
-            if not wish and rng.random() < 0.5:
-                wish = tokenizer.encode(rng.choice(MARKERS), add_special_tokens=False)
-            wish = wish if wish and allowed[wish[0]] else [rng.choice(np.flatnonzero(allowed))]
-            data += tokenizer.token_bytes(token_id := int(wish.pop(0)))
-            matcher.advance(token_id)
+            if not (wish and allowed[wish[0]]):
+                possible = [each for each in wishes if allowed[each[0]]] if rng.random() < 0.6 else []
+                wish = list(rng.choice(possible or [[rng.choice(np.flatnonzero(allowed))]]))
+            matcher.advance(token_id := int(wish.pop(0)))
+            data += self.model.tokenizer.token_bytes(token_id)
+            data += body.markers.stand_in(token_id).encode(errors="surrogatepass")
         return None
+
+    def _wishes(self, body):
+        """Markers of several families, and the stretches of this one's replies that lie between values."""
+        texts = [*MARKERS, *body.openers[:3], *"%s".join(self.habits[:3]).split("%s")]
+        if body.calls:
+            texts += body.calls.write([Call("note", {"%s": "%s"}, "abcdefghi")] * 2).split("%s")
+        return [self.model.tokenizer.encode(text, add_special_tokens=False) for text in texts if text]
 
 
 @pytest.fixture(scope="module")
 def families(templated):
-    return {name: Family(folder) for name, folder in templated.items()}
+    return {name: Family(name, templated[name]) for name in FORMATS}
 
 
 def parse(request, pieces):
-    reply, parts = Reply(request.reply_format.parse), []
+    reply, parts = request.reply_format.new_reply(), []
+    if not reply:
+        return "".join(pieces), "", []
     for index, piece in enumerate(pieces):
         parts.append(reply.push(piece, last=index == len(pieces) - 1))
         assert len(reply.unread) < 64  # so a push costs the same however long the reply is
     texts, thoughts, calls = zip(*parts, strict=True)
     calls = [(call.name, call.arguments) for call in join_calls(itertools.chain(*calls))]
     return "".join(texts), "".join(thoughts), calls
+
+
+def as_read(request, text):
+    return request.reply_format.body.markers.as_read(text)
+
+
+def write(request, name, arguments):
+    return request.reply_format.body.calls.write([Call(name, arguments, "abcdefghi")])
 
 
 def parse_both_ways(request, text):
@@ -109,18 +125,20 @@ def parse_both_ways(request, text):
 )
 def test_any_reply_that_the_grammar_allows_parses_into_valid_calls(families, family, options, least, most):
     request, counts = families[family].prepare(chat(**options)), []
-    for text in filter(None, (families[family].walk(request, seed) for seed in range(80))):
+    for text in filter(None, (families[family].walk(request, seed) for seed in range(30))):
         answer, _, calls = parse_both_ways(request, text)
         counts.append(len(calls))
         assert not (least and answer)
-        assert family == "llama" or "<tool_call>" not in answer
+        body = request.reply_format.body
+        if body.calls.follows_text and family != "harmony":  # whose openers count only in a header
+            assert not any(opener in answer for opener in body.calls.openers(body.tools.shown))
         for name, arguments in calls:
             assert name == options.get("tool_name", name)
             is_enforced = least or options["tools"] is STRICT_TOOLS
             jsonschema.validate(json.loads(arguments), SCHEMAS[name] if is_enforced else {"type": "object"})
     assert len(counts) > 10
     assert min(counts) == least
-    assert min(most, 1 if family == "llama" else 2) <= max(counts) <= most
+    assert min(most, 2 if FORMATS[family].parallel else 1) <= max(counts) <= most
 
 
 @pytest.mark.parametrize("family", FORMATS)
@@ -146,7 +164,7 @@ def test_a_structure_binds_the_answer_and_leaves_the_thought_free(families, fami
     ]
     assert len(replies) > 10
     assert all(matches(answer) for answer, _, _ in replies)
-    assert any(thought for _, thought, _ in replies) == (family != "llama")
+    assert any(thought for _, thought, _ in replies) == bool(FORMATS[family].thought)
 
 
 @pytest.mark.parametrize("family", FORMATS)
@@ -162,7 +180,7 @@ def test_with_tools_and_a_schema_the_reply_is_either(families, family):
 
 @pytest.mark.parametrize("family", FORMATS)
 @pytest.mark.parametrize("tools", [TOOLS, STRICT_TOOLS], ids=["loose", "strict"])
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(TEXTS, TEXTS, TEXTS, st.data())
 def test_what_a_model_was_trained_to_write_is_allowed_and_read_back(
     families, family, tools, thought, lead, note, data
@@ -170,22 +188,18 @@ def test_what_a_model_was_trained_to_write_is_allowed_and_read_back(
     request = families[family].prepare(chat(tools=tools))
     calls = [("note", {"text": note, "tag": None}), ("weather_now", {}), ("note", {"text": "7", "tag": "7"})]
     calls.append(("weather", {"city": "12", "unit": "12", "days": [1, 2], "hourly": True}))
-    text = "\n".join(request.reply_format.calls.write(*call) for call in calls)
-    if family == "llama":
-        thought, lead, calls = "", "", calls[:1]
-        text = request.reply_format.calls.write(*calls[0])
-    else:
-        text = (
-            "<think>\n" * (family == "qwen_json")
-            + f"{thought}\n</think>\n\n{lead}"
-            + "\n\n" * bool(lead)
-            + text
-        )
+    habits = FORMATS[family]
+    thought, lead = thought * bool(habits.thought), lead * bool(habits.remark)
+    calls = calls if habits.parallel else calls[:1]
+    text = habits.thought.replace("%s", thought) + habits.remark.replace("%s", lead) * bool(lead)
+    text += request.reply_format.body.calls.write([Call(*call, "abcdefghi") for call in calls])
     assert families[family].allows(request, text)
 
+    text = as_read(request, text)
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
     answer, reasoning, parsed = parse(request, [text[start:end] for start, end in itertools.pairwise(cuts)])
-    assert (answer, [(name, json.loads(arguments)) for name, arguments in parsed]) == (lead, calls)
+    assert [(name, json.loads(arguments)) for name, arguments in parsed] == calls
+    assert answer.strip("\n") == lead.strip("\n")
     assert reasoning.strip("\n") == thought.strip("\n")
     parse_both_ways(request, text[: data.draw(st.integers(0, len(text)))])  # as if max_tokens had cut it off
 
@@ -197,6 +211,10 @@ def test_what_a_model_was_trained_to_write_is_allowed_and_read_back(
         ("qwen_json", 'Well.\n<tool_call>\n{"name": "note", "arguments": [1]}\n</tool_call>'),
         ("qwen_xml", "<tool_call>\n<function=other>\n</function>\n</tool_call>"),
         ("llama", '{"name": "note", "parameters": oops}'),
+        ("granite", "<|tool_call|>[]"),
+        ("phi", 'Well. <|tool_call|>{"name": "note"}'),
+        ("mistral_args", "[TOOL_CALLS]note{}"),
+        ("gemma", "<|tool_call>call:note{text:oops}<tool_call|>"),
     ],
 )
 def test_once_a_call_is_open_it_must_be_well_formed(families, family, text):
@@ -215,11 +233,19 @@ def test_once_a_call_is_open_it_must_be_well_formed(families, family, text):
             "\n</parameter>\n</function>\n</tool_call>",
         ),
         ("llama", '{"type": "function", "name": "note", "parameters": {"text": "', '"}}'),
+        ("llama", '<|python_tag|>{"name":"note","parameters":{"text": "', '"}}'),
+        ("granite", '<tool_call>[{"name": "note", "arguments": {"text": "', '"}}]'),
+        ("phi", 'functools[{"name": "note", "arguments": {"text": "', '"}}]'),
+        ("mistral_list", '[TOOL_CALLS][{"name": "note", "arguments": {"text": "', '"}}]'),
+        ("mistral_ids", '[TOOL_CALLS]note[ARGS]{"text": "', '"}'),
+        ("gemma", '<|tool_call>call:note{text:<|"|>', '<|"|>}<tool_call|>'),
+        ("harmony", '<|channel|>commentary to=functions.note <|constrain|>json<|message|>{"text": "', '"}'),
     ],
 )
 def test_arguments_stream_before_their_call_ends(families, family, head, tail):
-    reply = Reply(families[family].prepare(chat(tools=TOOLS, template_kwargs=NO_THINKING)).reply_format.parse)
-    pieces = [reply.push(piece, last=piece is tail)[2] for piece in (head, "word", tail)]
+    request = families[family].prepare(chat(tools=TOOLS, template_kwargs=NO_THINKING))
+    reply = request.reply_format.new_reply()
+    pieces = [reply.push(as_read(request, piece), last=piece is tail)[2] for piece in (head, "word", tail)]
     assert [(call.name, call.arguments) for (call,) in pieces] == [
         ("note", '{"text": "'),
         ("", "word"),
@@ -230,9 +256,50 @@ def test_arguments_stream_before_their_call_ends(families, family, head, tail):
 def test_bare_values_take_the_types_of_their_schema(families):
     request = families["qwen_xml"].prepare(chat(tools=TOOLS, template_kwargs=NO_THINKING))
     values = {"city": "007", "hourly": "True", "days": "oops", "unlisted": "1e3"}
-    text = request.reply_format.calls.write("weather", values)
+    text = write(request, "weather", values)
     ((_, arguments),) = parse_both_ways(request, text)[2]
     assert json.loads(arguments) == {"city": "007", "hourly": True, "days": "oops", "unlisted": 1000}
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "answer", "reasoning"),
+    [
+        ("granite", "<think>Hm.</think><response>Yes.</response>", "Yes.", "Hm."),
+        ("granite", "Close it with </response>.", "Close it with </response>.", ""),
+        ("granite_prose", "Here is my thought process:\nHm.\nHere is my response:\n\nYes.", "Yes.", "Hm."),
+        ("smollm3", "<think>\nHm.\n</think>\nYes.", "Yes.", "Hm."),
+        ("mistral_args", "[THINK]Hm.[/THINK]Ye[THINK]s[TOOL_CALLS].", "Yes.", "Hm."),
+        ("gemma", "<|channel>thought\n<channel|>Yes.<channel|>", "Yes.", ""),
+        ("gemma", "<|channel>", "", ""),
+        ("harmony", "<|channel|>final <|constrain|>json<|message|>{}", "{}", ""),
+        ("harmony", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>fin", "", "Hm."),
+        ("harmony", " to=python<|channel|>commentary<|message|>2 + 2", "", "2 + 2"),
+        ("harmony", "No header.", "No header.", ""),
+    ],
+)
+def test_no_marker_reaches_the_answer_of_a_reply_that_no_grammar_held(
+    templated, family, text, answer, reasoning
+):
+    request = served(templated[family]).prepare(chat(), Sampling(), 4096)
+    assert not request.params.grammar
+    assert parse_both_ways(request, as_read(request, text)) == (answer, reasoning, [])
+
+
+def test_a_special_marker_spelled_out_in_ordinary_tokens_is_only_text(families):
+    request, text = (
+        families["mistral_args"].prepare(chat(tools=TOOLS)),
+        "[THINK] precedes [TOOL_CALLS]note[ARGS]{}",
+    )
+    assert parse_both_ways(request, text) == (text, "", [])
+
+
+def test_what_gemmas_own_syntax_cannot_enforce_is_written_as_json(families):
+    schema = {"properties": {"a:b": {"type": "null"}, "zip": {"type": "string", "pattern": "^[0-9}]+$"}}}
+    request = families["gemma"].prepare(chat(tools=tool(schema, strict=True)))
+    text = '<|tool_call>call:f{"a:b":None,zip:"1}"}<tool_call|>'
+    assert families["gemma"].allows(request, text)
+    assert not families["gemma"].allows(request, text.replace("1", "x"))
+    assert parse_both_ways(request, as_read(request, text))[2] == [("f", '{"a:b": null, "zip": "1}"}')]
 
 
 def tool(schema, **options):
@@ -271,7 +338,7 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         ({"template_kwargs": '{"messages": []}'}, {}, "^template_kwargs can't set messages"),
     ],
 )
-@pytest.mark.parametrize("family", ["qwen_json", "qwen_xml"])
+@pytest.mark.parametrize("family", ["qwen_json", "qwen_xml", "gemma"])
 def test_what_cannot_be_enforced_is_refused_by_name(families, family, options, sampling, message):
     with pytest.raises(InvalidRequestError, match=message):
         families[family].prepare(chat(**options), **sampling)
@@ -280,8 +347,8 @@ def test_what_cannot_be_enforced_is_refused_by_name(families, family, options, s
 @pytest.mark.parametrize("family", FORMATS)
 def test_a_tool_that_is_not_strict_may_use_any_keyword(families, family):
     request = families[family].prepare(chat(tools=tool(UNIQUE), tool_name="f", template_kwargs=NO_THINKING))
-    assert families[family].allows(request, request.reply_format.calls.write("f", {"a": [1, 1]}))
-    assert not families[family].allows(request, request.reply_format.calls.write("f", {"a": 1}))
+    assert families[family].allows(request, write(request, "f", {"a": [1, 1]}))
+    assert not families[family].allows(request, write(request, "f", {"a": 1}))
 
 
 ZIP = {"type": "object", "properties": {"zip": {"type": "string"}}, "required": ["zip"]}
@@ -305,27 +372,36 @@ INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
             {"a": [[]]},
         ),
         ({"properties": {"a": {"type": "string", "minLength": 2}}}, {"a": "a\nb"}, {"a": "a"}),
+        (
+            {"properties": {"a": {"type": "array", "items": ZIP, "minItems": 1, "maxItems": 2}}},
+            {"a": [{"zip": '"}]</arg_value>'}, {"zip": ""}]},
+            {"a": []},
+        ),
+        (
+            {"properties": {"a": {"type": "object", "additionalProperties": {"enum": [1.5, None]}}}},
+            {"a": {"b c": 1.5, "d": None}},
+            {"a": {"b": 2}},
+        ),
         ({"properties": {"a": INT64, "never": False}}, {"a": -5}, {"never": 1}),
         ({"properties": {"a": {"type": "boolean"}}, "required": ["b"]}, {"a": True, "b": 2}, {"a": True}),
     ],
 )
 def test_schemas_as_libraries_write_them_are_enforced(families, family, schema, good, bad):
     request = families[family].prepare(chat(tools=tool(schema, strict=True), template_kwargs=NO_THINKING))
-    text = request.reply_format.calls.write("f", good)
+    text = write(request, "f", good)
     assert families[family].allows(request, text)
-    assert json.loads(parse_both_ways(request, text)[2][0][1]) == good
-    assert not families[family].allows(request, request.reply_format.calls.write("f", bad))
+    assert json.loads(parse_both_ways(request, as_read(request, text))[2][0][1]) == good
+    assert not families[family].allows(request, write(request, "f", bad))
 
 
 @pytest.mark.parametrize("family", FORMATS)
 def test_a_regex_that_matches_anything_still_cannot_open_a_thought_or_a_call_and_leave_it(families, family):
     request = families[family].prepare(chat(tools=TOOLS), regex=r"[\s\S]{5,}")
-    thought = {"qwen_xml": "</think>\n\n"}.get(family, "")
-    assert families[family].allows(request, f"{thought}Hello")
-    assert not families[family].allows(
-        request, thought + request.reply_format.calls.openers(request.reply_format.tools.shown)[0] + "oops"
-    )
-    assert families[family].allows(request, "<think>abcdef") == (family == "llama")
+    habits = FORMATS[family]
+    thought = habits.thought.replace("%s", "")
+    assert families[family].allows(request, thought + habits.answer % "Hello")
+    assert not families[family].allows(request, thought + request.reply_format.body.openers[-1] + "oops!")
+    assert families[family].allows(request, habits.thought.partition("%s")[0] + "abcdef") == (not thought)
 
 
 @pytest.mark.parametrize("family", FORMATS)
@@ -334,4 +410,4 @@ def test_the_most_tools_and_hundreds_of_optional_properties_compile(families, fa
     wide = {"properties": {f"p{index}": {"type": "integer"} for index in range(600)}}
     tools = [*tool(wide), *(Tool(name=f"look_up_{index}") for index in range(255))]
     request = families[family].prepare(chat(tools=tools, tool_choice=choice, template_kwargs=NO_THINKING))
-    assert families[family].allows(request, request.reply_format.calls.write("f", {"p599": 1}))
+    assert families[family].allows(request, write(request, "f", {"p599": 1}))

@@ -174,11 +174,10 @@ async def test_the_openai_client_gets_the_reasoning_and_calls_that_grpc_gets(clu
     router = await cluster.router(
         await cluster.pod("decode", folder=templated[family]), folder=templated[family]
     )
-    options = {
-        "seed": 3,
-        "max_tokens": 400,
-        "logit_bias": {served(templated[family]).tokenizer.token_id("</think>"): 5, EOS: 3},
-    }
+    closers = map(
+        served(templated[family]).tokenizer.token_id, ["</think>", "[/THINK]", "<channel|>", "<|end|>", "]"]
+    )
+    options = {"seed": 3, "max_tokens": 400, "logit_bias": dict.fromkeys(filter(None, closers), 5) | {EOS: 3}}
     expected = await router.client.generate(
         chat(tools=SHORT_TOOLS, tool_choice="required"), Sampling(**options)
     )

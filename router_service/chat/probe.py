@@ -1,0 +1,149 @@
+"""Learns what a chat template needs, by rendering small chats and looking at what comes out."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from kvrelay_core.errors import InvalidRequestError
+from router_service.chat import history, tool_prompts
+from router_service.chat.formats import table
+from router_service.chat.formats.calls import Call, CallFormat
+from router_service.chat.formats.reasoning import NO_REASONING, ReasoningFormat
+from router_service.chat.history import Rewrite, Turn
+from router_service.chat.prompt import Prompter
+from router_service.chat.template import ChatTemplate
+from router_service.chat.tool_prompts import ToolSpec
+
+T = TypeVar("T")
+
+# Each text is one that no template has of its own, so finding it in a prompt shows that it was rendered.
+_SYSTEM = {"role": "system", "content": "probe-system"}
+_QUESTION = {"role": "user", "content": "probe-question"}
+_ANSWER = {"role": "assistant", "content": "probe-answer"}
+_THOUGHT, _REMARK, _RESULT = "probe-thought", "probe-remark", "probe-result"
+_CALL = Call("probe_function", {"key": "probe-value"}, id="abcdefghi")
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_BARE_TOOL: ToolSpec = {"type": "function", "function": {"name": _CALL.name, "parameters": _SCHEMA}}
+_TOOL = _BARE_TOOL | {"function": _BARE_TOOL["function"] | {"description": "A probe."}}
+
+_REASONING_REWRITES: tuple[Rewrite, ...] = (
+    functools.partial(history.rename_reasoning, "thinking"),
+    functools.partial(history.rename_reasoning, "reasoning"),
+    history.give_reasoning_as_block,
+)
+
+
+class Probe:
+    """The results are `prompter`, `calls` (None if the template's format is unknown) and `reasoning`.
+
+    Each step builds on the rewrites that earlier ones adopted, and its own run before theirs.
+    """
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._source = template.source
+        self.prompter = Prompter(template, tool_prompts.NATIVE[0])
+        self._fit_roles()
+        self._fit_tools()
+        self.calls = self._fit_calls()
+        self._fit_results()
+        self._fit_system_messages()
+        self.reasoning = self._fit_reasoning()
+
+    def _fit_roles(self) -> None:
+        self._need(history.alternate_roles, [_QUESTION, _QUESTION], bool)
+        self._need(history.give_system_as_user, [_SYSTEM, _QUESTION], _has(_SYSTEM["content"]))
+
+    def _fit_tools(self) -> None:
+        for place in tool_prompts.NATIVE:
+            prompter = self.prompter.showing_tools(place)
+            if _CALL.name in _render(prompter, [_QUESTION]):
+                if not _render(prompter, [_QUESTION], _BARE_TOOL):
+                    prompter = prompter.showing_tools(tool_prompts.with_descriptions(place))
+                self.prompter = prompter
+                return
+        self.prompter = self.prompter.showing_tools(tool_prompts.in_system_text)
+
+    def _fit_calls(self) -> CallFormat | None:
+        if self.prompter.tool_prompt is tool_prompts.in_system_text:
+            return self._write_calls(table.PROMPTED_CALL_FORMAT)
+        self._need(history.shorten_ids, _exchange(_CALL._replace(id="call_with_a_long_id")), bool)
+        text = _render(self.prompter, _exchange(_CALL)) or _render(self.prompter, _exchange(_CALL)[:-1])
+        if _CALL.arguments["key"] not in text and (signed := self._by_sign(table.CALL_FORMAT_BY_SIGN)):
+            return self._write_calls(signed)
+        second = Call(_CALL.name, {"key": "probe-second"}, id="jklmnopqr")
+        self._need(history.separate_calls, _exchange(_CALL, second), _has(second.arguments["key"]))
+        return _recognize(text)
+
+    def _write_calls(self, call_format: CallFormat) -> CallFormat:
+        self.prompter = self.prompter.first(functools.partial(history.write_calls_as_text, call_format))
+        return call_format
+
+    def _fit_results(self) -> None:
+        self._need(history.give_results_as_user, _exchange(_CALL), _has(_RESULT))
+
+    def _fit_system_messages(self) -> None:
+        is_shown = _has(_SYSTEM["content"])
+        self._need(history.move_system_to_last_question, [_SYSTEM, *_exchange(_CALL)], is_shown)
+        self._need(history.keep_one_system_message, [_QUESTION, _ANSWER, _SYSTEM, _QUESTION], is_shown)
+
+    def _fit_reasoning(self) -> ReasoningFormat:
+        thoughtful = _exchange(_CALL, reasoning_content=_THOUGHT)
+        for rewrite in _REASONING_REWRITES:
+            self._need(rewrite, thoughtful, _shows_thought, last=True)
+        # A template may refuse a remark beside a thought, or end the turn by writing it after the result.
+        remarking = _exchange(_CALL, reasoning_content=_THOUGHT, content=_REMARK)
+        self._need(
+            history.move_remarks_to_reasoning,
+            remarking,
+            lambda text: bool(text) and _REMARK not in text.partition(_RESULT)[2],
+        )
+        answered = [_QUESTION, _ANSWER | {"reasoning_content": _THOUGHT}]
+        sample = _render(self.prompter, answered, enable_thinking=False)
+        reasoning = self._by_sign(table.REASONING_FORMAT_BY_SIGN) or NO_REASONING
+        return reasoning.spaced_like(sample, _ANSWER["content"])
+
+    def _need(
+        self, rewrite: Rewrite, turns: list[Turn], is_right: Callable[[str], bool], *, last: bool = False
+    ) -> None:
+        """Adopt the rewrite if the prompt for `turns` is wrong without it and right with it."""
+        changed = self.prompter.last(rewrite) if last else self.prompter.first(rewrite)
+        if not is_right(_render(self.prompter, turns)) and is_right(_render(changed, turns)):
+            self.prompter = changed
+
+    def _by_sign(self, formats: dict[str, T]) -> T | None:
+        return next((each for sign, each in formats.items() if sign in self._source), None)
+
+
+def _recognize(text: str) -> CallFormat | None:
+    """A template writes earlier calls the way that its model writes new ones. Spacing only breaks ties."""
+    samples = [(each, each.write([_CALL])) for each in table.CALL_FORMATS.values()]
+    exact = [each for each, sample in samples if sample in text]
+    loose = [each for each, sample in samples if "".join(sample.split()) in "".join(text.split())]
+    return next(iter(exact + loose), None)
+
+
+def _exchange(*calls: Call, **fields: str) -> list[Turn]:
+    """A question, a message with the calls, and their results."""
+    written = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in calls
+    ]
+    results = [{"role": "tool", "content": _RESULT, "tool_call_id": call.id} for call in calls]
+    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": written, **fields}, *results]
+
+
+def _has(part: str) -> Callable[[str], bool]:
+    return lambda text: part in text
+
+
+def _shows_thought(text: str) -> bool:
+    """A template that expects text may print a list of blocks whole, quotes and all, which doesn't count."""
+    return _THOUGHT in text and f"'{_THOUGHT}'" not in text and f'"{_THOUGHT}"' not in text
+
+
+def _render(prompter: Prompter, turns: list[Turn], tool: ToolSpec = _TOOL, **variables: Any) -> str:
+    """Empty if the template refuses."""
+    try:
+        return prompter.render(turns, [tool], variables)
+    except InvalidRequestError:
+        return ""

@@ -1,0 +1,52 @@
+"""The places in which a chat template may expect the list of tools."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from router_service.chat.formats.arguments import dump
+from router_service.chat.formats.calls import Call
+from router_service.chat.formats.table import PROMPTED_CALL_FORMAT
+from router_service.chat.history import Turn
+
+ToolSpec: TypeAlias = dict[str, Any]  # a tool as OpenAI's API writes it
+# Returns the messages, and the variables for the template.
+ToolPrompt: TypeAlias = Callable[[list[Turn], list[ToolSpec]], tuple[list[Turn], dict[str, Any]]]
+
+
+def in_variable(name: str) -> ToolPrompt:
+    return lambda turns, tools: (turns, {name: tools})
+
+
+def in_system_field(turns: list[Turn], tools: list[ToolSpec]) -> tuple[list[Turn], dict[str, Any]]:
+    system, rest = _split_system(turns)
+    return [system | {"tools": dump([tool["function"] for tool in tools])}, *rest], {}
+
+
+def in_system_text(turns: list[Turn], tools: list[ToolSpec]) -> tuple[list[Turn], dict[str, Any]]:
+    """For a template that knows nothing of tools. The text also says how to call them."""
+    system, rest = _split_system(turns)
+    lines = [system["content"] + "\n"] if system is turns[0] else []
+    lines += ["You can call these functions:", *(dump(tool["function"]) for tool in tools)]
+    lines += [
+        "To call one, write:",
+        PROMPTED_CALL_FORMAT.write([Call("its name", {"a parameter": "its value"})]),
+    ]
+    return [{"role": "system", "content": "\n".join(lines)}, *rest], {}
+
+
+def with_descriptions(prompt: ToolPrompt) -> ToolPrompt:
+    """For a template that fails on a tool with no description."""
+
+    def describe(tool: ToolSpec) -> ToolSpec:
+        return tool | {"function": {"description": ""} | tool["function"]}
+
+    return lambda turns, tools: prompt(turns, list(map(describe, tools)))
+
+
+NATIVE = (in_variable("tools"), in_variable("xml_tools"), in_system_field)
+
+
+def _split_system(turns: list[Turn]) -> tuple[Turn, list[Turn]]:
+    return (
+        (turns[0], turns[1:]) if turns[0]["role"] == "system" else ({"role": "system", "content": ""}, turns)
+    )
