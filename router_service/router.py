@@ -31,10 +31,10 @@ _REQUESTS_PER_DECODE_POD = 1024  # four times what one runs at once
 
 @dataclass
 class _Prompts:
-    """The attempts on one decode pod that are still in their prompts, so that their policies matter."""
+    """The attempts on one decode pod that are still in prefill, whose chunk policies may be revised."""
 
     attempts: dict[str, Attempt] = field(default_factory=dict)
-    basis: object = None  # of their last revision
+    basis: object = None  # what the policies were last computed from
 
 
 class Router:
@@ -71,12 +71,16 @@ class Router:
         )
 
     def chunk_policy(self, pod: PodView, attempt_id: str = "") -> ChunkPolicy:
-        """For a request on this decode pod, or for a new one."""
+        """The policy for an attempt on this decode pod, or for a new request if no id is given."""
         return choose_chunk_policy(self._settings, pod.load, contended=pod.is_contended(attempt_id))
 
     @contextlib.contextmanager
     def admit(self, origin: Origin, *, is_straggler: bool = True) -> Iterator[None]:
-        """Around all that is done for a request. A draining router's gRPC port takes no new connections."""
+        """Count a request against the limit, or refuse it.
+
+        While the router drains, it admits only stragglers: requests on connections opened earlier. Every gRPC
+        call is one, since that port then takes no new connections.
+        """
         with contextlib.ExitStack() as stack:
             with self.monitor.refusals(origin):
                 stack.enter_context(self.admission.hold(is_straggler=is_straggler))
@@ -112,7 +116,7 @@ class Router:
                 if answer.finished:
                     return
                 retries.record(attempt.loss, had_token=attempt.has_token)
-                if answer.has_begun:  # other weights would give other tokens
+                if answer.has_begun:  # the rest must come from a pod with the same weights
                     identity = attempt.placement.identity
                 if attempt.loss:
                     answer.migrations += 1
@@ -188,7 +192,7 @@ class Router:
     def _revise(self, pod: PodView) -> None:
         if (prompts := self._prompts.get(pod)) is None:
             return
-        # A queue may be long, so it is gone through only when what its policies depend on has changed.
+        # There may be many attempts, so their policies are recomputed only when `basis` has changed.
         live = pod.some_live_ids()
         basis = (
             self.chunk_policy(pod),

@@ -259,11 +259,11 @@ def _logging(service: str, settings: LogSettings) -> Iterator[None]:
 
 
 def main() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each peer's orderly shutdown
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC logs every peer that shuts down
     # Kubernetes sets KVRELAY_PORT=tcp://... beside a Service named kvrelay. Such a value is no setting.
     for name in [name for name, value in os.environ.items() if _SERVICE_LINK.fullmatch(f"{name}={value}")]:
         del os.environ[name]
-    # As a container's first process, it would otherwise not hear this signal until it serves.
+    # A container's first process ignores SIGTERM unless it has a handler, and the server's comes later.
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     try:
         app(prog_name="kvrelay")

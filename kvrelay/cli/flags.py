@@ -46,7 +46,7 @@ def seconds(flag: str, description: str, **details: Any) -> Any:
 
 def secret(flag: str, description: str, **details: Any) -> Any:
     def check(parameter: typer.CallbackParam, value: str | None) -> str | None:
-        # An empty variable would count as unset, and leave the door open.
+        # An empty variable is refused below. Taken as unset, it would silently turn authentication off.
         if value is None and os.environ.get(str(parameter.envvar)) != "":
             return None
         if not re.fullmatch(r"[!-+\--~]+(,[!-+\--~]+)*", (value or "").strip()):
@@ -260,7 +260,7 @@ def guard(api_keys: str | None, tls_cert: Path | None, tls_key: Path | None) -> 
 
 
 def router_settings(given: Mapping[str, Any], environment: Mapping[str, str]) -> settings.RouterSettings:
-    """From a command's arguments, by name."""
+    """`given` has the command's arguments, by parameter name."""
     itl_target_ms = given["itl_target_ms"]
     weakest = environment.get("KVRELAY_PREFILL_CHUNK", "").strip()
     if weakest and not (re.fullmatch("[0-9]{1,10}", weakest) and int(weakest) <= _MAX_INT32):

@@ -38,7 +38,7 @@ def print_status(source: Source) -> bool:
 
 
 def watch_status(source: Source) -> None:
-    """Goes on while the router is away. Redraws on a terminal, and elsewhere appends."""
+    """Keeps polling while the router is unreachable. Redraws on a terminal, and appends elsewhere."""
     console = _console()
     with Live(console=console, auto_refresh=False) as live, contextlib.suppress(KeyboardInterrupt):
         while True:

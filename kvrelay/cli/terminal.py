@@ -63,7 +63,7 @@ def converse(endpoint: Endpoint, system: str | None, sampling: Sampling) -> None
 
 
 def _turn(client: Client, messages: list[Message], sampling: Sampling) -> list[Delta]:
-    """An answer that was stopped counts as far as it came. One that failed is left out, with its question."""
+    """An interrupted answer stays in `messages` as far as it came. A failed one goes, with its question."""
     deltas: list[Delta] = []
     try:
         _stream(client, messages, sampling, deltas)
@@ -94,7 +94,7 @@ def _lines() -> Iterator[str]:
 
 
 def _stream(client: Client, prompt: Prompt, sampling: Sampling, deltas: list[Delta]) -> None:
-    """Reasoning goes to stderr. `deltas` has what came, even after an error."""
+    """Print the answer, and the reasoning to stderr. `deltas` collects what arrived, even on an error."""
     is_thinking, is_terminal = False, sys.stdout.isatty()
     with contextlib.closing(client.stream(prompt, sampling)) as stream:
         for delta in stream:
@@ -105,7 +105,7 @@ def _stream(client: Client, prompt: Prompt, sampling: Sampling, deltas: list[Del
             if is_thinking and (delta.text or delta.finish_reason):
                 is_thinking = False
                 _aside("\n\n")
-            # A model's text must not drive the terminal.
+            # Control characters in a model's text must not reach the terminal, which would obey them.
             print(_CONTROL_CHARACTERS.sub("", delta.text) if is_terminal else delta.text, end="", flush=True)
     print(flush=True)
 

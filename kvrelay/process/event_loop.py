@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def run_until_signal(
     server: Coroutine[Any, Any, None], drain: Callable[[], Awaitable[None]], drain_seconds: float
 ) -> None:
-    """SIGTERM drains it first. SIGINT, or a second SIGTERM, stops it now."""
+    """SIGTERM lets the server's requests finish first. SIGINT, or a second SIGTERM, stops it at once."""
 
     async def run() -> None:
         task, draining = asyncio.create_task(server), list[asyncio.Task[None]]()
@@ -42,7 +42,7 @@ def run_until_signal(
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
-    # A full collection of all that the imports made would hold up every stream for a tenth of a second.
+    # Collecting garbage among the objects that imports made would stall every stream for about 0.1 s.
     gc.freeze()
     try:
         uvloop.run(run())

@@ -18,7 +18,8 @@ from kvrelay_core.ranks import Link, Ranks
 from kvrelay_core.settings import LogSettings, PodSettings, Role
 
 _LOOK_S = 0.25
-_MAX_LOOKS_STOPPED = 20  # they are counted, so that a pod that was frozen as a whole goes on
+# Checks are counted instead of seconds, so that a pod whose ranks were all suspended together can resume.
+_MAX_LOOKS_STOPPED = 20
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Followers:
     dismissed: threading.Event
 
     def exit_if_one_ends(self) -> None:
-        """Or stays frozen. This rank may be in a collective that would wait for it for ever."""
+        """Exit if another rank ends or stays suspended, since a collective would wait for it for ever."""
 
         def watch(rank: int, process: psutil.Popen) -> None:
             looks = 0
@@ -59,7 +60,7 @@ def ending(code: int) -> str:
 def start_followers(
     role: Role, checkpoint: Checkpoint, settings: PodSettings, logs: LogSettings
 ) -> Iterator[Followers]:
-    """On the main thread, whose end the system takes for this process's."""
+    """Call this on the main thread: the system kills the other ranks when their starting thread ends."""
     links, transfer_links, processes = list[Link](), list[Link](), list[psutil.Popen]()
     followers = Followers(
         Ranks(0, settings.tensor_parallel, links, transfer_links), processes, threading.Event()

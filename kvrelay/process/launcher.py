@@ -26,11 +26,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Share:
     threads: int
-    cores: list[int] | None  # None where the pods can't each have their own
+    cores: list[int] | None  # None if the pod is not pinned to cores
 
 
 def share_cores(num_pods: int, cores: list[int], num_usable: int, threads: int | None) -> list[Share]:
-    """The first pods get the odd cores. `num_usable` is below len(cores) under a container's CPU quota."""
+    """Spare cores go to the first pods. `num_usable` is below len(cores) under a container's CPU quota."""
     each, spare = divmod(num_usable, num_pods)
     counts = [threads or max(1, each + (index < spare)) for index in range(num_pods)]
     # With cores left over, the system places threads better than we can: it sees the other programs.
@@ -88,7 +88,7 @@ class PodProcess:
         self._output = asyncio.StreamReader()
 
     async def started(self) -> str:
-        """Return its address."""
+        """Wait until the pod serves, and return its address."""
         protocol = asyncio.StreamReaderProtocol(self._output)
         await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, self.process.stdout)
         async for line in self._output:
@@ -100,7 +100,7 @@ class PodProcess:
         raise SetupError(f"a {self.role} pod ended while it was starting, {await self.ended()}")
 
     async def restart(self) -> str:
-        """Once it has ended. It keeps trying, and waits longer each time until the pod has lasted a while."""
+        """Start an ended pod again, until that works. The delay doubles, and resets once a pod has lasted."""
         if time.monotonic() - self._spawned_at > 2 * _MAX_RESTART_DELAY_S:
             self._delay_s = 0.0
         while True:

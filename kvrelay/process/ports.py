@@ -11,10 +11,10 @@ from kvrelay_core.errors import SetupError
 class Ports:
     host: str
     grpc: int
-    http: int | None  # a pod may have none
+    http: int | None  # None for a pod that serves no HTTP
     drain_seconds: float
     pod_secret: str | None = field(repr=False)
-    guard: Guard = field(default_factory=Guard)  # a router's
+    guard: Guard = field(default_factory=Guard)  # only a router uses it
 
     def check(self) -> None:
         """Fail before a model loads, and with the system's reason, which gRPC would only log."""

@@ -43,9 +43,9 @@ def run_local(
     counts: Mapping[Role, int],
 ) -> None:
     ports.check()
-    # Here, so that there is one download and one progress bar.
+    # Download the weights before the pods start, so that there is one download and one progress bar.
     checkpoint = open_checkpoint(model, weights=True, own_table=not pod_settings.ngram_table)
-    # Without one, any program on this machine could get past --api-key by calling a pod.
+    # Without a secret, any program on this machine could get past --api-key by calling a pod.
     secret = ports.pod_secret or secrets.token_urlsafe()
     router = Router(ServedModel(checkpoint), settings, Dialer(secret))
     recipe = launcher.Recipe(checkpoint.folder, pod_settings, log_settings, ports.drain_seconds, secret)
@@ -74,7 +74,7 @@ async def _keep_running(pod: launcher.PodProcess, view: PodView, router: Router)
             if seconds_away == _MAX_SECONDS_AWAY:
                 log.error("Killing the %s pod %s, which has stopped answering", pod.role, view.address)
                 pod.process.kill()
-        if router.admission.draining and pod.role == "prefill":  # the last streams can do without it
+        if router.admission.draining and pod.role == "prefill":  # the last requests don't need one
             return
         log.error("A %s pod ended, %s. Starting it again", pod.role, ending.result())
         address = await pod.restart()

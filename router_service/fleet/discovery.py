@@ -11,7 +11,7 @@ from kvrelay_core.settings import DNS_PREFIX, Role
 from router_service.fleet.registry import PodView
 
 _PERIOD_S = 1.0
-# Answers can be stale or cut short, so a pod that works is given up only once this many have left it out.
+# DNS answers can be stale or cut short, so a working pod is removed only once this many have left it out.
 _MAX_ABSENCES = 30
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Discovery:
             await asyncio.sleep(_PERIOD_S)
 
     def update(self, addresses: Collection[str]) -> None:
-        """An empty answer may be the resolver's fault, so it counts against no pod that works."""
+        """Add and remove pods. An empty answer may be the resolver's fault, so it counts as no absence."""
         for address in addresses:
             self._absences[address] = 0
             if address not in self._pods:

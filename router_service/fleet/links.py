@@ -23,7 +23,7 @@ class Loss:
     """A decode pod has gone, with its requests."""
 
     reason: str
-    orderly: bool  # so none of them can be to blame
+    orderly: bool  # the pod shut down on purpose, so no request is suspected of crashing it
 
 
 Listener = Callable[[Output | Loss], None]
@@ -60,7 +60,7 @@ class PodLink:
             raise UnavailableError(f"unreachable ({rpc.describe(error)})") from None
 
     async def _stay_connected(self) -> str:
-        """Return why either stream has ended. The other then ends too."""
+        """Run the streams of reports and of requests until either ends, and return the reason."""
         serve = self.stream.run(self._channel, self._metadata)
         tasks = [asyncio.create_task(self._watch()), asyncio.create_task(serve)]
         try:
@@ -71,7 +71,7 @@ class PodLink:
         return next(task.result() for task in tasks if task in done)
 
     async def _watch(self) -> str:
-        """A stream starts with a snapshot, so a new one is the cure for a missed report."""
+        """Apply the pod's reports. After a missed one, open a new stream, which starts with a snapshot."""
         while True:
             call = self._stub.Watch(pod_pb2.WatchRequest(), metadata=self._metadata)
             try:
@@ -86,7 +86,7 @@ class PodLink:
             await asyncio.sleep(_RETRY_S)
 
     def _lose(self, reason: str, *, orderly: bool) -> None:
-        """The pod is out of the registry before its requests look for another."""
+        """Mark the pod as gone before failing its requests, so that they aren't placed on it again."""
         self._registry.disconnect(self._pod, reason)
         lost, self.stream = self.stream, DecodeStream()
         self._announce()
@@ -126,7 +126,7 @@ class DecodeStream:
         call = pod_pb2_grpc.DecodeStub(channel).Serve(aiter(self._outbox), metadata=metadata)
         try:
             async for message in call:
-                if message is None:  # gRPC gives that for garbage
+                if message is None:  # gRPC yields None for a message that it can't parse
                     return "it sent a damaged message"
                 for output in message.outputs:
                     if listener := self._listeners.get(output.request_id):

@@ -21,7 +21,8 @@ class Fleet:
     ) -> None:
         self.links: dict[PodView, PodLink] = {}
         self.started = False
-        self.max_tokens: int | None = None  # the least of the decode pods that are in use, or last were
+        # The smallest token limit among the ready decode pods. It keeps its value while none is ready.
+        self.max_tokens: int | None = None
         self._registry = registry
         self._dialer = dialer
         self._patience_s = patience_s
@@ -60,7 +61,7 @@ class Fleet:
         return pod
 
     def remove(self, pod: PodView) -> None:
-        """Its requests move on."""
+        """Stop following a pod. Its requests fail over to other pods."""
         self._registry.remove(pod)
         del self.links[pod]
         self._following.pop(pod).cancel()
@@ -71,7 +72,7 @@ class Fleet:
         self._changed = asyncio.Event()
 
     async def next_change(self) -> None:
-        """Of which decode pods are in use, or the next `announce`."""
+        """Wait until the set of ready decode pods changes, or `announce` is called."""
         await self._changed.wait()
 
     async def wait_for_decode_pods(self, fits: Callable[[PodView], bool]) -> list[PodView]:

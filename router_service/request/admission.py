@@ -18,7 +18,7 @@ class Admission:
 
     @contextlib.contextmanager
     def hold(self, *, is_straggler: bool) -> Iterator[None]:
-        """Around a request, from before its body is read until its last byte is written.
+        """Count a request, from before its body is read until its last byte is written.
 
         A straggler came on a connection from before the drain, which no load balancer could steer away.
         """
@@ -28,7 +28,7 @@ class Admission:
             yield
 
     def hold_more(self, count: int) -> AbstractContextManager[None]:
-        """For a request's further prompts. Alone, it may pass the limit, or it could never run."""
+        """Count a request's further prompts. A lone request may pass the limit, or it could never run."""
         return self._count(count, others=self.num_requests - 1)
 
     @contextlib.contextmanager

@@ -30,8 +30,8 @@ class Answer:
             index: _Choice(TextStream(request.stop), request.reply_format.new_reply())
             for index in range(request.params.n)
         }
-        self._prompt: PromptReport | None = None  # the first
-        self._expected_cached: int | None = None  # when it was first placed
+        self._prompt: PromptReport | None = None  # from the first attempt that computed the prompt
+        self._expected_cached: int | None = None  # the cached tokens expected at the first placement
         self._num_scores = self._num_repeated_scores = 0
         self._num_tokens = self._num_drafted = self._num_accepted = 0
 
@@ -44,7 +44,7 @@ class Answer:
         return bool(self._num_tokens or self._num_scores)
 
     def remainder(self) -> Start:
-        """What a pod has to do for the rest. The router has yet to place it."""
+        """The work that is left, as a command for a pod. The caller fills in the placement."""
         params, resumed = self.request.params, tuple[ResumedChoice, ...]()
         if self._prompt:
             params = replace(params, prompt_logprobs=None)
@@ -55,7 +55,7 @@ class Answer:
         return Start(self.request.token_ids, params, ChunkPolicy(0, 0), resumed=resumed)
 
     def runs_on(self, decode_pod: str, num_cached: int) -> None:
-        """Outputs from here on are those of a `remainder`, which scores a prompt from its start."""
+        """Note a new attempt. It scores the prompt from the start, so scores already sent are skipped."""
         self._decode_pod, self._num_repeated_scores = decode_pod, self._num_scores
         if self._expected_cached is None:
             self._expected_cached = num_cached
@@ -72,7 +72,7 @@ class Answer:
             raise kind(failure.message)
         if output.prompt and not self._prompt:
             self._prompt = prompt = output.prompt
-            if self.migrations:  # what its own lost attempts left in a cache is no hit
+            if self.migrations:  # pages cached by this request's own lost attempts don't count as hits
                 self._prompt = replace(
                     prompt, cached_tokens=min(prompt.cached_tokens, self._expected_cached or 0)
                 )
@@ -88,7 +88,7 @@ class Answer:
         return None
 
     def usage(self) -> Usage:
-        """So far."""
+        """The tokens counted so far."""
         return Usage(
             prompt_tokens=len(self.request.token_ids),
             completion_tokens=self._num_tokens,

@@ -1,4 +1,4 @@
-"""One stretch of a request on one decode pod."""
+"""A request's run on one decode pod. After a failover, the request gets a new attempt."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from router_service.fleet.placement import Placement
 
 # A request whose client is this far behind leaves its pod, and is resumed once the client has caught up.
 MAX_UNREAD_OUTPUTS = 4096
-_CHOICES_PER_ALLOWANCE = 8  # every step brings an output for each choice
+_CHOICES_PER_ALLOWANCE = 8  # the limit above is for this many choices, and grows with more
 
 
 class Attempt:
@@ -42,7 +42,7 @@ class Attempt:
         stream.start(attempt_id, start, self._hear)
 
     async def next_output(self) -> Output | None:
-        """None after the last one that came before it closed."""
+        """The next output, or None once the attempt is closed and all of its outputs are read."""
         return await self._unread.get()
 
     def revise(self, policy: ChunkPolicy) -> None:
@@ -73,7 +73,7 @@ class Attempt:
         elif news.token and not self.has_token:
             self.has_token = True
             self._on_progress(self)
-        # Not within the prompt, whose scores would only come again.
+        # A slow client loses its pod only after the first token. Any earlier, the prompt would start over.
         if self.has_token and self._unread.qsize() >= self._max_unread:
             self.close()
 

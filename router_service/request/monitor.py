@@ -103,12 +103,12 @@ class Monitor:
         log.info("Resuming a request whose client had fallen behind", extra=about(answer.id))
 
     def retry_after_s(self) -> int:
-        """About half of the queue will have moved on by then."""
+        """Half of the latest wait for a first token, by when about half of the queue will have started."""
         return min(_MAX_RETRY_AFTER_S, 1 + int(self._last_first_token_s / 2))
 
     @contextlib.contextmanager
     def refusals(self, origin: Origin) -> Iterator[None]:
-        """Around the checks of a request. The reason isn't logged, because it may quote the prompt."""
+        """Record a request that is refused in this block. The reason may quote a prompt, so isn't logged."""
         try:
             yield
         except (InvalidRequestError, OverloadedError, UnavailableError) as error:
@@ -118,7 +118,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def watching(self, answer: Answer, origin: Origin) -> Iterator[Callable[[Delta], None]]:
-        """Around a request's life. Yields the function to call with each of its deltas."""
+        """Record a request from start to end. Yields the function to call with each of its deltas."""
         first: float | None = None
         last_times: dict[int, float] = {}
 

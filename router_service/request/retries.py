@@ -9,9 +9,10 @@ _SUSPECT_AFTER = 2
 
 
 class Retries:
-    """A request that kills pods takes its neighbours along each time.
+    """Counts the pods that one request has lost.
 
-    So suspects run one at a time until each has a token. The innocent get theirs, which clears them.
+    A request that crashes a pod also fails the others on it, so suspects are retried one at a time.
+    A request that produces a token is no longer suspected of crashing pods.
     """
 
     def __init__(self) -> None:
@@ -22,7 +23,7 @@ class Retries:
         return self._in_a_row >= _SUSPECT_AFTER
 
     def record(self, loss: Loss | None, *, had_token: bool) -> None:
-        """For each attempt that ended early. Raises GenerationError if there is to be no other."""
+        """Count an attempt that ended early. Raises GenerationError if the request may not run again."""
         if had_token:
             self._in_a_row = 0
         if loss is None or loss.orderly:

@@ -17,7 +17,7 @@ from router_service.chat.template import ChatTemplate
 
 Prompt: TypeAlias = str | Chat | Sequence[int]
 
-# More than any vocabulary has. Copying a much longer list would hold up every stream.
+# More entries than any vocabulary has. Copying a much longer list would hold up every stream.
 _MAX_ENTRIES = 1 << 18
 _MAX_MESSAGES = 10_000
 _MAX_STOP_STRINGS = 32
@@ -135,7 +135,7 @@ def check_lengths(**lists: Sized) -> None:
 
 
 def check_messages(messages: Sized) -> None:
-    """For adapters, before they copy them."""
+    """Each API calls this before it copies a request's messages, which would be slow for too many."""
     if len(messages) > _MAX_MESSAGES:
         raise InvalidRequestError(f"messages has {len(messages)} entries; the limit is {_MAX_MESSAGES}")
 

@@ -30,9 +30,9 @@ class TextStream:
 
 
 def first_match(text: str, markers: Sequence[str], *, after: int = 0) -> tuple[int, str] | None:
-    """The start of the marker that is complete first, and the longest such.
+    """The marker that ends first, and where it starts. Of two that end together, the longer wins.
 
-    The one that starts first might still be open when another ends, so it would depend on the pieces.
+    Choosing the one that starts first would make the result depend on how the text was cut into pieces.
     """
     starts = ((text.find(marker, max(0, after - len(marker) + 1)), marker) for marker in markers)
     matches = [(start + len(marker), start, marker) for start, marker in starts if start >= 0]

@@ -20,12 +20,12 @@ class Workers:
         return await asyncio.wrap_future((self._large if size > _LARGE else self._small).submit(work))
 
     async def read(self, data: bytes, parse: Callable[[bytes], T]) -> T:
-        """A small body takes less time to parse than to hand over."""
+        """Parse a small body on the event loop, which is quicker than handing it to a thread."""
         return await self.run(len(data), lambda: parse(data)) if len(data) > _LARGE else parse(data)
 
 
 def size_of(value: Sized | Chat | Sampling) -> int:
-    """Roughly."""
+    """A rough size, in characters or entries, by which `Workers.run` chooses a pool."""
     if isinstance(value, Chat):
         messages = (
             32

@@ -20,7 +20,7 @@ def require_key(guard: Guard) -> Middleware:
             or _is_logged_in(guard, request)
         ):
             return await handler(request)
-        # The second makes a browser ask for the key, as a password.
+        # A Basic challenge makes a browser ask for the API key, as a password.
         challenge = "Bearer" if request.path.startswith("/v1/") else 'Basic realm="kvrelay"'
         raise web.HTTPUnauthorized(text=guard.refusal, headers={"WWW-Authenticate": challenge})
 
@@ -28,7 +28,7 @@ def require_key(guard: Guard) -> Middleware:
 
 
 def _is_logged_in(guard: Guard, request: web.Request) -> bool:
-    """A browser also sends its password with another site's form, which can't call itself JSON."""
+    """A POST must be JSON, because a browser sends its password with other sites' forms too."""
     with contextlib.suppress(ValueError):
         password = BasicAuth.decode(request.headers.get("Authorization", "")).password
         return guard.accepts(password) and (

@@ -12,9 +12,9 @@ from router_service.request.served_model import check_lengths, check_messages
 
 JsonObject = dict[str, Any]
 
-# Parsing holds the GIL, for a time that goes by the number of values. Commas and brackets bound that.
+# Parsing holds the GIL for longer the more values a body has. Counting commas and brackets bounds them.
 _MAX_VALUES = 1 << 20
-# pydantic also holds it while it collects errors, so an object has few fields, and a list stops at its first.
+# pydantic holds the GIL while it collects errors, so fields are limited and a list stops at its first error.
 _MAX_FIELDS = 100
 _LISTS = ("logit_bias", "stop_token_ids", "stop", "choice", "guided_choice", "content")
 T = TypeVar("T")
@@ -31,8 +31,8 @@ class _Object(pydantic.BaseModel):
     """Null is the same as absent. An unknown field is refused, because it might have changed the answer."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
-    HARMLESS: ClassVar[set[str]] = set()  # these can't change it
-    NEUTRAL: ClassVar[JsonObject] = {}  # and these don't, at this value
+    HARMLESS: ClassVar[set[str]] = set()  # fields that can't change the answer, and are ignored
+    NEUTRAL: ClassVar[JsonObject] = {}  # fields that are accepted only at these values
 
     @model_validator(mode="before")
     @classmethod

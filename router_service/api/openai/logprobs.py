@@ -43,7 +43,7 @@ def for_prompt(tokenizer: Tokenizer, entries: Sequence[TokenLogprobs], num_top: 
 
 
 class CompletionLogprobs:
-    """One choice's, piece by piece, because each token has its offset in the whole text."""
+    """One choice's log-probabilities. It lasts across chunks, since offsets are into the whole text."""
 
     def __init__(self, tokenizer: Tokenizer, num_top: int) -> None:
         self._tokenizer = tokenizer
@@ -53,14 +53,14 @@ class CompletionLogprobs:
         self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
 
     def echo(self, text: str, token_ids: Sequence[int], entries: Sequence[TokenLogprobs]) -> None:
-        """`entries` are from the second token on."""
+        """Add the prompt's tokens. The first has no log-probability, so `entries` starts at the second."""
         for token_id, entry in zip(token_ids, [None, *entries], strict=True):
             self._add(token_id, entry)
             name, data = self._rows[-1][0], self._tokenizer.token_bytes(token_id)
             if not data and text.startswith(name, self._offset):  # a special token that was typed out
                 self._offset += len(name)
-            elif self._rows[-1][3] == 0 and data[:1] == b" " and text[:1] != " ":  # a space that wasn't
-                self._offset -= 1
+            elif self._rows[-1][3] == 0 and data[:1] == b" " and text[:1] != " ":
+                self._offset -= 1  # the tokenizer added this leading space, and the text doesn't have it
         self._offset = len(text)
         self._decoder.reset()
 
@@ -89,7 +89,7 @@ def _top(entry: TokenLogprobs) -> list[tuple[int, float]]:
 
 
 def _name(tokenizer: Tokenizer, token_id: int) -> str:
-    """Different tokens get different names, because names are keys."""
+    """A unique name for a token, because names are the keys of `top_logprobs`."""
     data = tokenizer.token_bytes(token_id)
     try:
         return data.decode() or tokenizer.token_name(token_id) or f"token_id:{token_id}"

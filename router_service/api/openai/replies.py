@@ -42,7 +42,7 @@ class Replies:
         self._logprobs: dict[int, logprobs.CompletionLogprobs] = {}
 
     def whole(self, deltas: Sequence[Sequence[Delta]]) -> JsonObject:
-        """`deltas` are by prompt."""
+        """`deltas` has one list for each prompt."""
         choices = []
         for prompt, own in zip(self._prompts, deltas, strict=True):
             completion = join_deltas(own)
@@ -57,7 +57,7 @@ class Replies:
         }
 
     def chunks(self, number: int, delta: Delta) -> list[JsonObject]:
-        """Every token has one, even if it adds no text yet, so that a client can time them."""
+        """Every token gets a chunk, even if it adds no text yet, so that a client can time them."""
         prompt, options = self._prompts[number], self._body.stream_options
         prompt.scores.extend(delta.prompt_logprobs)
         if not delta.token_ids:

@@ -60,7 +60,7 @@ def is_echo_only(body: CompletionBody) -> bool:
 
 @contextlib.contextmanager
 def in_its_words(body: ChatBody | CompletionBody) -> Iterator[None]:
-    """The router's errors start with the name of a gRPC field."""
+    """Rename the gRPC field that starts a router's error to the body's own field."""
     try:
         yield
     except BodyError:

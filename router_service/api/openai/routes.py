@@ -124,7 +124,7 @@ async def _answer(
     is_large = sampling.logprobs is not None or sampling.prompt_logprobs is not None
     response = _json(await asyncio.to_thread(replies.whole, deltas) if is_large else replies.whole(deltas))
     response.headers.update(headers)
-    with contextlib.suppress(ConnectionError):  # here, so that a router that drains waits for it
+    with contextlib.suppress(ConnectionError):  # written here, so that a drain waits for it
         await response.prepare(request)
         await response.write_eof()
     return response
@@ -184,7 +184,7 @@ async def _generate_all(
 
 
 async def _read_body(request: web.Request) -> bytes:
-    """A request holds its place while its body comes, so that may not take for ever."""
+    """A request counts against --max-requests while its body arrives, so reading has a time limit."""
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_S):
             return await request.read()

@@ -25,7 +25,7 @@ _SAME_NAME = {
     "regex",
 }
 _FLOATS = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
-# Replies have only token ids, which the first three don't change. A grammar always starts at the first token.
+# Ignored: the first three only affect text, and replies have none. A grammar always starts at once.
 _HARMLESS = {
     "skip_special_tokens",
     "spaces_between_special_tokens",

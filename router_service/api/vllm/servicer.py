@@ -70,7 +70,7 @@ class Servicer:
                 if not await rpc.try_write(context, response.SerializeToString()):
                     return
                 outbox.task_done()
-            if task.cancelled():  # before it had an answer to end
+            if task.cancelled():  # it was aborted before the router had accepted it
                 aborted = pb.GenerateResponse(complete={"finish_reason": "abort"})
                 await rpc.try_write(context, aborted.SerializeToString())
             else:
@@ -184,7 +184,7 @@ def _unary(
 
 
 def _zip_text_files(folder: Path) -> bytes:
-    """Entries carry no date, so every router gives the same bytes."""
+    """The archive's entries carry no date, so every router gives the same bytes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path in (folder / name for name in TEXT_FILES):
