@@ -53,12 +53,13 @@ class Markers:
 
     def until(self, rule: str, texts: str, marker: str) -> list[str]:
         """Define `rule` as one of `texts` and then the marker, which can't come any earlier."""
-        lexeme = f"{rule.upper()}_TEXT"
         if self.is_special(marker):
+            lexeme = f"{rule.upper()}_TEXT"
             return [f"{rule}: {lexeme} {self.literal(marker)}", f"{lexeme}: {texts}"]
         # The lexer takes the longest match and never backs up, so the marker must be in the same lexeme.
+        # `lazy` ends that at once, and llguidance fails on a special token after a lexeme that is still open.
         texts = self.without(texts, [marker.rstrip()])
-        return [f"{rule}: {lexeme}", f"{lexeme}: ({texts}) {lark.literal(marker)}"]
+        return [f"{rule}[lazy]: ({texts}) {lark.literal(marker)}"]
 
 
 NO_MARKERS = Markers({})

@@ -17,6 +17,7 @@ from kvrelay_core.completion import join_calls
 from kvrelay_core.errors import InvalidRequestError
 from pod_engine.sampling.grammar import GrammarCompiler
 from router_service.chat.formats.calls import Call
+from router_service.chat.lark import ANY_TEXT
 from support.chats import FORMATS, NO_THINKING, SCHEMAS, TOOLS, chat, served
 from support.checkpoints import EOS, VOCAB_SIZE
 
@@ -291,6 +292,25 @@ def test_a_special_marker_spelled_out_in_ordinary_tokens_is_only_text(families):
         "[THINK] precedes [TOOL_CALLS]note[ARGS]{}",
     )
     assert parse_both_ways(request, text) == (text, "", [])
+
+
+def test_a_special_marker_may_follow_one_that_is_text(families):
+    family = families["mistral_args"]
+    markers = family.prepare(chat()).reply_format.body.markers
+    rules = [f"start: thought {markers.literal('[ARGS]')}", *markers.until("thought", ANY_TEXT, "</think>")]
+    matcher = family.compiler.compile("\n".join(rules)).after(family.model.tokenize("Hm.</think>"))
+    assert np.flatnonzero(matcher.allowed([], [EOS], may_stop=True)).tolist() == family.model.tokenize(
+        "[ARGS]"
+    )
+
+
+@pytest.mark.parametrize(("ending", "rest"), [("</think>", "\n\n"), ("</think>\n\n", "")])
+def test_a_reply_supplies_the_line_breaks_after_a_thought_that_the_prompt_closed(families, ending, rest):
+    request = families["qwen_json"].prepare(chat(), choice=["Yes"])
+    closed = replace(request.reply_format, reasoning=request.reply_format.reasoning.after(ending))
+    request = replace(request, reply_format=closed, params=replace(request.params, grammar=closed.grammar()))
+    assert families["qwen_json"].allows(request, rest + "Yes")
+    assert parse_both_ways(request, rest + "Yes") == ("Yes", "", [])
 
 
 def test_what_gemmas_own_syntax_cannot_enforce_is_written_as_json(families):
