@@ -27,14 +27,11 @@ class Answer:
         self._decode_pod = ""
         self._token_bytes = token_bytes
         self._open_choices = {
-            index: _Choice(
-                TextStream(request.stop),
-                None if request.reply_format.is_plain else Reply(request.reply_format.parse),
-            )
+            index: _Choice(TextStream(request.stop), request.reply_format.new_reply())
             for index in range(request.params.n)
         }
-        self._prompt: PromptReport | None = None  # the first
-        self._expected_cached: int | None = None  # when it was first placed
+        self._prompt: PromptReport | None = None  # from the first attempt that computed the prompt
+        self._expected_cached: int | None = None  # the cached tokens expected at the first placement
         self._num_scores = self._num_repeated_scores = 0
         self._num_tokens = self._num_drafted = self._num_accepted = 0
 
@@ -47,7 +44,7 @@ class Answer:
         return bool(self._num_tokens or self._num_scores)
 
     def remainder(self) -> Start:
-        """What a pod has to do for the rest. The router has yet to place it."""
+        """The work that is left, as a command for a pod. The caller fills in the placement."""
         params, resumed = self.request.params, tuple[ResumedChoice, ...]()
         if self._prompt:
             params = replace(params, prompt_logprobs=None)
@@ -58,7 +55,7 @@ class Answer:
         return Start(self.request.token_ids, params, ChunkPolicy(0, 0), resumed=resumed)
 
     def runs_on(self, decode_pod: str, num_cached: int) -> None:
-        """Outputs from here on are those of a `remainder`, which scores a prompt from its start."""
+        """Note a new attempt. It scores the prompt from the start, so scores already sent are skipped."""
         self._decode_pod, self._num_repeated_scores = decode_pod, self._num_scores
         if self._expected_cached is None:
             self._expected_cached = num_cached
@@ -75,7 +72,7 @@ class Answer:
             raise kind(failure.message)
         if output.prompt and not self._prompt:
             self._prompt = prompt = output.prompt
-            if self.migrations:  # what its own lost attempts left in a cache is no hit
+            if self.migrations:  # pages cached by this request's own lost attempts don't count as hits
                 self._prompt = replace(
                     prompt, cached_tokens=min(prompt.cached_tokens, self._expected_cached or 0)
                 )
@@ -91,7 +88,7 @@ class Answer:
         return None
 
     def usage(self) -> Usage:
-        """So far."""
+        """The tokens counted so far."""
         return Usage(
             prompt_tokens=len(self.request.token_ids),
             completion_tokens=self._num_tokens,
@@ -118,19 +115,20 @@ class Answer:
         self._num_tokens += 1
         self._num_drafted += token.drafted
         self._num_accepted += token.accepted
+        marker = self.request.reply_format.body.markers.stand_in(token.token_id) if choice.reply else ""
         text = choice.text.push(
             b"" if token.finish_reason == "stop" else self._token_bytes(token.token_id),
             may_stop=len(choice.token_ids) > self.request.params.min_tokens,
-            last=token.finish_reason is not None,
+            last=token.finish_reason is not None or bool(marker),  # held text must come out before a marker
         )
         reason = "stop" if choice.text.matched else token.finish_reason
         if reason:
             del self._open_choices[token.choice]
         text, reasoning, calls = (
-            choice.reply.push(text, last=bool(reason)) if choice.reply else (text, "", ())
+            choice.reply.push(text + marker, last=bool(reason)) if choice.reply else (text, "", ())
         )
-        # A grammar allows a special token only after whole calls. Any other stop may have cut one short.
-        ended_itself = token.finish_reason == "stop" and not self._token_bytes(token.token_id)
+        # A stop token that is text or a marker may cut a call short. The grammar allows others only after it.
+        ended_itself = token.finish_reason == "stop" and not (marker or self._token_bytes(token.token_id))
         if ended_itself and choice.reply and choice.reply.has_calls and not choice.text.matched:
             reason = "tool_calls"
         return Delta(
