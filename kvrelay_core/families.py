@@ -22,5 +22,22 @@ FAMILIES = {
     "qwen3": Family(["Qwen3ForCausalLM"]),
     "qwen3_moe": Family(["Qwen3MoeForCausalLM"]),
     "qwen3_5": Family(["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"], _sizes(248320, 32768)),
+    "qwen3_5_moe": Family(
+        ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"], _sizes(248320, 32768)
+    ),
+    "qwen3_next": Family(["Qwen3NextForCausalLM"]),
     "qwen4_exp": Family(["Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"]),
+    "smollm3": Family(["SmolLM3ForCausalLM"]),
+    "granite": Family(["GraniteForCausalLM"]),
+    "granitemoe": Family(["GraniteMoeForCausalLM"]),
+    "mistral": Family(["MistralForCausalLM", "Mistral3ForConditionalGeneration"], _sizes(32000, 131072)),
+    "ministral3": Family(
+        ["Ministral3ForCausalLM", "Mistral3ForConditionalGeneration"], _sizes(131072, 262144)
+    ),
+    "phi3": Family(["Phi3ForCausalLM"]),
+    "gemma3": Family(["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"], _sizes(262208, 131072)),
+    "gemma4": Family(["Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"], _sizes(262144, 131072)),
+    "gpt_oss": Family(
+        ["GptOssForCausalLM"], {"torch_dtype": "bfloat16"}
+    ),  # its released configs name no dtype
 }

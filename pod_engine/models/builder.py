@@ -111,6 +111,10 @@ class LayerBuilder:
             )
         return replace(matrix, activation=gate or IDENTITY)
 
+    def matrix_of_rows(self, weight: Weight, bias: Tensor | None, rows: Tensor) -> Matrix:
+        """For a stored projection that holds several, or holds its rows in another order."""
+        return self.matrix(weight[rows], None if bias is None else bias[rows])
+
     def table(self, weight: Tensor) -> Matrix:
         """A matrix of which a step reads only its tokens' rows."""
         return self.backend.matrix(weight.to(self.dtype), quantized=self.rounds_to_int8)

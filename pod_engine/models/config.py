@@ -47,13 +47,16 @@ class ModelConfig(TextConfig):
 
     @property
     def rope(self) -> RopeConfig:
-        """With its base, its share of a head and its original length filled in."""
-        own = self.stored_rope
-        return own.model_copy(
+        return self.filled(self.stored_rope, self.rope_theta)
+
+    def filled(self, rope: RopeConfig, usual_theta: float) -> RopeConfig:
+        """With its base, its share of a head and its original length, which the top level may hold."""
+        original = self.original_max_position_embeddings or rope.original_max_position_embeddings
+        return rope.model_copy(
             update={
-                "rope_theta": own.rope_theta or self.rope_theta,
-                "partial_rotary_factor": own.partial_rotary_factor or self.partial_rotary_factor,
-                "original_max_position_embeddings": self.original_length,
+                "rope_theta": rope.rope_theta or usual_theta,
+                "partial_rotary_factor": rope.partial_rotary_factor or self.partial_rotary_factor,
+                "original_max_position_embeddings": original or self.max_position_embeddings,
             }
         )
 

@@ -46,6 +46,8 @@ _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size":
 _FAMILIES = {
     "qwen3_moe": _EXPERTS,
     "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_next": _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16},
     "qwen4_exp_text": _DELTA_NET
     | _EXPERTS
     | {
@@ -63,6 +65,19 @@ _FAMILIES = {
         "ngram_vocab_size_base": 101,
         "split_ngram_parts": 12,  # so that shard_10 sorts before shard_2 as a string
     },
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+_WRAPPERS = {
+    **{f"{name}_text": (name, _QWEN_VISION) for name in ("qwen3_5", "qwen3_5_moe", "qwen4_exp")},
+    **dict.fromkeys(
+        ("mistral", "ministral3"), ("mistral3", _VISION | {"model_type": "pixtral", "head_dim": 8})
+    ),
+    "gemma3_text": ("gemma3", _VISION),
+    "gemma4_text": (
+        "gemma4",
+        _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    ),
 }
 
 
@@ -82,29 +97,34 @@ def make_tiny(
         "initializer_range": 0.2,
         "eos_token_id": EOS,
         "bos_token_id": None,
+        "pad_token_id": None,
     }
     settings |= copy.deepcopy(_FAMILIES.get(family, {})) | overrides
     torch.manual_seed(seed)
     if multimodal:
-        vision = {
-            "depth": 1,
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_heads": 2,
-            "out_hidden_size": 32,
-        }
+        wrapper, vision = _WRAPPERS[family]
+        text = AutoConfig.for_model(family, **settings)
         config = AutoConfig.for_model(
-            family.removesuffix("_text"), text_config=settings, vision_config=vision
+            wrapper,
+            text_config=text,
+            vision_config=dict(vision),
+            tie_word_embeddings=text.tie_word_embeddings,
         )
         model = AutoModelForImageTextToText.from_config(config)
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     # Fresh norms, biases and convolutions would hide a mix-up, and a fresh delta net forgets at once.
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        stored = model.state_dict()
+        for name, parameter in [
+            *model.named_parameters(),
+            *(each for each in model.named_buffers() if each[0] in stored),
+        ]:
+            if not parameter.is_floating_point():
+                continue
             if name.endswith("A_log"):
                 parameter.uniform_(0.01, 0.3).log_()
-            elif parameter.ndim == 1 or "conv1d" in name:
+            elif parameter.ndim == 1 or "conv1d" in name or not parameter.any():
                 parameter += 0.2 * torch.randn_like(parameter)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     _save_tokenizer(folder)

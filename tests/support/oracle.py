@@ -14,22 +14,31 @@ def load_oracle(folder):
     return loader.from_pretrained(folder, dtype=torch.float32)
 
 
+class Oracle:
+    def __init__(self, folder):
+        self._model = load_oracle(folder)
+
+    def assert_agrees(self, prompt, prompt_entries, answer_entries):
+        """Each token is the likeliest after all before it, so the answer is the one that `generate` gives."""
+        answer, entries = [entry.token_id for entry in answer_entries], [*prompt_entries, *answer_entries]
+        tokens = torch.tensor([[*prompt, *answer]])
+        with torch.no_grad():
+            logprobs = self._model(tokens).logits[0, :-1].log_softmax(-1)
+        assert answer == logprobs[len(prompt) - 1 :].argmax(1).tolist()
+        assert [entry.token_id for entry in entries] == tokens[0, 1:].tolist()
+        ours = torch.tensor([(entry.logprob, *entry.top_logprobs) for entry in entries])
+        theirs = torch.cat([logprobs.gather(1, tokens[0, 1:, None]), logprobs.topk(3).values], dim=1)
+        torch.testing.assert_close(ours, theirs, atol=5e-4, rtol=0)
+
+    def assert_driver_agrees(self, driver, prompt, num_tokens, chunk=50):
+        job = driver.run(prompt, max_tokens=num_tokens, chunk=chunk, logprobs=3, prompt_logprobs=3)
+        assert len(driver.tokens(job)) == num_tokens
+        self.assert_agrees(prompt, driver.scores(job), [token.logprobs for token in driver.tokens(job)])
+
+
 def assert_matches_transformers(folder, prompt, num_tokens, *, oracle_folder=None, **settings):
     driver = Driver.real(folder, dtype="float32", **settings)
-    job = driver.run(prompt, max_tokens=num_tokens, chunk=50, logprobs=3, prompt_logprobs=3)
-
-    oracle = load_oracle(oracle_folder or folder)
-    oracle.generation_config.eos_token_id = None
-    expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=num_tokens, do_sample=False)
-    assert driver.token_ids(job) == expected[0, len(prompt) :].tolist()
-
-    with torch.no_grad():
-        logprobs = oracle(expected).logits[0, :-1].log_softmax(-1)
-    entries = driver.scores(job) + [token.logprobs for token in driver.tokens(job)]
-    assert [entry.token_id for entry in entries] == expected[0, 1:].tolist()
-    ours = torch.tensor([(entry.logprob, *entry.top_logprobs) for entry in entries])
-    theirs = torch.cat([logprobs.gather(1, expected[0, 1:, None]), logprobs.topk(3).values], dim=1)
-    torch.testing.assert_close(ours, theirs, atol=5e-4, rtol=0)
+    Oracle(oracle_folder or folder).assert_driver_agrees(driver, prompt, num_tokens)
 
 
 def tokens_of_transformers(folder, prompt, count):

@@ -9,7 +9,7 @@ from pod_engine.models.config import ModelConfig
 from pod_engine.models.context import Block, Model
 from pod_engine.models.layers.attention import Attention
 from pod_engine.models.layers.decoder import Decoder
-from pod_engine.models.layers.delta_net import DeltaNet, DeltaNetConfig
+from pod_engine.models.layers.delta_net import DeltaNet, DeltaNetConfig, InputLoader, load_separate_inputs
 from pod_engine.models.layers.mlp import Mlp
 
 
@@ -41,10 +41,16 @@ class Config(HybridConfig):
     num_key_value_heads: Size | None = 4
 
 
-def load_token_mixer(build: LayerBuilder, config: HybridConfig, index: int, prefix: str) -> Block:
+def load_token_mixer(
+    build: LayerBuilder,
+    config: HybridConfig,
+    index: int,
+    prefix: str,
+    load_inputs: InputLoader = load_separate_inputs,
+) -> Block:
     if config.attends(index):
         return Attention.load_gated(build, f"{prefix}.self_attn", bias=config.attention_bias)
-    return DeltaNet.load(build, f"{prefix}.linear_attn", config)
+    return DeltaNet.load(build, f"{prefix}.linear_attn", config, load_inputs=load_inputs)
 
 
 def load(build: LayerBuilder, config: Config) -> Model:

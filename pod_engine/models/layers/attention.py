@@ -100,10 +100,7 @@ class Attention:
         weight, biases = build.stacked(prefix, outputs, build.hidden, bias=bias)
         rows = torch.arange(len(weight))
         is_gate = (rows < len(outputs["q_proj"])) & (rows // heads.dim % 2 == 1)
-        qkv, gate = (
-            build.matrix(weight[own], None if biases is None else biases[own])
-            for own in (rows[~is_gate], rows[is_gate])
-        )
+        qkv, gate = (build.matrix_of_rows(weight, biases, own) for own in (rows[~is_gate], rows[is_gate]))
         plain = cls.load(build, prefix, qkv=qkv, output_bias=bias, head_norms=True, selector=selector)
         return replace(plain, gate=gate)
 

@@ -50,6 +50,9 @@ class DeltaHeads:
         return self.keys * self.key_dim + self.keys * self.key_dim + self.values * self.value_dim
 
 
+InputLoader = Callable[[LayerBuilder, str, DeltaHeads], tuple[Matrix, Matrix, Matrix]]
+
+
 def load_separate_inputs(
     build: LayerBuilder, prefix: str, heads: DeltaHeads
 ) -> tuple[Matrix, Matrix, Matrix]:
@@ -79,9 +82,7 @@ class DeltaNet:
         prefix: str,
         config: DeltaNetConfig,
         *,
-        load_inputs: Callable[
-            [LayerBuilder, str, DeltaHeads], tuple[Matrix, Matrix, Matrix]
-        ] = load_separate_inputs,
+        load_inputs: InputLoader = load_separate_inputs,
         sigmoid_gate: bool = False,
     ) -> "DeltaNet":
         build.require(build.config.activation == SILU, "a delta net with a hidden_act other than 'silu'")

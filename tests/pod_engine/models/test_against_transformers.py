@@ -1,4 +1,4 @@
-"""The models against transformers."""
+"""Rope scalings, ways of storing a checkpoint, and SmolLM2. tests/test_families.py has every family."""
 
 import json
 
@@ -13,6 +13,7 @@ from support.engine import Driver
 from support.oracle import assert_matches_transformers
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.4, 2.0, 2.5, 3.0], "long_factor": [9.0] * 6}
 YARN = {"rope_type": "yarn", "factor": 4.0}
 
 
@@ -22,9 +23,7 @@ def scaled(rope):
 
 
 VARIANTS = {
-    "llama": ("llama", {}),
     "llama-tied-sharded": ("llama", {"tie_word_embeddings": True, "shard_size": "100KB"}),
-    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20}),
     "llama-float16": ("llama", {"dtype": "float16", "num_key_value_heads": 6}),
     "llama3": ("llama", scaled(LLAMA3)),
     "llama-yarn": ("llama", scaled(YARN)),
@@ -32,19 +31,13 @@ VARIANTS = {
         "llama",
         scaled(YARN | {"beta_fast": 8, "attention_factor": 1.3, "truncate": False}),
     ),
-    "llama-linear": ("llama", scaled({"rope_type": "linear", "factor": 4.0})),
-    "qwen2": ("qwen2", {}),
-    "qwen2-yarn": ("qwen2", scaled(YARN | {"mscale": 1.0, "mscale_all_dim": 0.5})),
-    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
-    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
-    "qwen3_moe-some-dense": (
-        "qwen3_moe",
-        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "llama-longrope-short": (
+        "llama",
+        scaled(LONGROPE | {"original_max_position_embeddings": 256, "factor": 2.0}),
     ),
-    "qwen3_5": ("qwen3_5_text", {"attention_bias": True, "tie_word_embeddings": True}),
-    "qwen3_5-multimodal": ("qwen3_5_text", {"multimodal": True, "linear_value_head_dim": 80}),
+    "llama-linear": ("llama", scaled({"rope_type": "linear", "factor": 4.0})),
+    "qwen2-yarn": ("qwen2", scaled(YARN | {"mscale": 1.0, "mscale_all_dim": 0.5})),
     "qwen4_exp": ("qwen4_exp_text", {}),
-    "qwen4_exp-multimodal-sharded": ("qwen4_exp_text", {"multimodal": True, "shard_size": "100KB"}),
     "qwen4_exp-bfloat16": ("qwen4_exp_text", {"dtype": "bfloat16", "output_gate_type": None, "hc_count": 3}),
     "qwen4_exp-two-tables": (
         "qwen4_exp_text",
@@ -64,7 +57,7 @@ PROMPT = (*random_prompt(49), EOS, 7, EOS, EOS, *random_prompt(97, seed=1))
 
 @pytest.mark.parametrize("kernels", ["native", "reference"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_float32_greedy_equals_transformers_on_each_family(tmp_path, variant, kernels):
+def test_float32_greedy_equals_transformers(tmp_path, variant, kernels):
     family, options = VARIANTS[variant]
     assert_matches_transformers(make_tiny(tmp_path, family, **options), PROMPT, 40, kernels=kernels)
 

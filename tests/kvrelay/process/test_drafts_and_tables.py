@@ -1,12 +1,11 @@
-"""Hybrid and MoE models, and drafts, through real prefill and decode processes."""
+"""N-gram tables and drafts, through `kvrelay serve`."""
 
 import gguf
-import pytest
 import torch
 
 from kvrelay import Client, Sampling
 from kvrelay_kernels.lane import RowFormat
-from support.checkpoints import SMOLLM2, make_tiny, random_prompt, with_tensors
+from support.checkpoints import SMOLLM2, random_prompt, with_tensors
 from support.oracle import load_oracle
 from support.tables import IQ4_NL, random_rows, write_gguf
 
@@ -14,20 +13,17 @@ from support.tables import IQ4_NL, random_rows, write_gguf
 BIAS = {5: 50.0, 6: 50.0, 9: 50.0}
 
 
-@pytest.mark.parametrize("family", ["qwen4_exp_text", "qwen3_5_text", "qwen3_moe"])
-def test_greedy_tokens_equal_transformers_with_chunks_hits_and_drafts(processes, tmp_path, family):
-    folder = twin = make_tiny(tmp_path / "model", family)
-    flags = ["--prefill-chunk-size=50"]
-    if family == "qwen4_exp_text":
-        rows = random_rows(RowFormat.IQ4_NL, 2304, 32)
-        prefix, shards = "model.layers.1.ple.ple_embedding.ngram_embedding", gguf.dequantize(rows, IQ4_NL)
-        values = {
-            f"{prefix}.shard_{i}.weight": torch.tensor(part)
-            for i, part in enumerate(shards.reshape(12, -1, 32))
-        }
-        twin = with_tensors(folder, tmp_path / "twin", lambda tensors: tensors.update(values))
-        flags += ["--ngram-table", write_gguf(tmp_path / "table.gguf", rows).name]
-    server, oracle = processes.start("serve", folder, *flags), load_oracle(twin)
+def test_greedy_tokens_equal_transformers_with_a_gguf_table_chunks_hits_and_drafts(
+    processes, hybrid, tmp_path
+):
+    rows = random_rows(RowFormat.IQ4_NL, 2304, 32)
+    prefix, shards = "model.layers.1.ple.ple_embedding.ngram_embedding", gguf.dequantize(rows, IQ4_NL)
+    values = {
+        f"{prefix}.shard_{i}.weight": torch.tensor(part) for i, part in enumerate(shards.reshape(12, -1, 32))
+    }
+    twin = with_tensors(hybrid, tmp_path / "twin", lambda tensors: tensors.update(values))
+    flags = ["--prefill-chunk-size=50", "--ngram-table", write_gguf(tmp_path / "table.gguf", rows).name]
+    server, oracle = processes.start("serve", hybrid, *flags), load_oracle(twin)
     oracle.generation_config.eos_token_id = None
 
     def ask(prompt, bias):
@@ -54,7 +50,8 @@ def test_greedy_tokens_equal_transformers_with_chunks_hits_and_drafts(processes,
     assert decode["draft_windows_checked"] > decode["draft_windows_matched"] > 0 == prefill["drafted_tokens"]
     for lane in (prefill, decode):
         assert lane["misses"] <= 2304  # the whole table fits in the row cache
-        assert (lane["rows"] > 16 * 170) == (lane["worst_ns"] > 0) == (family == "qwen4_exp_text")
+        assert lane["rows"] > 16 * 170
+        assert lane["worst_ns"] > 0
 
 
 def test_smollm2_gives_the_same_answer_with_drafts_on_and_off(processes):

@@ -1,0 +1,26 @@
+"""Granite with experts."""
+
+from kvrelay_core.model_config import Size
+from kvrelay_kernels.weights import Routing
+from pod_engine.models.builder import LayerBuilder
+from pod_engine.models.context import Block, Model
+from pod_engine.models.families import granite
+from pod_engine.models.layers.moe import MoE, load_experts
+
+
+class Config(granite.Config):
+    num_local_experts: Size = 8
+    num_experts_per_tok: Size = 2
+
+
+def load(build: LayerBuilder, config: Config) -> Model:
+    def load_moe(layer: str) -> Block:
+        prefix, count = f"{layer}.block_sparse_moe", config.num_local_experts
+        router = build.chooser(build.weight(f"{prefix}.router.layer", count, build.hidden))
+        names = ("input_linear.weight", "output_linear.weight")
+        experts = load_experts(
+            build, prefix, count, config.intermediate_size, field="intermediate_size", stack_names=names
+        )
+        return MoE.of(build, router, Routing(config.num_experts_per_tok, normalize=True), experts)
+
+    return granite.load_with(build, config, load_moe)

@@ -1,0 +1,154 @@
+"""Every family, in each of its tiny shapes, against transformers and against itself.
+
+A new family adds a row to support/families.py.
+"""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from kvrelay import Sampling
+from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
+from kvrelay_core.completion import join_deltas
+from kvrelay_core.families import FAMILIES
+from pod_engine.loading.outline import build_model, outline
+from pod_engine.models.layers.rope import RotationTables
+from support.checkpoints import EOS, random_prompt
+from support.cluster import Cluster, until
+from support.engine import Driver, load, pod_settings, scripted_drafting
+from support.families import SHAPES, make_shape
+from support.forked import forked_pod
+from support.oracle import Oracle
+from support.ranks import threaded_ranks
+from support.sides import DEVICE_NAME
+
+# EOS cuts n-grams short.
+PROMPT = (*random_prompt(49), EOS, 7, EOS, EOS, *random_prompt(118, seed=1))
+NEIGHBOURS = [PROMPT[:140] + random_prompt(9 + 20 * seed, seed + 2) for seed in range(3)]
+NUM_TOKENS = 40
+GREEDY = {"temperature": 0, "max_tokens": NUM_TOKENS, "logprobs": 3}
+CASES = [(family, number) for family, shapes in SHAPES.items() for number in range(len(shapes))]
+
+
+def test_every_family_has_two_shapes():
+    assert {
+        family.removesuffix("_text") for family, shapes in SHAPES.items() if shapes[1:]
+    } == FAMILIES.keys()
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}-{case[1]}")
+def case(request, tmp_path_factory):
+    folder, twin = make_shape(tmp_path_factory.mktemp("shape"), *request.param)
+    return SimpleNamespace(folder=folder, oracle=Oracle(twin))
+
+
+async def test_real_pods_give_transformers_tokens_with_the_same_bits_cached_batched_and_across_a_death(case):
+    sampling, settings = Sampling(**GREEDY, ignore_eos=True), {"dtype": "float32"}
+    async with contextlib.AsyncExitStack() as stack:
+        pods = [("prefill", None), ("decode", NUM_TOKENS // 2), ("decode", None)]
+        starting = (
+            stack.enter_async_context(forked_pod(role, case.folder, at, **settings)) for role, at in pods
+        )
+        prefill, doomed, decode = await asyncio.gather(*starting)
+        cluster = await stack.enter_async_context(Cluster(case.folder))
+        ask = (await cluster.router(prefill, decode, chunk_size=50, local_prefill_tokens=16)).client.generate
+
+        cold = await ask(PROMPT, replace(sampling, prompt_logprobs=3))
+        assert (cold.trace.placement, cold.trace.chunks) == ("remote", (50, 50, 50, 20))
+        case.oracle.assert_agrees(PROMPT, cold.prompt_logprobs, cold.choices[0].logprobs)
+        *_, cached = await asyncio.gather(*(ask(prompt, sampling) for prompt in (*NEIGHBOURS, PROMPT)))
+        assert (cached.choices, cached.usage.cached_tokens) == (cold.choices, 160)
+
+        router = await cluster.router(prefill, doomed)
+        stream, deltas = router.client.stream(PROMPT, replace(sampling, cache_salt="another")), []
+        while sum(len(delta.token_ids) for delta in deltas) < NUM_TOKENS // 2:
+            deltas.append(await anext(stream))
+        router.router.fleet.add("decode", decode.address)
+        await until(lambda: router.view(decode).ready)
+        doomed.kill()
+        resumed = join_deltas(deltas + [delta async for delta in stream])
+        assert (resumed.choices, resumed.trace.decode_pod) == (cold.choices, decode.address)
+
+
+@pytest.mark.parametrize(("dtype", "page_size", "chunk"), [("float32", 4, 37), ("bfloat16", 16, 7)])
+def test_the_bits_are_the_same_chunked_batched_drafted_and_preempted(case, dtype, page_size, chunk):
+    prompts, params = [(5,), PROMPT, *NEIGHBOURS], GREEDY | {"temperature": 0.9, "seed": 3, "n": 2}
+    alone = Driver.real(case.folder, dtype=dtype, draft_tokens=0)
+    jobs = {
+        prompt: alone.run(prompt, cache_salt=str(index), **params) for index, prompt in enumerate(prompts)
+    }
+
+    # Room for the longest sequence and little more.
+    windows = [
+        spec.window or 240 for spec in outline(open_checkpoint(str(case.folder), weights=False)).cache.paged
+    ]
+    crowded = Driver.real(
+        case.folder, dtype=dtype, page_size=page_size, kv_cache_tokens=max(windows) + 3 * page_size, threads=2
+    )
+    drafting = scripted_drafting(
+        lambda prompt: alone.token_ids(jobs[prompt]), 7, crowded.runner.context.side_input
+    )
+    crowded.scheduler.drafting = drafting
+    for prompt, job in jobs.items():
+        crowded.submit(job, prompt, chunk=chunk, **params)
+    crowded.finish()
+    for job in jobs.values():
+        assert [crowded.tokens(job, choice) for choice in range(2)] == [
+            alone.tokens(job, choice) for choice in range(2)
+        ]
+    assert 0 < drafting.counts.accepted_tokens < drafting.counts.drafted_tokens
+    assert crowded.scheduler.load().pauses
+
+
+def test_the_reference_kernels_give_transformers_tokens(case):
+    case.oracle.assert_driver_agrees(
+        Driver.real(case.folder, dtype="float32", kernels="reference"), PROMPT, NUM_TOKENS
+    )
+
+
+def test_two_ranks_give_transformers_tokens_and_have_one_ranks_identity(case):
+    settings = {"dtype": "float32", "tensor_parallel": 2}
+    with threaded_ranks(case.folder, pod_settings(**settings)) as ranks:
+        model = load(case.folder, ranks, **settings)
+        case.oracle.assert_driver_agrees(Driver(model.scheduler, model.runner), PROMPT, NUM_TOKENS)
+    assert model.identity == load(case.folder, dtype="float32").identity
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_the_triton_kernels_give_transformers_tokens(tmp_path, family):
+    folder, twin = make_shape(tmp_path, family, 0)
+    driver = Driver.real(
+        folder, dtype="float32", kernels="triton", device=DEVICE_NAME, page_size=4, kv_cache_tokens=64
+    )
+    Oracle(twin).assert_driver_agrees(driver, PROMPT[35:56], 2, chunk=16)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        family
+        for family in SHAPES
+        if FAMILIES[family.removesuffix("_text")].architectures[1:] and family != "qwen4_exp_text"
+    ],
+)
+def test_a_text_config_that_leaves_out_every_key_is_transformers_default_model(tmp_path, family):
+    """A multimodal checkpoint's text_config may have only the keys that differ from those."""
+
+    def built(text_config):
+        checkpoint = Checkpoint("", tmp_path, {"text_config": text_config})
+        build = outline(checkpoint)
+        build = replace(build, rotations=RotationTables(build.config, 3, torch.device("cpu")))
+        return (
+            checkpoint.vocab_size,
+            checkpoint.context_length,
+            build.config.tie_word_embeddings,
+            repr(build_model(checkpoint, build)),
+        )
+
+    assert built({"model_type": family}) == built(json.loads(AutoConfig.for_model(family).to_json_string()))
