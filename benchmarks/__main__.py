@@ -12,6 +12,7 @@ BENCHMARKS = {
     "serving": serving.run,
     "int8": serving.run_int8,
     "larger": serving.run_larger,
+    "experts": serving.run_experts,
     "long": serving.run_long,
     "many": serving.run_many,
     "avx2": serving.run_avx2,
@@ -31,6 +32,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="|".join(BENCHMARKS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--larger-model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for larger")
+    parser.add_argument(
+        "--experts-model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="for experts"
+    )
     parser.add_argument("--threads", type=int, default=2, help="everything runs on this many cores")
     parser.add_argument("--seed", type=int, default=0, help="for chaos")
     parser.add_argument("--rounds", type=int, default=3)

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 class Roofline:
-    """For a dense model. A step takes as long as its reads or its products, whichever is longer.
+    """For Llama's shape, with or without experts. A step takes as long as its reads or its products.
 
     Products count at the bfloat16 peak, which integer ones can pass.
     """
@@ -49,7 +49,11 @@ class Roofline:
         queries, keys = heads * config.head_width, (config.num_key_value_heads or heads) * config.head_width
         self._limits = limits
         self._weight_bytes = weight_bytes
-        self._layer_weights = layers * hidden * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+        self._attention_weights = layers * hidden * (2 * queries + 2 * keys)
+        self._mlp_weights = layers * hidden * 3 * config.intermediate_size  # or one expert's
+        self._num_experts: int = checkpoint.config.get("num_local_experts", 1)
+        self._top_k: int = checkpoint.config.get("num_experts_per_tok", 1)
+        self._layer_weights = self._attention_weights + self._top_k * self._mlp_weights  # that a row uses
         self._head_weights = hidden * checkpoint.vocab_size
         self._flop_per_key = 4 * layers * queries
         self._bytes_per_key = 4 * layers * keys
@@ -61,7 +65,9 @@ class Roofline:
     def step_seconds(self, rows: int, context: float) -> float:
         weights = self._layer_weights + self._head_weights
         flop = rows * (2 * weights + self._flop_per_key * context)
-        num_bytes = self._weight_bytes * weights + rows * self._bytes_per_key * context
+        num_chosen = self._num_experts * (1 - (1 - self._top_k / self._num_experts) ** rows)  # if at random
+        weights_read = weights + (num_chosen - self._top_k) * self._mlp_weights
+        num_bytes = self._weight_bytes * weights_read + rows * self._bytes_per_key * context
         return max(flop / self._limits.flop_per_s, num_bytes / self._limits.bytes_per_s)
 
     def best(self, workload: Workload) -> float:

@@ -82,6 +82,11 @@ def run_larger(args: argparse.Namespace) -> None:
     _duel(args, checkpoint, _peer(args, checkpoint), [], [SINGLE, BATCH, PROMPT])
 
 
+def run_experts(args: argparse.Namespace) -> None:
+    checkpoint = open_checkpoint(args.experts_model, weights=True)
+    _duel(args, checkpoint, _peer(args, checkpoint), [], [SINGLE, BATCH, PROMPT])
+
+
 def run_long(args: argparse.Namespace) -> None:
     """The peer's context is shared out among its slots."""
     checkpoint = open_checkpoint(args.model, weights=True)
