@@ -66,12 +66,14 @@ async def router_fault(world, clients, settings, seen):
 
 
 async def schedule(tasks, seed):
+    windows = {0: (3,), 1: (9,), 2: (6, None), 3: (None, 2)}.get(seed % 13, (None,))
     world = World(
         tasks,
         seed,
-        pool_tokens=(52, 96)[seed % 2],
+        pool_tokens=(20, 32)[seed % 2] if all(windows) else (52, 96)[seed % 2],
         page_size=(1, 4, 4)[seed % 3],
         num_states=(0, 0, 0, 12, 40)[seed % 5],
+        windows=windows,
         drafts=seed % 7 < 2,
         damage_chance=(seed % 11 < 3) * 0.2,
     )

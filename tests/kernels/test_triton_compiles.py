@@ -52,7 +52,7 @@ def test_products_use_tensor_cores(report):
         assert bool(kernel["instructions"]) == (kernel["name"] in TENSOR_CORE_KERNELS), kernel
     chunks = {k["constants"]["DIM"]: k["instructions"] for k in report["kernels"] if k["name"] == "_chunks"}
     instruction = "wgmma.mma_async" if report["architecture"] == 90 else "mma.sync"
-    assert chunks == {dim: [instruction] for dim in ("64", "128", "256")}
+    assert chunks == {dim: [instruction] for dim in ("64", "128", "256")} | {"512": ["mma.sync"]}
 
 
 def test_every_kernel_fits_the_shared_memory_of_the_smallest_card(report):

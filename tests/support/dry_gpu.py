@@ -38,6 +38,21 @@ from support.engine import Driver
 from support.tables import random_rows, write_table
 
 CARD_BYTES = 40 << 30
+WINDOW_AND_FULL = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+# Heads of 64 with sinks, and heads of 256 and 512.
+GPT_OSS = WINDOW_AND_FULL | {
+    "model_type": "gpt_oss",
+    "vocab_size": 128256,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_local_experts": 32,
+}
+GEMMA4 = WINDOW_AND_FULL | {
+    "model_type": "gemma4_text",
+    "vocab_size": 128256,
+    "final_logit_softcapping": 30.0,
+}
 
 
 class DryGpu(Gpu):
@@ -66,7 +81,12 @@ class AnyWeights(WeightSource):
     def __init__(self, *_):
         pass
 
+    def __contains__(self, name):
+        return not name.startswith("lm_head") and not name.endswith("_blocks")
+
     def take(self, name, *shape):
+        if name.endswith("_scalar"):
+            return torch.ones(shape)
         return torch.empty([*map(own_size, shape)], dtype=torch.bfloat16, device="meta")
 
     def finish(self):
@@ -101,7 +121,7 @@ def load(settings, folder):
 
 
 def exercise(model):
-    driver, pool = Driver(model.scheduler, model.runner), model.runner.context.pools[0]
+    driver, pool = Driver(model.scheduler, model.runner), model.runner.context.pools[-1]
     params = [
         {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 1},
         {"matcher": AllowAll(model.vocab_size), "logprobs": 16},
@@ -133,11 +153,13 @@ def compile_packed_weights():
             Packed(packing, inputs, codes, scales, empty(*rows, 1, dtype=torch.float32)), gated=gated
         )
 
-    for packing, num_chunks in (("fp8", 0), ("nvfp4", 0), ("nvfp4", 1)):
+    for packing, num_chunks in (("fp8", 0), ("nvfp4", 0), ("mxfp4", 1)):
         ops = TritonOps(torch.bfloat16, Extent(empty(8, dtype=torch.int32), 0, 0, num_chunks, 8))
         experts = Experts(matrix(packing, 512, 1280, 2560, gated=True), matrix(packing, 512, 2560, 640), 512)
         ops.experts(empty(8, 2560), ops.route(empty(8, 512), Routing(10, True)), experts)
-        ops.linear(empty(8, 4096), matrix(packing, 4096, 4096))
+        ops.linear(empty(8, 4096), matrix(packing.replace("mx", "nv"), 4096, 4096))  # only experts are MXFP4
+    floats = empty(160, dtype=torch.float32)
+    ops.route(empty(8, 160, dtype=torch.float32), Routing(8, True, True, floats, floats, 8, 4))
 
 
 def stack_bytes(cubin):
@@ -178,11 +200,10 @@ def main(architecture):
     llama = LLAMA_8B | {"num_hidden_layers": 2}
     hybrid = FLASH_NEXT | FEW_LAYERS | {"num_hidden_layers": 3, "ple_layer_ids": [1, 2, 3]}
     hybrid["layer_types"] = ["linear_attention", "linear_attention", "full_attention"]
-    for settings in (llama, llama | {"head_dim": 64}, llama | {"head_dim": 256}, hybrid):
+    for settings in (llama, GPT_OSS, GEMMA4, hybrid):
         with tempfile.TemporaryDirectory() as folder:
             model, at_start = load(settings, Path(folder)), set(compiled)
-            if "head_dim" not in settings or settings is hybrid:
-                exercise(model)
+            exercise(model)
         late += [compiled[key] for key in compiled.keys() - at_start]
     compile_packed_weights()
     json.dump({"kernels": list(compiled.values()), "late": late}, sys.stdout)

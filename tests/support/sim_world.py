@@ -88,7 +88,7 @@ class SimPod:
             scheduler=self.driver.scheduler,
             runner=SimpleNamespace(context=context, forward=runner, run=self._forward),
             identity=identity,
-            max_tokens=world.pool_tokens,
+            max_tokens=999 if all(world.windows) else world.pool_tokens,
             vocab_size=len(LETTERS),
             **dict.fromkeys(("checkpoint", "warm_up_rows", "stall_limits")),
         )

@@ -48,13 +48,13 @@ def _apply(
         gate = products + cell // WIDTH * WIDTH + cell
         value = activate(load_floats(gate, live), load_floats(gate + WIDTH, live), FUNCTION, LIMIT, SLOPE)
     else:
-        value = activate(load_floats(products + cell, live), 1.0, FUNCTION, LIMIT, SLOPE)
+        value = activate(load_floats(products + cell, live), None, FUNCTION, LIMIT, SLOPE)
     tl.store(out + cell, value, live)
 
 
 @triton.jit
 def activate(x, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr):
-    """It writes tanh(y) as 2 * sigmoid(2 * y) - 1."""
+    """`up` is a factor of the result, or None. It writes tanh(y) as 2 * sigmoid(2 * y) - 1."""
     if FUNCTION == "silu":
         x = silu(x)
     elif FUNCTION == "gelu":
@@ -62,7 +62,10 @@ def activate(x, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.const
     elif FUNCTION == "clamped_silu":
         x = tl.where(x > LIMIT, LIMIT, x)
         x *= tl.sigmoid(SLOPE * x)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
     elif FUNCTION == "soft_cap":
         x = LIMIT * (2 * tl.sigmoid(2 / LIMIT * x) - 1)
-    return x * up
+    if up is not None:
+        if FUNCTION == "clamped_silu":
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        x *= up
+    return x
