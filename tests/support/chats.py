@@ -28,6 +28,12 @@ _ALTERNATES = (
     "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('out of turn') }}{% endif %}"
     "{% endfor %}"
 )
+_GLM = _FRAME % (
+    "{% if m.reasoning_content %}\n<think>{{ m.reasoning_content }}</think>\n{% endif %}",
+    "<tool_call>{{ f.name }}\n{% for key, value in f.arguments | items %}<arg_key>{{ key }}</arg_key>\n"
+    "<arg_value>{{ value if value is string else value | tojson }}</arg_value>\n{% endfor %}</tool_call>",
+    "{% if enable_thinking is false %}<think></think>\n{% endif %}",
+)
 TEMPLATES = {
     "qwen_json": _FRAME
     % (
@@ -93,6 +99,8 @@ TEMPLATES = {
     "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|return|>"
     "{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}"
     "<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}<|start|>assistant",
+    "glm": _GLM,
+    "glm_one_line": _GLM.replace("\n", ""),
     "two_roles": "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
     "{{ raise_exception('out of turn') }}{% endif %}{% endfor %}" + TEMPLATE,
     "drops_results": TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"),
@@ -104,6 +112,7 @@ _SPECIAL_TOKENS = {
     "mistral_ids": ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
     "mistral_args": ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"],
     "gemma": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
+    "glm_one_line": ["<arg_key>", "</arg_key>", "<arg_value>"],
     "harmony": ["<|channel|>", "<|message|>", "<|constrain|>", "<|end|>"],
 }
 
@@ -134,6 +143,8 @@ FORMATS = {
         remark="<|channel|>commentary<|message|>%s" + _NEXT_MESSAGE,
         parallel=False,
     ),
+    "glm": Habits("\n<think>%s</think>\n", remark="%s\n"),
+    "glm_one_line": Habits("<think>%s</think>"),
 }
 
 SCHEMAS = {

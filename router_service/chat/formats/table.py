@@ -24,6 +24,18 @@ _MISTRAL_ARGS = DelimitedCalls(
     markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
 )
 
+
+def _glm(line_break: str) -> DelimitedCalls:
+    after_key, after_value = f"</arg_key>{line_break}<arg_value>", f"</arg_value>{line_break}"
+    return DelimitedCalls(
+        starts={"<tool_call>": ""},
+        after_name=line_break,
+        arguments=TaggedArguments("<arg_key>", after_key, after_value, end="</tool_call>"),
+        separator=f"{line_break}<tool_call>",
+        markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    )
+
+
 CALL_FORMATS: dict[str, CallFormat] = {
     "qwen_json": DelimitedCalls(
         starts={"<tool_call>": ""},
@@ -63,6 +75,8 @@ CALL_FORMATS: dict[str, CallFormat] = {
         markers=("<|tool_call>", "<tool_call|>", QUOTE),
     ),
     "harmony": harmony.CALLS,
+    "glm": _glm(line_break="\n"),
+    "glm_one_line": _glm(line_break=""),
 }
 
 # A format is recognised by how the template writes an earlier call. Some templates show tools but write no

@@ -10,7 +10,7 @@ from router_service.chat.formats.table import CALL_FORMATS
 from support.chats import FORMATS, SCHEMAS, TOOLS, chat, served
 from support.checkpoints import TEMPLATE, copy_with
 
-SHOW_THOUGHTS = ["qwen_json", "qwen_xml", "mistral_args", "gemma", "harmony"]
+SHOW_THOUGHTS = ["qwen_json", "qwen_xml", "mistral_args", "gemma", "harmony", "glm", "glm_one_line"]
 ARGUMENTS = {"city": "Köln", "days": [1, 2]}
 HISTORY = [
     Message(role="system", content="Be brief."),
