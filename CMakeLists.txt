@@ -10,6 +10,13 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+# pip puts nanobind in a new temporary folder for each build, and to a compiler cache another path is
+# another file. A copy in the build folder has the same path every time.
+if(CMAKE_CXX_COMPILER_LAUNCHER AND NB_DIR)
+  file(COPY "${NB_DIR}/" DESTINATION "${CMAKE_BINARY_DIR}/nanobind")
+  set(NB_DIR "${CMAKE_BINARY_DIR}/nanobind")
+endif()
+
 # The kernels are one source file, compiled once per instruction set. The compiler may not fuse
 # multiplies and adds by itself: it would fuse them differently in each tile shape, and a row's bits
 # would depend on its batch.

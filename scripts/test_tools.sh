@@ -1,16 +1,23 @@
 #!/usr/bin/env bash
 # Installs the programs that the tests drive, where they are missing and this machine has the means.
+# With the argument `ccache`, it installs only that.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 have() { command -v "$1" >/dev/null; }
-
-declare -A packages=([grpcurl]=grpcurl [helm]=kubernetes-helm [kube-apiserver]=kubernetes-server [etcd]=etcd)
-for program in "${!packages[@]}"; do
-  if ! have "$program" && have micromamba; then
-    micromamba create --quiet --yes --prefix "$PWD/.venv/tools/$program" --channel conda-forge "${packages[$program]}"
-    ln -sf "../tools/$program/bin/$program" .venv/bin/
+from_conda_forge() { # a program, and its package
+  if ! have "$1" && have micromamba; then
+    micromamba create --quiet --yes --prefix "$PWD/.venv/tools/$1" --channel conda-forge "$2"
+    ln -sf "../tools/$1/bin/$1" .venv/bin/
   fi
-done
+}
+
+from_conda_forge ccache ccache
+[[ ${1:-} != ccache ]] || exit 0
+
+from_conda_forge grpcurl grpcurl
+from_conda_forge helm kubernetes-helm
+from_conda_forge kube-apiserver kubernetes-server
+from_conda_forge etcd etcd
 if ! have chromium && have apt-get && [[ $EUID == 0 ]]; then
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null

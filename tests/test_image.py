@@ -56,7 +56,9 @@ def test_the_cpu_targets_install_steps_give_a_server(processes, tiny, tmp_path):
     # No user is added to this machine, and torch comes from wherever its pip finds it.
     script = re.sub(r'useradd .*? && |--index-url "\$TORCH_INDEX"', "", script)
     script = re.sub(r"(?<= )/(wheels|opt)\b", rf"{tmp_path}/\1", script)
-    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path / "src", capture_output=True, text=True)
+    # The compiler's results for these sources are in the cache since `make install`.
+    command = [ROOT / "scripts/with_ccache.sh", "sh", "-ec", script]
+    done = subprocess.run(command, cwd=tmp_path / "src", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
     (wheel,) = tmp_path.glob("wheels/*.whl")
