@@ -105,7 +105,7 @@ def test_a_rolling_restart_under_load_fails_no_request(processes, tiny, drain_se
 def test_a_pod_whose_event_loop_hangs_exits_and_serve_replaces_a_frozen_one(processes, tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import signal, time\nsignal.signal(signal.SIGUSR1, lambda *_: time.sleep(999))\n"
-        "import kvrelay.process.run_router\nkvrelay.run_router._MAX_SECONDS_AWAY = 1\n"
+        "from kvrelay.process import run_router\nrun_router._MAX_SECONDS_AWAY = 1\n"
     )
     server = processes.start("serve", tiny, env={"PYTHONPATH": str(tmp_path)})
     with Client(server.address()) as client:
@@ -117,4 +117,5 @@ def test_a_pod_whose_event_loop_hangs_exits_and_serve_replaces_a_frozen_one(proc
         assert list(stream)[-1].trace.migrations == 1
     server.logged("The event loop has stalled")
     server.logged("Killing the prefill pod")
+    assert "Error in sitecustomize" not in server.log()
     wait_until(lambda: [pod["ready"] for pod in server.pods()] == [True, True])
