@@ -10,7 +10,8 @@ CSRC = HERE.parents[1] / "csrc"
 
 @pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
 def test_the_lanes_cpp_tests_pass_under_a_sanitizer(tmp_path, sanitizers):
-    flags = ["-std=c++20", "-O1", "-g", "-pthread", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+    # -g1 gives a report its files and lines. Debug data for variables would only slow the compiler.
+    flags = ["-std=c++20", "-O1", "-g1", "-pthread", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
     flags += ["-Wl,--wrap=posix_fadvise,--wrap=madvise"]
     sources, program = [HERE / "lane_test.cpp", CSRC / "lane/lane.cpp"], tmp_path / "lane_test"
     subprocess.run([os.environ.get("CXX", "c++"), *flags, "-I", CSRC, *sources, "-o", program], check=True)
