@@ -1,4 +1,11 @@
+import gc
 import os
+import signal
+
+# By default an idle OpenMP thread spins, on a core that another worker or a pod needs.
+# The library reads this as torch loads it, and child processes inherit it.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("GOGC", "400")  # helm otherwise spends a third of its time collecting garbage
 
 import hypothesis
 import pytest
@@ -16,6 +23,31 @@ from support.processes import Processes  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+pytest_plugins = ["support.selection"]
+collect_ignore = ["real_models"]  # `make test-models` names this folder, which overrides this
+
+
+def pytest_configure():
+    # A script's background jobs start with SIGINT ignored. Children inherit that, but not a handler.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make many objects that live to the end, so the garbage collector is spared them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their objects as leaked
 
 
 @pytest.fixture(scope="session")

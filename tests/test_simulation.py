@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import gc
 import logging
 import statistics
 import sys
@@ -19,6 +20,15 @@ def quiet_and_impatient(monkeypatch):
     logging.disable()
     yield
     logging.disable(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def rare_collections():
+    """`simulate` collects garbage after each schedule, so more collections inside one only cost time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    yield
+    gc.set_threshold(*usual)
 
 
 async def client(world, name, seen):
@@ -112,6 +122,7 @@ def test_a_thousand_schedules_end_with_every_token_right_and_every_page_free(fir
     assert min(seen.values()) > 100, seen
 
 
+@pytest.mark.quick
 def test_a_seed_repeats_its_schedule():
     first, second = ([simulate(schedule, seed) for seed in range(30)] for _ in range(2))
     assert first == second

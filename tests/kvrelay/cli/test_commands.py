@@ -26,6 +26,7 @@ def all_idle(server):
     )
 
 
+@pytest.mark.slow
 def test_the_demo_streams_an_answer_through_both_pods(tmp_path):
     script = Path(__file__).parents[3] / "scripts" / "demo.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path)

@@ -100,6 +100,7 @@ def test_http_needs_a_key_except_for_probes_and_metrics(secured):
     assert caught.value.code == "invalid_api_key"
 
 
+@pytest.mark.slow
 def test_a_browser_logs_in_with_the_key_and_another_sites_form_cannot_use_that(secured):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"), args=["--no-proxy-server"])
