@@ -11,18 +11,40 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml CMakeLists.txt $(CXX_SOURCES)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml CMakeLists.txt $(CXX_SOURCES) | $(BIN)/pip
 	@echo "Installing into .venv and compiling the kernels. The first time takes a few minutes."
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	scripts/with_ccache.sh $(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	touch $@
 
 demo: $(INSTALLED)
 	@$(BIN)/python scripts/demo.py
 
-test: $(INSTALLED)
-	scripts/test_tools.sh
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+.PHONY: test-setup test-quick test-models
+# A worker has one core, so torch and NumPy get one thread. It takes whole files, in the order that
+# tests/support/selection.py gives them.
+PYTEST_WORKERS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
+# The tests start hundreds of processes. Each module is compiled once, and only if one of them imports it.
+test test-setup test-quick test-models: export PIP_COMPILE := 0
+test test-setup test-quick test-models: export PYTHONDONTWRITEBYTECODE :=
+
+# ccache comes first, so that the image's test can reuse the install's C++. The rest downloads meanwhile.
+test-setup: | $(BIN)/pip
+	scripts/test_tools.sh ccache
+	scripts/test_tools.sh & $(MAKE) --no-print-directory install; status=$$?; wait $$! && exit $$status
+
+test: test-setup
+	$(PYTEST_WORKERS) $(ARGS)
+
+# With no hub and no cache of it, a quick test that needs a download fails on every machine.
+test-quick: $(INSTALLED)
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models $(PYTEST_WORKERS) -m 'not slow' $(ARGS)
+
+# In one process, because each model takes gigabytes and every core.
+test-models: $(INSTALLED)
+	$(BIN)/pytest tests/real_models $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
