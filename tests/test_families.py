@@ -36,6 +36,7 @@ GREEDY = {"temperature": 0, "max_tokens": NUM_TOKENS, "logprobs": 3}
 CASES = [(family, number) for family, shapes in SHAPES.items() for number in range(len(shapes))]
 
 
+@pytest.mark.quick
 def test_every_family_has_two_shapes():
     assert {
         family.removesuffix("_text") for family, shapes in SHAPES.items() if shapes[1:]
@@ -106,6 +107,7 @@ def test_the_bits_are_the_same_chunked_batched_drafted_and_preempted(case, dtype
     assert crowded.scheduler.load().pauses
 
 
+@pytest.mark.quick
 def test_the_reference_kernels_give_transformers_tokens(case):
     case.oracle.assert_driver_agrees(
         Driver.real(case.folder, dtype="float32", kernels="reference"), PROMPT, NUM_TOKENS

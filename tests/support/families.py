@@ -120,6 +120,7 @@ SHAPES = {
             "sliding_window": 11,
             "num_kv_shared_layers": 1,
             "hidden_size_per_layer_input": 8,
+            "unused_tensor": "model.layers.2.self_attn.k_norm.weight",
             "final_logit_softcapping": 5.0,
         },
         GEMMA4
@@ -171,8 +172,12 @@ SHAPES = {
 def make_shape(folder, family, number):
     """The checkpoint to serve, and the one for transformers to run."""
     options = dict(SHAPES[family][number])
-    is_mxfp4 = options.pop("mxfp4", False)
+    is_mxfp4, unused = options.pop("mxfp4", False), options.pop("unused_tensor", None)
     plain = make_tiny(folder / "plain", family, **options)
+    if unused:  # released checkpoints have it, and transformers neither saves nor reads it
+        return with_tensors(
+            plain, folder / "more", lambda tensors: tensors.update({unused: torch.ones(1)})
+        ), plain
     return _with_mxfp4_experts(plain, folder) if is_mxfp4 else (plain, plain)
 
 

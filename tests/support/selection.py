@@ -12,7 +12,7 @@ TESTS = Path(__file__).parents[1]
 # so that no worker is left alone with a long file at the end.
 SLOW_PATHS = [
     "kernels/test_triton_compiles.py",
-    "kvrelay/test_families.py",
+    "test_families.py",
     "kvrelay/process/test_operations.py",
     "kvrelay/process/test_ranks.py",
     "pod_engine/test_same_tokens.py",

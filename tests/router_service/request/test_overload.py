@@ -55,6 +55,7 @@ async def test_pods_keep_a_deadline_by_themselves(cluster):
     with pytest.raises(RequestError) as caught:
         await router.client.generate([5, 6, 7], SHORT, timeout=1)
     assert (caught.value.code, prefill.is_held) == (grpc.StatusCode.DEADLINE_EXCEEDED, True)
+    await until(lambda: not decode.pod._listeners)
     prefill.allow(None)
     await cluster.idle()
     assert decode.pod.meters.totals["generated_tokens"] == 0
