@@ -37,6 +37,7 @@ FAMILIES = {
     "phi3": Family(["Phi3ForCausalLM"]),
     "gemma3": Family(["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"], _sizes(262208, 131072)),
     "gemma4": Family(["Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"], _sizes(262144, 131072)),
+    "glm4_moe": Family(["Glm4MoeForCausalLM"]),
     "gpt_oss": Family(
         ["GptOssForCausalLM"], {"torch_dtype": "bfloat16"}
     ),  # its released configs name no dtype

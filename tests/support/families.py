@@ -148,6 +148,29 @@ SHAPES = {
             "moe_intermediate_size": 20,
         },
     ],
+    "glm4_moe": [
+        FEW
+        | {
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 20,
+            "unused_tensor": "model.layers.2.eh_proj.weight",
+        },
+        {
+            "num_hidden_layers": 3,
+            "head_dim": 16,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "n_routed_experts": 12,
+            "n_shared_experts": 2,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 20,
+            "n_group": 4,
+            "topk_group": 2,
+            "norm_topk_prob": False,
+            "routed_scaling_factor": 2.5,
+        },
+    ],
     "gpt_oss": [
         FEW
         | {

@@ -1,0 +1,66 @@
+"""GLM-4.5 to 4.7: a rope on half of each head, and after the first layers, experts chosen by sigmoids."""
+
+from dataclasses import replace
+
+import torch
+
+from kvrelay_core.model_config import Count, Flag, Positive, Size
+from kvrelay_kernels.weights import Routing
+from pod_engine.models.builder import LayerBuilder
+from pod_engine.models.config import ModelConfig
+from pod_engine.models.context import Block, Model
+from pod_engine.models.layers.attention import Attention
+from pod_engine.models.layers.decoder import Decoder
+from pod_engine.models.layers.mlp import Mlp
+from pod_engine.models.layers.moe import MoE, load_experts
+
+
+class Config(ModelConfig):
+    has_partial_rope = True
+
+    intermediate_size: Size
+    rms_norm_eps: Positive = 1e-5
+    partial_rotary_factor: Positive = 0.5
+    attention_bias: Flag = False
+    use_qk_norm: Flag = False
+    first_k_dense_replace: Count = 1  # the first layer that has experts
+    n_routed_experts: Size
+    n_shared_experts: Size = 1
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    n_group: Size = 1
+    topk_group: Size = 1
+    norm_topk_prob: Flag = True
+    routed_scaling_factor: Positive = 1
+
+
+def load(build: LayerBuilder, config: Config) -> Model:
+    build.weights.skip(rf"model\.layers\.{config.num_hidden_layers}\..*")  # the MTP layer
+
+    def load_layer(index: int, prefix: str) -> tuple[Block, Block]:
+        attention = Attention.load(
+            build, f"{prefix}.self_attn", bias=config.attention_bias, head_norms=config.use_qk_norm
+        )
+        if index < config.first_k_dense_replace:
+            return attention, Mlp.load(build, f"{prefix}.mlp", config.intermediate_size)
+        return attention, _load_moe(build, config, f"{prefix}.mlp")
+
+    return Decoder.load(build, load_layer)
+
+
+def _load_moe(build: LayerBuilder, config: Config, prefix: str) -> MoE:
+    count, size = config.n_routed_experts, config.moe_intermediate_size
+    router = build.chooser(build.floats(f"{prefix}.gate.weight", count, build.hidden), dtype=torch.float32)
+    routing = Routing(
+        config.num_experts_per_tok,
+        config.norm_topk_prob,
+        sigmoid=True,
+        bias=build.floats(f"{prefix}.gate.e_score_correction_bias", count),
+        scales=build.constant(count, config.routed_scaling_factor),
+        num_groups=config.n_group,
+        top_groups=config.topk_group,
+    )
+    shared = Mlp.load(
+        build, f"{prefix}.shared_experts", size * config.n_shared_experts, field="moe_intermediate_size"
+    )
+    return replace(MoE.of(build, router, routing, load_experts(build, prefix, count, size)), shared=shared)
