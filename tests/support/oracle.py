@@ -44,5 +44,8 @@ def assert_matches_transformers(folder, prompt, num_tokens, *, oracle_folder=Non
 def tokens_of_transformers(folder, prompt, count):
     oracle = load_oracle(folder)
     oracle.generation_config.eos_token_id = None
-    tokens = oracle.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+    given = torch.tensor([prompt])  # without a mask, it would hide the tokens that can also pad
+    tokens = oracle.generate(
+        given, attention_mask=torch.ones_like(given), max_new_tokens=count, do_sample=False
+    )
     return tuple(tokens[0, len(prompt) :].tolist())
