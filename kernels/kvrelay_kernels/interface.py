@@ -76,7 +76,7 @@ class Ops(Protocol):
     """
 
     def embed(self, table: Matrix, token_ids: Tensor, first: int | None = None) -> Tensor:
-        """With `first`, the table is a slice that starts at that token, and other tokens give zeros."""
+        """With `first`, the table is a shard that starts at that token, and other tokens give zeros."""
 
     def collective(self, x: Tensor, call: Callable[[Tensor], None]) -> None:
         """Have `call` change the rows in place, between the ops before and after."""

@@ -53,9 +53,8 @@ class BatchBuilder:
         token_ids: list[int] = []
         for span in spans:
             bounds += (span.start, span.end)
-            token_ids += span.sequence.token_ids[span.start : span.end] or [
-                0
-            ]  # a step ahead, it is not yet drawn
+            # The token of a step that is planned ahead has yet to be drawn, so 0 holds its place.
+            token_ids += span.sequence.token_ids[span.start : span.end] or [0]
             token_ids += span.drafts
         for length in padding:
             bounds += (0, length)

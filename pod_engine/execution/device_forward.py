@@ -33,9 +33,8 @@ class DeviceForward(LocalForward):
         builder: BatchBuilder,
         join: JoinLogits | None = None,
     ) -> None:
-        super().__init__(
-            context, builder, join
-        )  # the pools may be replaced until the first graph is captured
+        # The context's pools may be replaced until the first graph is captured.
+        super().__init__(context, builder, join)
         self.buckets = [
             *(size for size in _BUCKETS if size < builder.max_decode_rows),
             builder.max_decode_rows,

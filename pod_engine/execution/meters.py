@@ -10,7 +10,7 @@ _CHUNK_BUCKETS = tuple(2**power for power in range(4, 14))
 class Meters:
     def __init__(self) -> None:
         self.registry = metrics.new_registry()
-        self.totals = dict.fromkeys(metrics.TOTALS, 0.0)  # routers ask for these too
+        self.totals = dict.fromkeys(metrics.TOTALS, 0.0)  # for /metrics here, and for a router's
         self.first_token = self._histogram("time_to_first_token_seconds", "From a request's arrival here.")
         self.token_gap = self._histogram("token_gap_seconds", "Between two tokens of one choice.")
         self._steps = self._histogram("step_seconds", "One forward, with its sampling.")

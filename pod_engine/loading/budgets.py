@@ -60,9 +60,8 @@ class PoolSizes:
 def num_host_tokens(settings: PodSettings, sizes: PoolSizes) -> int:
     """Before the weights load."""
     available = machine.available_memory_bytes()
-    usual = min(
-        _DEFAULT_POOL_TOKENS, sizes.fitting(available // 3)
-    )  # leave room for weights and a second pod
+    # Two thirds are left for the weights and a second pod.
+    usual = min(_DEFAULT_POOL_TOKENS, sizes.fitting(available // 3))
     if settings.kv_cache_tokens is None and usual < _DEFAULT_POOL_TOKENS:
         log.warning("Memory limits the KV pool to %d tokens; --kv-cache-tokens sets it", usual)
     return _num_tokens(settings, sizes, usual, sizes.fitting(available), "the available memory")
@@ -70,9 +69,8 @@ def num_host_tokens(settings: PodSettings, sizes: PoolSizes) -> int:
 
 def num_gpu_tokens(settings: PodSettings, sizes: PoolSizes, spare_bytes: int) -> int:
     """After the largest forward has run, and so has taken its memory."""
-    fitting = sizes.fitting(
-        spare_bytes - _GPU_MARGIN_BYTES - sizes.num_bytes(settings.page_size)
-    )  # hold pages
+    hold_page_bytes = sizes.num_bytes(settings.page_size)
+    fitting = sizes.fitting(spare_bytes - _GPU_MARGIN_BYTES - hold_page_bytes)
     if fitting < settings.page_size:
         raise SetupError(
             "the model leaves no room for a KV pool in this pod's share of the GPU (--gpu-memory-share); "

@@ -1,4 +1,4 @@
-"""Rank 0 runs the scheduler, and the other ranks repeat each of its forwards on their own slices."""
+"""Rank 0 runs the scheduler, and the other ranks repeat each of its forwards on their own shards."""
 
 from collections.abc import Sequence
 

@@ -95,7 +95,7 @@ class _Vocabulary:
 
     def __call__(self, data: bytes) -> list[int]:
         """The tokens for text that a grammar dictates, which must spell exactly that text."""
-        for lead in ("", "\x02"):  # some tokenizers put a space before a text, and then the lead takes it
+        for lead in ("", "\x02"):  # if the tokenizer puts a space before a text, the lead absorbs it
             token_ids = self._tokenizer.encode(lead + data.decode(), add_special_tokens=False)
             spellings = [self.tokens[min(token_id, self.eos_token_id)] for token_id in token_ids]
             start, length = len(token_ids), 0

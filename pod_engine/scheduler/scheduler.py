@@ -171,7 +171,8 @@ class Scheduler:
             self._finish(sequence)
 
     def _fail(self, sequence: Sequence, message: str) -> None:
-        dead_end = sequence.matcher.error if sequence.matcher else None  # it left no token to draw
+        # A grammar that allows no further token is the request's own fault.
+        dead_end = sequence.matcher.error if sequence.matcher else None
         self._emit(sequence, Failure(dead_end or message, invalid=bool(dead_end)))
         if sequence.job.kind == "export":
             sequence.move_to(State.SENDING, sequence.allocation)  # a transfer may be reading its pages

@@ -33,11 +33,12 @@ class PodView:
     report_number: int = 0
     cached: set[bytes] = field(default_factory=set)
     assignments: dict[str, Assignment] = field(default_factory=dict)
-    streaming: set[str] = field(default_factory=set)  # of those. Tokens can outrun the report that says so
+    # Assignments that have sent a token, which can arrive before the pod's report of them.
+    streaming: set[str] = field(default_factory=set)
     # Kept up to date, because every placement reads them for every pod.
     num_sequences: int = 0
     _backlog_tokens: int = 0
-    num_assigned: int = 0  # ever
+    num_assigned: int = 0  # requests, since the router met this pod
 
     @property
     def ready(self) -> bool:
@@ -98,7 +99,7 @@ class PodView:
         return found
 
     def num_cached_pages(self, depths: dict[bytes, int], hashes: list[bytes]) -> int:
-        """Of a prompt's page hashes, in order, and with the number of pages up to each."""
+        """How long a hit it has for a prompt. `depths` gives the pages up to each of the prompt's `hashes`."""
         if self.info and self.info.lookback:
             deepest = max((depths[found] for found in self.cached & depths.keys()), default=0)
             return longest_prefix(lambda page: hashes[page] in self.cached, self.info.lookback, 0, deepest)
