@@ -99,7 +99,7 @@ class PodView:
         return found
 
     def num_cached_pages(self, depths: dict[bytes, int], hashes: list[bytes]) -> int:
-        """How long a hit it has for a prompt. `depths` gives the pages up to each of the prompt's `hashes`."""
+        """How long a hit it has for a prompt. `depths` gives the pages up to each of its `hashes`."""
         if self.info and self.info.lookback:
             deepest = max((depths[found] for found in self.cached & depths.keys()), default=0)
             return longest_prefix(lambda page: hashes[page] in self.cached, self.info.lookback, 0, deepest)
