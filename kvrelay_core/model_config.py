@@ -29,7 +29,8 @@ def must_be(words: str) -> WrapValidator:
 
 Size = Annotated[int, Field(gt=0, lt=2**31), must_be("a positive whole number")]
 Count = Annotated[int, Field(ge=0, lt=2**31), must_be("a whole number from 0")]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), must_be("a positive number")]
+Positive = Annotated[float, Field(gt=0, lt=1e30), must_be("a positive number")]
+NotNegative = Annotated[float, Field(ge=0, lt=1e30), must_be("a number from 0")]
 Flag = Annotated[bool, must_be("true or false")]
 WholeNumbers = Annotated[
     list[int],
@@ -86,10 +87,10 @@ class RopeConfig(Section):
     # yarn
     beta_fast: Positive = 32
     beta_slow: Positive = 1
-    mscale: float = 0
-    mscale_all_dim: float = 0
+    mscale: NotNegative = 0
+    mscale_all_dim: NotNegative = 0
     truncate: Flag = True
-    llama_4_scaling_beta: float = 0
+    llama_4_scaling_beta: NotNegative = 0
     # longrope
     short_factor: list[Positive] | None = None
     long_factor: list[Positive] | None = None
@@ -123,4 +124,4 @@ class TextConfig(Section):
     def context_length(self) -> int:
         # Qwen's instructions for YaRN add the scaling and leave max_position_embeddings as it was.
         factor = (self.stored_rope.rope_type == "yarn" and self.stored_rope.factor) or 0
-        return max(self.max_position_embeddings, int(self.original_length * factor))
+        return max(self.max_position_embeddings, min(int(self.original_length * factor), 2**31 - 1))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # Of a checkpoint, however they are stored: the MTP head, and all that is not the text model.
-UNUSED_PARTS = r"^(model\.)?(mtp|visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+UNUSED_PARTS = r"^(model\.)?(mtp|visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\."
 
 _MODELOPT_BLOCKS = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", *_MODELOPT_BLOCKS, "NVFP4", "W4A16_NVFP4")

@@ -8,6 +8,9 @@ from kvrelay_core.page_hash import PageHashes
 from pod_engine.cache.allocator import Slots
 from pod_engine.cache.changes import Changes
 
+# A chat template may end a prompt with a few tokens, such as <think>, that the next turn's history lacks.
+TEMPLATE_TAIL = 8
+
 
 class Region(NamedTuple):
     """Places in one group's pool: the slots of the positions from `start`, or from 0 a single state."""
@@ -38,6 +41,7 @@ class Demand:
     num_slots: int  # those, and that row's if this pod decodes it
     chunk: int  # the most that one forward will compute
     num_cached: int = 0  # every group can serve so many
+    num_seen: int = 0  # some group can, so an earlier prompt began with them too
     is_filled: bool = False  # a transfer or a sibling will supply the rest, up to `prefill_end`
 
 

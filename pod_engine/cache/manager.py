@@ -82,6 +82,9 @@ class CacheManager:
 
     def match(self, demand: Demand) -> Demand:
         """With the tokens that the sequence could start from."""
+        limit = demand.num_readable // self.page_size
+        num_seen = self.page_size * max(group.longest_hit(demand.hashes, 0, limit) for group in self.paged)
+        demand = replace(demand, num_seen=num_seen)
         hit = replace(demand, num_cached=self._longest_hit(demand.hashes, 0, demand.num_readable))
         return hit if all(group.fits_with_hit(hit) for group in self.groups) else demand
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvrelay_core.page_hash import PageHashes, longest_prefix
 from kvrelay_core.settings import TokenIndexMode
 from pod_engine.cache.changes import Changes
-from pod_engine.cache.group import Demand, Region
+from pod_engine.cache.group import TEMPLATE_TAIL, Demand, Region
 from pod_engine.cache.paged import PageAllocation, PagedGroup
 from pod_engine.cache.request_table import RequestTable
 
@@ -26,10 +26,15 @@ class CachedPage:
     hash: bytes
     start: int  # its first slot
     holders: int = 0
+    is_wanted: bool = False  # a sequence has gone on from it, or is likely to
 
 
 class WindowGroup(PagedGroup):
-    """Its prefix cache is single pages, since a page is of use without the early ones before it."""
+    """Its prefix cache is single pages, since a page is of use without the early ones before it.
+
+    Most pages that a prompt passes through are never hit. So that they can't flush the wanted ones, they are
+    evicted first whenever they take more than a quarter of the pool.
+    """
 
     def __init__(
         self, number: int, num_pages: int, table: RequestTable, mode: TokenIndexMode, window: int
@@ -38,11 +43,12 @@ class WindowGroup(PagedGroup):
         self.lookback = lookback_pages(window, self.page_size)
         self.pages: dict[bytes, CachedPage] = {}
         self._min_pages = min_sliding_pages(window, self.page_size)
-        self._unheld: OrderedDict[CachedPage, None] = OrderedDict()  # oldest first
+        # The pages that no sequence holds, oldest first.
+        self._wanted, self._passed = OrderedDict[CachedPage, None](), OrderedDict[CachedPage, None]()
 
     @property
     def num_evictable_pages(self) -> int:
-        return len(self._unheld)
+        return len(self._wanted) + len(self._passed)
 
     def first_needed(self, num_tokens: int) -> int:
         """The first page that is needed to go on from here, or from the last page boundary before."""
@@ -62,22 +68,23 @@ class WindowGroup(PagedGroup):
     def acquire(self, demand: Demand) -> "WindowAllocation":
         return WindowAllocation(self, demand, *self._plan(demand))
 
-    def hold(self, page: CachedPage) -> CachedPage:
-        self._unheld.pop(page, None)
+    def hold(self, page: CachedPage, *, is_wanted: bool = True) -> CachedPage:
+        self._queue_of(page).pop(page, None)
         page.holders += 1
+        page.is_wanted |= is_wanted
         return page
 
     def let_go(self, page: CachedPage) -> None:
         page.holders -= 1
         if not page.holders:
-            self._unheld[page] = None
+            self._queue_of(page)[page] = None
 
-    def insert(self, page_hash: bytes, start: int) -> CachedPage:
+    def insert(self, page_hash: bytes, start: int, *, is_wanted: bool) -> CachedPage:
         """Take over a page, unless there is one of this hash already. The caller then holds the cache's."""
         if page_hash not in self.pages:
             self.pages[page_hash] = CachedPage(page_hash, start)
             self.changes.note(page_hash, stored=True)
-        return self.hold(self.pages[page_hash])
+        return self.hold(self.pages[page_hash], is_wanted=is_wanted)
 
     def forget(self, page_hash: bytes) -> None:
         if (page := self.pages.get(page_hash)) and not page.holders:
@@ -99,10 +106,19 @@ class WindowGroup(PagedGroup):
         return first, hits, min(num_left, max(wanted, self._min_pages))
 
     def _evict(self, num_pages: int) -> list[int]:
-        return [self._remove(next(iter(self._unheld))) for _ in range(num_pages)]
+        starts = []
+        for _ in range(num_pages):
+            is_crowding = 4 * len(self._passed) > self.allocator.num_pages
+            starts.append(
+                self._remove(next(iter(self._passed if is_crowding else self._wanted or self._passed)))
+            )
+        return starts
+
+    def _queue_of(self, page: CachedPage) -> OrderedDict[CachedPage, None]:
+        return self._wanted if page.is_wanted else self._passed
 
     def _remove(self, page: CachedPage) -> int:
-        del self._unheld[page], self.pages[page.hash]
+        del self._queue_of(page)[page], self.pages[page.hash]
         self.changes.note(page.hash, stored=False)
         return page.start
 
@@ -123,6 +139,9 @@ class WindowAllocation(PageAllocation):
         self._demand = demand
         self._first = first
         self._first_of_last_window = group.first_needed(demand.prefill_end)
+        # Later prompts are likeliest to go on from this one's end, or where it parts from an earlier one.
+        self._first_for_next_turn = group.first_needed(demand.num_prompt - 1 - TEMPLATE_TAIL)
+        self._before_parting = range(group.first_needed(demand.num_seen), demand.num_seen // group.page_size)
         self._num_whole = first + len(hits)  # pages that are written to their end
         self._cached = {number: group.hold(page) for number, page in enumerate(hits, first)}
         self._place(0, [0] * first + [page.start for page in hits])
@@ -178,7 +197,10 @@ class WindowAllocation(PageAllocation):
         """Give the cache a whole page, or switch to its duplicate there."""
         if number not in self._cached:
             (own_start,) = self._starts(number, number + 1)
-            page = self._cached[number] = self._group.insert(self._demand.hashes[number], own_start)
+            is_wanted = number >= self._first_for_next_turn or number in self._before_parting
+            page = self._cached[number] = self._group.insert(
+                self._demand.hashes[number], own_start, is_wanted=is_wanted
+            )
             if page.start != own_start:
                 self._place(number, [page.start])
                 self._group.free([own_start])

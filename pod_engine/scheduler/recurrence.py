@@ -1,12 +1,10 @@
 """What a hybrid model adds to scheduling: its pages are of use only where its recurrent state was kept."""
 
 from kvrelay_core.page_hash import PageHashes
+from pod_engine.cache.group import TEMPLATE_TAIL
 from pod_engine.cache.states import StateGroup
 from pod_engine.scheduler.plan import Span
 from pod_engine.scheduler.sequence import Sequence
-
-# A chat template may end a prompt with a few tokens, such as <think>, that the next turn's history lacks.
-_TEMPLATE_TAIL = 8
 
 
 class Recurrence:
@@ -58,7 +56,7 @@ class Recurrence:
             if length > sequence.prefill_end:
                 self._states.forget(sequence.answer_snapshot)
                 sequence.answer_snapshot = page_hash
-            elif sequence.num_computed - self._page_size < length < sequence.prefill_end - _TEMPLATE_TAIL:
+            elif sequence.num_computed - self._page_size < length < sequence.prefill_end - TEMPLATE_TAIL:
                 self._states.demote(sequence.chunk_snapshot)
                 sequence.chunk_snapshot = page_hash
 
@@ -74,7 +72,7 @@ class Recurrence:
         size, sequence = self._page_size, span.sequence
         first, end = span.start // size, (span.start + span.num_prefill) // size
         num_shared = max(own.num_shared_tokens for own in sequence.allocation.pages)
-        pages = {end, num_shared // size, (sequence.prefill_end - _TEMPLATE_TAIL) // size}
+        pages = {end, num_shared // size, (sequence.prefill_end - TEMPLATE_TAIL) // size}
         for other in running:
             if other.num_prefill_left and other is not sequence:
                 pages.add(

@@ -118,11 +118,15 @@ class Driver:
         num_states=0,
         drafting=None,
         windows=(None,),
+        window_tokens=None,
     ):
         """There is a paged group for each of `windows`."""
         longest = 16384 if all(windows) else pool_tokens
         pools = [
-            PagedPool(pool_tokens // page_size, RequestTable(rows, longest, page_size), w) for w in windows
+            PagedPool(
+                ((w and window_tokens) or pool_tokens) // page_size, RequestTable(rows, longest, page_size), w
+            )
+            for w in windows
         ]
         cache = CacheManager(pools, mode, num_states)
         return cls(

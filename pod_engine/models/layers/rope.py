@@ -51,7 +51,9 @@ def _frequencies(rope: RopeConfig, head_dim: int, max_length: int) -> tuple[Tens
         raise UnsupportedError(
             f"partial_rotary_factor {share}; it must leave whole pairs of a head of {head_dim}"
         )
-    frequencies = 1 / _needed(rope, "rope_theta") ** (torch.arange(0, dim, 2) / dim)
+    if (theta := _needed(rope, "rope_theta")) <= 1:
+        raise UnsupportedError(f"rope_theta {theta}; it must be above 1")
+    frequencies = 1 / theta ** (torch.arange(0, dim, 2) / dim)
     match rope.rope_type:
         case "default":
             return frequencies, 1

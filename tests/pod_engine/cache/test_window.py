@@ -63,6 +63,28 @@ def test_a_shared_system_prompt_and_a_next_turn_hit(windows):
     assert hit(driver, [*first, 9, 9]) == 992  # a template may drop the last answer
 
 
+@pytest.mark.parametrize("windows", [(WINDOW,), (None, WINDOW)], ids=str)
+def test_long_prompts_flush_no_chats_last_window(windows):
+    driver, chats = (
+        Driver.fake(windows=windows, window_tokens=1600),
+        [random_prompt(1500, seed) for seed in range(6)],
+    )
+    for chat in chats:
+        hit(driver, chat, chunk=256)
+    assert [hit(driver, (*chat[:-3], 1, 1, 1, 1)) for chat in chats] == [1488] * 6
+
+
+def test_a_system_prompt_hits_from_its_third_request_on_however_long_the_questions_are():
+    driver = Driver.fake(windows=(None, WINDOW), window_tokens=1600)
+    assert [hit(driver, SYSTEM + random_prompt(2000, seed), chunk=256) for seed in range(5)] == [
+        0,
+        0,
+        688,
+        688,
+        688,
+    ]
+
+
 def test_pages_of_the_full_layers_are_no_hit_without_the_window_and_are_not_stored_twice():
     driver = Driver.fake(windows=(None, WINDOW))
     hit(driver, SYSTEM)

@@ -51,6 +51,8 @@ def test_a_missing_shard_is_named(tmp_path):
     [
         ({"hidden_act": "gelu"}, "hidden_act must be 'silu' or 'gelu_pytorch_tanh', not 'gelu'"),
         ({"intermediate_size": None}, "intermediate_size is missing"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "rope_theta 1.0; it must be above 1"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 1e308}}, "factor must be a positive number"),
         ({"rope_parameters": 7}, "rope_parameters must be an object, not 7"),
         ({"rope_parameters": {"factor": -1}}, "rope_parameters.factor must be a positive number, not -1"),
         ({"num_key_value_heads": 4}, "num_key_value_heads 4; it must divide the 6 heads"),
