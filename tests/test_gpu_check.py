@@ -1,6 +1,7 @@
 """`make gpu-check`, in its rehearsal. Faults are planted by a sitecustomize, so the product has no switch."""
 
 import importlib.util
+import json
 import os
 import re
 import signal
@@ -100,6 +101,8 @@ def test_a_rehearsal_passes_and_meets_no_target_that_it_has_not_measured(tmp_pat
     table = (folder / "table.md").read_text()
     assert code == 0, table
     assert list(errors(verdicts(folder, "hybrid")).values()) == ["met"] * 6
+    assert verdicts(folder, "hybrid")["Error that a lost state would give"] == "met"
+    assert len(json.loads((folder / "hybrid.json").read_text())["samples"]) == 6
     assert list(errors(verdicts(folder, "nixl")).values()) == ["met"] * 3
     assert verdicts(folder, "kernels")["Prefill attention against SDPA's FLASH_ATTENTION"] == "not run"
     assert verdicts(folder, "dense") == {"The stage": "not run"}

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from kvrelay_core.api import TokenLogprobs
 
@@ -53,14 +54,34 @@ def error_of_wrong_pages(model: Any, scored: Scored) -> float:
     return _error(wrong, *_score(model, scored))
 
 
+def error_of_a_lost_state(model: Any, scored: Scored) -> float:
+    """What transformers itself shows if the first layer's recurrent state is zeros where a transfer ends."""
+    *sent, last = scored.context
+    with torch.no_grad():
+        cache = model(torch.tensor([sent], device=model.device), use_cache=True).past_key_values
+        for state in tree_leaves(cache.layers[0].recurrent_states):
+            state.zero_()
+        rows = [
+            model(torch.tensor([[token]], device=model.device), past_key_values=cache, use_cache=True).logits[
+                0
+            ]
+            for token in (last, *(entry.token_id for entry in scored.entries[:-1]))
+        ]
+    return _error(_named_logprobs(torch.cat(rows), scored)[0], *_score(model, scored))
+
+
 def _score(model: Any, scored: Scored) -> tuple[Tensor, float]:
-    """Of the tokens that the entries name, and the spread over the vocabulary."""
     tokens = [*scored.context, *(entry.token_id for entry in scored.entries[:-1])]
-    named = torch.tensor([(entry.token_id, *entry.top_token_ids) for entry in scored.entries])
     with torch.no_grad():
         logits = model(torch.tensor([tokens], device=model.device)).logits[0, len(scored.context) - 1 :]
+    return _named_logprobs(logits, scored)
+
+
+def _named_logprobs(logits: Tensor, scored: Scored) -> tuple[Tensor, float]:
+    """Of the tokens that the entries name, and the spread over the vocabulary."""
+    named = torch.tensor([(entry.token_id, *entry.top_token_ids) for entry in scored.entries])
     logprobs = logits.float().log_softmax(1)
-    return logprobs.gather(1, named.to(model.device)).cpu(), float(logprobs.std(1).mean())
+    return logprobs.gather(1, named.to(logits.device)).cpu(), float(logprobs.std(1).mean())
 
 
 def _error(given: Tensor, exact: Tensor, spread: float) -> float:

@@ -19,6 +19,7 @@ def make_model(settings: dict[str, Any], sizes: Sizes, folder: Path) -> int:
         model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             AutoConfig.for_model(**settings), dtype=getattr(torch, sizes.dtype)
         )
+    _make_every_cache_matter(model)
     model.save_pretrained(folder, max_shard_size="5GB")
     save_byte_tokenizer(folder)
     step_bytes = sum(each.nbytes for each in model.parameters()) - model.get_input_embeddings().weight.nbytes
@@ -26,6 +27,24 @@ def make_model(settings: dict[str, Any], sizes: Sizes, folder: Path) -> int:
     gc.collect()
     torch.cuda.empty_cache()
     return int(step_bytes)
+
+
+def _make_every_cache_matter(model: Any) -> None:
+    """As transformers initializes a hybrid model, it would give the same answers with its caches lost.
+
+    Its delta rule forgets within a token, its n-gram convolution is zeros, and its attention adds little.
+    """
+    parameters = dict(model.named_parameters())
+    if not any(name.endswith("A_log") for name in parameters):
+        return
+    with torch.no_grad():
+        for name, parameter in parameters.items():
+            if name.endswith("A_log"):
+                parameter -= 6
+            elif name.endswith("ple.conv1d.weight"):
+                parameter.normal_(std=0.3)
+            elif name.endswith("self_attn.o_proj.weight"):
+                parameter *= 8
 
 
 def load_model(folder: Path, sizes: Sizes) -> Any:

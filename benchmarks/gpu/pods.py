@@ -16,6 +16,8 @@ from kvrelay import AsyncClient, Completion, Sampling
 _NUM_ALTERNATIVES = 4
 _PLACED = {"remote": "transferred", "local": "local"}
 
+_TIMING_DEADLINE_S = 60  # a timing that hangs must leave time to judge the answers
+
 
 @dataclass(frozen=True)
 class Pods:
@@ -94,6 +96,6 @@ class Pods:
             stream = client.stream(prompt, sampling)
             return [time.perf_counter() - started async for delta in stream for _ in delta.token_ids]
 
-        async with AsyncClient(address) as client:
+        async with asyncio.timeout(_TIMING_DEADLINE_S), AsyncClient(address) as client:
             started = time.perf_counter()
             return await asyncio.gather(*map(follow, prompts))

@@ -1,9 +1,12 @@
 """Serves a model from two pods, with graphs on and off, and compares it with transformers."""
 
 import asyncio
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from benchmarks import servers
 from benchmarks.gpu.accuracy import record_accuracy
@@ -27,7 +30,7 @@ class _Served:
 def check_hybrid(record: Recorder, sizes: Sizes, scratch: Path) -> None:
     make_model(sizes.hybrid, sizes, scratch)
     served = _serve(record, sizes.hybrid, sizes, scratch)
-    record_accuracy(record, load_model(scratch, sizes), served.groups)
+    record_accuracy(record, load_model(scratch, sizes), served.groups, has_state=True)
 
 
 def check_dense(record: Recorder, sizes: Sizes, scratch: Path) -> None:
@@ -36,12 +39,14 @@ def check_dense(record: Recorder, sizes: Sizes, scratch: Path) -> None:
     if step_s := served.step_s:
         item = "One stream's step against the bandwidth limit"
         record.speed(item, f"{1000 * step_s:.2f} ms", step_bytes / bandwidth / step_s, 0.75)
-    model = load_model(scratch, sizes)
+    record_accuracy(
+        record, model := load_model(scratch, sizes), served.groups
+    )  # first, in case time runs out
+    model.to(getattr(torch, sizes.dtype))
     for length, ours in served.tokens_per_s.items():
         with record.attempt(item := f"{sizes.streams} streams with prompts of {length} against transformers"):
             theirs = generation_rate(model, sizes, length)
             record.speed(item, f"{ours:.0f} tokens/s against {theirs:.0f}", ours / theirs, 3)
-    record_accuracy(record, model, served.groups)
 
 
 def _serve(record: Recorder, settings: dict[str, Any], sizes: Sizes, folder: Path) -> _Served:
@@ -57,10 +62,17 @@ def _serve(record: Recorder, settings: dict[str, Any], sizes: Sizes, folder: Pat
                 record.add(f"A decode pod's start, with graphs {graphs}", f"{decode.start_seconds:.0f} s")
                 for name, group in asyncio.run(pods.sample(address)).items():
                     served.groups[f"{name}, with graphs {graphs}"] = group
+                _save_samples(record, served)
                 if graphs == "on":
                     _time_requests(record, pods, address, served)
                 _require_whole_transfers(decode)
     return served
+
+
+def _save_samples(record: Recorder, served: _Served) -> None:
+    """So that they can be judged by hand if the stage is killed before it has judged them."""
+    samples = {name: [asdict(each) for each in group] for name, group in served.groups.items()}
+    record.log_path.with_suffix(".json").write_text(json.dumps({"version": 1, "samples": samples}))
 
 
 def _time_requests(record: Recorder, pods: Pods, address: str, served: _Served) -> None:

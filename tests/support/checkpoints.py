@@ -74,6 +74,10 @@ _WRAPPERS = {
         ("mistral", "ministral3"), ("mistral3", _VISION | {"model_type": "pixtral", "head_dim": 8})
     ),
     "gemma3_text": ("gemma3", _VISION),
+    "gemma4_unified_text": (
+        "gemma4_unified",
+        {"mm_embed_dim": 16, "output_proj_dims": 16, "patch_size": 2, "mm_posemb_size": 8},
+    ),
     "gemma4_text": (
         "gemma4",
         _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
