@@ -37,6 +37,9 @@ FAMILIES = {
     "phi3": Family(["Phi3ForCausalLM"]),
     "gemma3": Family(["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"], _sizes(262208, 131072)),
     "gemma4": Family(["Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"], _sizes(262144, 131072)),
+    "gemma4_unified": Family(
+        ["Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"], _sizes(262144, 262144)
+    ),
     "glm4_moe": Family(["Glm4MoeForCausalLM"]),
     "gpt_oss": Family(
         ["GptOssForCausalLM"], {"torch_dtype": "bfloat16"}

@@ -148,6 +148,10 @@ SHAPES = {
             "moe_intermediate_size": 20,
         },
     ],
+    "gemma4_unified_text": [
+        FEW | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 11, "attention_k_eq_v": True},
+        {"head_dim": 8, "global_head_dim": 16, "sliding_window": 32, "pad_token_id": 0, "multimodal": True},
+    ],
     "glm4_moe": [
         FEW
         | {
