@@ -7,7 +7,7 @@ from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.tokenizer import Tokenizer
 from router_service.chat.body import Body
 from router_service.chat.formats.table import CALL_FORMATS
-from router_service.chat.history import as_turns
+from router_service.chat.history import as_turns, order_results
 from router_service.chat.markers import Markers
 from router_service.chat.probe import Probe
 from router_service.chat.reply_format import ReplyFormat
@@ -39,7 +39,7 @@ class Dialect:
                 f"({', '.join(CALL_FORMATS)})"
             )
         variables, shown = self._variables(chat), [function.for_template() for function in tools.shown]
-        text = self._prompter.render(as_turns(chat.messages), shown, variables)
+        text = self._prompter.render(order_results(as_turns(chat.messages)), shown, variables)
         body = Body(calls=self._calls if shown else None, tools=tools, markers=self._markers)
         return text, ReplyFormat(self._reasoning.after(text), body)
 

@@ -1,6 +1,7 @@
 """Rewrites a chat's messages, so that a template that would drop or refuse some part still shows it.
 
-Each function here makes one change. `probe.py` finds out which of them a template needs.
+Each function here makes one change. `probe.py` finds out which of them a template needs, except
+for `order_results`, which every template gets.
 """
 
 import hashlib
@@ -46,6 +47,32 @@ def as_turns(messages: Sequence[Message]) -> list[Turn]:
         extras = {key: value for key, value in extras.items() if value}
         turns.append({"role": message.role, "content": message.content, **extras})
     return turns
+
+
+def order_results(turns: list[Turn]) -> list[Turn]:
+    """Put results in the order of their calls. Many prompts show no id, so only its place pairs a result."""
+    ordered: list[Turn] = []
+    for are_results, group in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", []) if ordered else []
+        ordered += _in_order_of(calls, list(group)) if are_results else group
+    return ordered
+
+
+def _in_order_of(calls: list[dict[str, Any]], results: list[Turn]) -> list[Turn]:
+    """Results whose ids match no call keep their order, and take the places that are left."""
+    places: dict[str, deque[int]] = {}
+    for place, call in enumerate(calls):
+        places.setdefault(call["id"], deque()).append(place)
+    placed: dict[int, Turn] = {}
+    unmatched = []
+    for result in results:
+        if free := places.get(result.get("tool_call_id", "")):
+            placed[free.popleft()] = result
+        else:
+            unmatched.append(result)
+    left = [place for place in range(len(calls) + len(unmatched)) if place not in placed]
+    placed.update(zip(left, unmatched, strict=False))
+    return [placed[place] for place in sorted(placed)]
 
 
 def shorten_ids(turns: list[Turn]) -> list[Turn]:

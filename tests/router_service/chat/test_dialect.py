@@ -91,6 +91,29 @@ def test_a_template_that_writes_one_call_a_message_gets_each_beside_its_result(t
     ]
 
 
+@pytest.mark.parametrize("family", ["gemma", "glm", "smollm3", "drops_results"])
+@pytest.mark.parametrize(
+    ("call_ids", "result_ids", "order"),
+    [
+        ("abc", "cab", "120"),
+        ("abc", "ca", "10"),
+        ("abc", "cxa", "210"),
+        ("ab", "xyba", "3201"),
+        ("aba", "baa", "102"),
+        (["", ""], ["", ""], "01"),
+    ],
+)
+def test_results_are_shown_in_the_order_of_their_calls(templated, family, call_ids, result_ids, order):
+    made = [ToolCall(id=each, name="note") for each in call_ids]
+    results = [
+        Message(role="tool", content=f"Result {index}", tool_call_id=each)
+        for index, each in enumerate(result_ids)
+    ]
+    exchange = [HISTORY[1], Message(role="assistant", tool_calls=made), *results]
+    text, _ = served(templated[family]).dialect.render(Chat(messages=exchange * 2))
+    assert "".join(re.findall(r"Result (\d)", text)) == order * 2
+
+
 def test_a_call_and_its_result_get_the_same_short_id_every_time(templated):
     first, second = (
         served(templated["mistral_list"]).dialect.render(Chat(messages=HISTORY))[0] for _ in range(2)
