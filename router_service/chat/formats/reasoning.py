@@ -37,6 +37,8 @@ class TaggedThought:
     gap: str = ""  # the line breaks after the closer
     answer_tags: tuple[str, str] | None = None  # around an answer that follows a thought
     markers: tuple[str, ...] = ()
+    reopens: bool = False  # whether the model may write a thought although the prompt has closed one
+    stray: "TaggedThought | None" = None  # such a thought, which is parsed, but which no grammar allows
 
     def spaced_like(self, sample: str, answer: str) -> "TaggedThought":
         match = self.closer and re.search(f"{re.escape(self.closer)}(\n*){re.escape(answer)}", sample)
@@ -47,7 +49,8 @@ class TaggedThought:
         if ending.endswith(self.openers):
             return replace(self, openers=())
         if self.closer and ending.endswith(self.closer):
-            return TaggedThought(gap=self.gap if prompt.endswith(self.closer) else "")
+            gap = self.gap if prompt.endswith(self.closer) else ""
+            return TaggedThought(gap=gap, stray=self if self.reopens else None)
         return self
 
     def rules(self, body: Body) -> list[str]:
@@ -71,7 +74,9 @@ class TaggedThought:
         # A structure may itself start with a line break, so only free text is trimmed further.
         for line_break in "\n\n" if self.closer and body.has_free_text else self.gap:
             yield from reply.accept(line_break)
-        if self.answer_tags and (yield from reply.accept(self.answer_tags[0])):
+        if self.stray:
+            yield from self.stray.parse(reply, body)
+        elif self.answer_tags and (yield from reply.accept(self.answer_tags[0])):
             yield from body.parse(reply, dropped=self.answer_tags[1:])
         else:
             yield from body.parse(reply)

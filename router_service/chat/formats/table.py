@@ -96,7 +96,10 @@ _THINK = TaggedThought(openers=("<think>", "\n<think>"), closer="</think>", gap=
 REASONING_FORMAT_BY_SIGN: dict[str, ReasoningFormat] = {
     "<|channel|>final": harmony.Channels(),
     "<|channel>": TaggedThought(
-        openers=("<|channel>thought",), closer="<channel|>", markers=("<|channel>", "<channel|>")
+        openers=("<|channel>thought",),
+        closer="<channel|>",
+        markers=("<|channel>", "<channel|>"),
+        reopens=True,
     ),
     "[THINK]": TaggedThought(openers=("[THINK]",), closer="[/THINK]", markers=("[THINK]", "[/THINK]")),
     "Here is my thought process:": TaggedThought(

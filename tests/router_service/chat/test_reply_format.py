@@ -286,6 +286,26 @@ def test_no_marker_reaches_the_answer_of_a_reply_that_no_grammar_held(
     assert parse_both_ways(request, as_read(request, text)) == (answer, reasoning, [])
 
 
+@pytest.mark.parametrize(
+    ("family", "text", "answer", "reasoning"),
+    [
+        ("gemma", "<|channel>thought\n<channel|>ok", "ok", ""),
+        ("gemma", "<|channel>thought\nHm.\n<channel|>ok", "ok", "Hm."),
+        ("gemma", "\nthought", "\nthought", ""),
+        ("qwen_json", "<think>Hm.</think>ok", "<think>Hm.</think>ok", ""),
+    ],
+)
+def test_only_gemma_may_think_again_with_thinking_off(families, family, text, answer, reasoning):
+    request = families[family].prepare(chat(template_kwargs=NO_THINKING))
+    assert parse_both_ways(request, as_read(request, text)) == (answer, reasoning, [])
+
+
+def test_with_thinking_off_a_structure_allows_no_thought(families):
+    request = families["gemma"].prepare(chat(template_kwargs=NO_THINKING), choice=["ok"])
+    assert families["gemma"].allows(request, "ok")
+    assert not families["gemma"].allows(request, "<|channel>thought\n<channel|>ok")
+
+
 def test_a_special_marker_spelled_out_in_ordinary_tokens_is_only_text(families):
     request, text = (
         families["mistral_args"].prepare(chat(tools=TOOLS)),
