@@ -25,6 +25,10 @@ _CALL = Call("probe_function", {"key": "probe-value"}, id="abcdefghi")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _BARE_TOOL: ToolSpec = {"type": "function", "function": {"name": _CALL.name, "parameters": _SCHEMA}}
 _TOOL = _BARE_TOOL | {"function": _BARE_TOOL["function"] | {"description": "A probe."}}
+_PARAMETERS_WITH_DEFAULTS = {
+    "enum": {"type": "integer", "enum": [1, 2], "default": 1},
+    "oneOf": {"oneOf": [{"type": "integer"}, {"type": "string"}], "default": 1},
+}
 
 _REASONING_REWRITES: tuple[Rewrite, ...] = (
     functools.partial(history.rename_reasoning, "thinking"),
@@ -44,6 +48,7 @@ class Probe:
         self.prompter = Prompter(template, tool_prompts.NATIVE[0])
         self._fit_roles()
         self._fit_tools()
+        self._fit_defaults()
         self.calls = self._fit_calls()
         self._fit_results()
         self._fit_system_messages()
@@ -62,6 +67,16 @@ class Probe:
                 self.prompter = prompter
                 return
         self.prompter = self.prompter.showing_tools(tool_prompts.in_system_text)
+
+    def _fit_defaults(self) -> None:
+        for keyword, parameter in _PARAMETERS_WITH_DEFAULTS.items():
+            schema = _SCHEMA | {"properties": {"key": parameter}}
+            tool = _TOOL | {"function": _TOOL["function"] | {"parameters": schema}}
+            changed = self.prompter.showing_tools(
+                tool_prompts.with_text_defaults(keyword, self.prompter.tool_prompt)
+            )
+            if not _render(self.prompter, [_QUESTION], tool) and _render(changed, [_QUESTION], tool):
+                self.prompter = changed
 
     def _fit_calls(self) -> CallFormat | None:
         if self.prompter.tool_prompt is tool_prompts.in_system_text:

@@ -43,6 +43,25 @@ def with_descriptions(prompt: ToolPrompt) -> ToolPrompt:
     return lambda turns, tools: prompt(turns, list(map(describe, tools)))
 
 
+def with_text_defaults(keyword: str, prompt: ToolPrompt) -> ToolPrompt:
+    """For a template that takes a parameter's default for a string if the parameter has `keyword`."""
+
+    def spell(schema: Any) -> Any:
+        if not isinstance(schema, dict) or not schema.get(keyword):
+            return schema
+        default = schema.get("default", "")
+        return schema if isinstance(default, str) else schema | {"default": dump(default)}
+
+    def spell_all(tool: ToolSpec) -> ToolSpec:
+        parameters = tool["function"].get("parameters", {})
+        if not isinstance(properties := parameters.get("properties"), dict):
+            return tool
+        parameters = parameters | {"properties": {name: spell(each) for name, each in properties.items()}}
+        return tool | {"function": tool["function"] | {"parameters": parameters}}
+
+    return lambda turns, tools: prompt(turns, list(map(spell_all, tools)))
+
+
 NATIVE = (in_variable("tools"), in_variable("xml_tools"), in_system_field)
 
 

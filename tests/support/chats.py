@@ -103,6 +103,10 @@ TEMPLATES = {
     "glm_one_line": _GLM.replace("\n", ""),
     "two_roles": "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
     "{{ raise_exception('out of turn') }}{% endif %}{% endfor %}" + TEMPLATE,
+    "joins_defaults": "{% for tool in tools or [] %}{{ tool.function.name }} goes in <tool_call>"
+    "{% for p in (tool.function.parameters.properties or {}).values() if 'default' in p %}"
+    "{{ '(' + (p.default if p.enum or p.oneOf else p.default | tojson) + ')' }}{% endfor %}{% endfor %}"
+    + TEMPLATE,
     "drops_results": TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"),
 }
 # Those of Phi are ordinary tokens, and Granite's thoughts have none.

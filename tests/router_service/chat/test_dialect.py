@@ -114,6 +114,24 @@ def test_results_are_shown_in_the_order_of_their_calls(templated, family, call_i
     assert "".join(re.findall(r"Result (\d)", text)) == order * 2
 
 
+@pytest.mark.parametrize(
+    ("parameter", "shown"),
+    [
+        ({"type": "integer", "enum": [1, 2], "default": 1}, "(1)"),
+        ({"enum": ["a", None], "default": None}, "(null)"),
+        ({"enum": [True, False], "default": False}, "(false)"),
+        ({"oneOf": [{"type": "string"}, {"type": "number"}], "default": 2.5}, "(2.5)"),
+        ({"enum": ["a"], "default": "a"}, "(a)"),
+        ({"type": "integer", "default": 1}, "(1)"),
+    ],
+)
+def test_a_default_becomes_json_text_only_where_a_template_needs_text(templated, parameter, shown):
+    schema = json.dumps({"type": "object", "properties": {"a": parameter}})
+    prompt = chat(tools=[Tool(name="f", parameters=schema), Tool(name="bare")])
+    assert shown in served(templated["joins_defaults"]).dialect.render(prompt)[0]
+    assert schema in served(templated["qwen_json"]).dialect.render(prompt)[0]
+
+
 def test_a_call_and_its_result_get_the_same_short_id_every_time(templated):
     first, second = (
         served(templated["mistral_list"]).dialect.render(Chat(messages=HISTORY))[0] for _ in range(2)
