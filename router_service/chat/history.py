@@ -196,6 +196,16 @@ def alternate_roles(turns: list[Turn]) -> list[Turn]:
     return rewritten
 
 
+def fill_empty_messages(role: str, turns: list[Turn]) -> list[Turn]:
+    """Give a space to each message of that role that has neither content nor calls."""
+    return [
+        turn | {"content": " "}
+        if turn["role"] == role and not turn["content"] and "tool_calls" not in turn
+        else turn
+        for turn in turns
+    ]
+
+
 def _merge(turns: list[Turn]) -> Turn:
     return turns[-1] | {"content": _join("\n\n", *(turn["content"] for turn in turns))}
 

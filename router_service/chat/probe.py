@@ -40,7 +40,8 @@ _REASONING_REWRITES: tuple[Rewrite, ...] = (
 class Probe:
     """The results are `prompter`, `calls` (None if the template's format is unknown) and `reasoning`.
 
-    Each step builds on the rewrites that earlier ones adopted, and its own run before theirs.
+    Each step builds on the rewrites that earlier ones adopted, and its own run before theirs unless
+    they are adopted as `last`.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -53,6 +54,7 @@ class Probe:
         self._fit_results()
         self._fit_system_messages()
         self.reasoning = self._fit_reasoning()
+        self._fit_empty_messages()
 
     def _fit_roles(self) -> None:
         self._need(history.alternate_roles, [_QUESTION, _QUESTION], bool)
@@ -116,6 +118,13 @@ class Probe:
         sample = _render(self.prompter, answered, enable_thinking=False)
         reasoning = self._by_sign(table.REASONING_FORMAT_BY_SIGN) or NO_REASONING
         return reasoning.spaced_like(sample, _ANSWER["content"])
+
+    def _fit_empty_messages(self) -> None:
+        """These rewrites run last, since others may give a message content by merging or moving text."""
+        turns = [_SYSTEM, *_exchange(_CALL), _ANSWER, _QUESTION]
+        for role in ("system", "user", "assistant", "tool"):
+            emptied = [turn | {"content": ""} if turn["role"] == role else turn for turn in turns]
+            self._need(functools.partial(history.fill_empty_messages, role), emptied, bool, last=True)
 
     def _need(
         self, rewrite: Rewrite, turns: list[Turn], is_right: Callable[[str], bool], *, last: bool = False

@@ -107,6 +107,9 @@ TEMPLATES = {
     "{% for p in (tool.function.parameters.properties or {}).values() if 'default' in p %}"
     "{{ '(' + (p.default if p.enum or p.oneOf else p.default | tojson) + ')' }}{% endfor %}{% endfor %}"
     + TEMPLATE,
+    "needs_content": _ALTERNATES
+    + "{% for m in messages if not m.content %}{{ raise_exception('empty') }}{% endfor %}"
+    + TEMPLATE,
     "drops_results": TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"),
 }
 # Those of Phi are ordinary tokens, and Granite's thoughts have none.

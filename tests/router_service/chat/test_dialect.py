@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from transformers import PreTrainedTokenizerFast
@@ -130,6 +131,15 @@ def test_a_default_becomes_json_text_only_where_a_template_needs_text(templated,
     prompt = chat(tools=[Tool(name="f", parameters=schema), Tool(name="bare")])
     assert shown in served(templated["joins_defaults"]).dialect.render(prompt)[0]
     assert schema in served(templated["qwen_json"]).dialect.render(prompt)[0]
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+def test_an_empty_message_is_filled_only_for_a_template_that_refuses_it(templated, role):
+    messages = [*HISTORY, Message(role="assistant", content="No."), HISTORY[1]]
+    messages = [replace(each, content="") if each.role == role else each for each in messages]
+    for family, content in (("needs_content", " "), ("no_tools", "")):
+        text, _ = served(templated[family]).dialect.render(Chat(messages=messages))
+        assert f"<|start|>{role}\n{content}<|end|>" in text
 
 
 def test_a_call_and_its_result_get_the_same_short_id_every_time(templated):
