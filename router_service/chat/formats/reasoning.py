@@ -1,5 +1,6 @@
 """How a model sets its reasoning apart from the rest of its reply."""
 
+import itertools
 import re
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -8,6 +9,9 @@ from router_service.chat import lark
 from router_service.chat.body import Body
 from router_service.chat.reply import Reply
 from router_service.chat.scanner import Step
+
+# What a model may put before an answer's tag. It is short, so that a parser holds back little text.
+_PADDINGS = tuple("".join(each) for length in range(4) for each in itertools.product(" \n", repeat=length))
 
 
 class ReasoningFormat(Protocol):
@@ -35,7 +39,7 @@ class TaggedThought:
     openers: tuple[str, ...] = ()  # with none, the reply starts inside the thought
     closer: str = ""  # without one, there is no thought
     gap: str = ""  # the line breaks after the closer
-    answer_tags: tuple[str, str] | None = None  # around an answer that follows a thought
+    answer_tags: tuple[str, ...] = ()  # around the answer. Free text may have them with no thought
     markers: tuple[str, ...] = ()
     reopens: bool = False  # whether the model may write a thought although the prompt has closed one
     stray: "TaggedThought | None" = None  # such a thought, which is parsed, but which no grammar allows
@@ -66,7 +70,8 @@ class TaggedThought:
 
     def parse(self, reply: Reply, body: Body) -> Step[None]:
         if self.openers and not (yield from reply.accept(*self.openers)):
-            yield from body.parse(reply)
+            is_tagged = body.has_free_text and (yield from self._open_answer(reply))
+            yield from body.parse(reply, dropped=self.answer_tags[1:] if is_tagged else ())
             return
         if self.closer:
             yield from reply.accept("\n")
@@ -76,10 +81,14 @@ class TaggedThought:
             yield from reply.accept(line_break)
         if self.stray:
             yield from self.stray.parse(reply, body)
-        elif self.answer_tags and (yield from reply.accept(self.answer_tags[0])):
-            yield from body.parse(reply, dropped=self.answer_tags[1:])
         else:
-            yield from body.parse(reply)
+            yield from self._open_answer(reply)
+            yield from body.parse(reply, dropped=self.answer_tags[1:])
+
+    def _open_answer(self, reply: Reply) -> Step[bool]:
+        """Read the answer's opening tag if it comes next, and say whether it did."""
+        tags = [padding + tag for tag in self.answer_tags[:1] for padding in _PADDINGS]
+        return bool(tags and (yield from reply.accept(*tags)))
 
 
 NO_REASONING = TaggedThought()

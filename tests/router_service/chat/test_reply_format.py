@@ -266,6 +266,12 @@ def test_bare_values_take_the_types_of_their_schema(families):
     ("family", "text", "answer", "reasoning"),
     [
         ("granite", "<think>Hm.</think><response>Yes.</response>", "Yes.", "Hm."),
+        ("granite", "<response>Yes.</response>", "Yes.", ""),
+        ("granite", "\n<response>Yes.</response>", "Yes.", ""),
+        ("granite", "<think>Hm.</think> <response>Yes.</response>", "Yes.", "Hm."),
+        ("granite", "<think>Hm.</think>\n \n<response>Yes.</response>", "Yes.", "Hm."),
+        ("granite", "<think>Hm.</think>Yes.</response>", "Yes.", "Hm."),
+        ("granite", " <resp", " <resp", ""),
         ("granite", "Close it with </response>.", "Close it with </response>.", ""),
         ("granite_prose", "Here is my thought process:\nHm.\nHere is my response:\n\nYes.", "Yes.", "Hm."),
         ("smollm3", "<think>\nHm.\n</think>\nYes.", "Yes.", "Hm."),
@@ -304,6 +310,14 @@ def test_with_thinking_off_a_structure_allows_no_thought(families):
     request = families["gemma"].prepare(chat(template_kwargs=NO_THINKING), choice=["ok"])
     assert families["gemma"].allows(request, "ok")
     assert not families["gemma"].allows(request, "<|channel>thought\n<channel|>ok")
+
+
+def test_a_structure_may_itself_have_granites_answer_tags(families):
+    answer = "<response>Yes.</response>"
+    request = families["granite"].prepare(chat(), choice=[answer])
+    for text in (answer, "<think></think><response>" + answer):
+        assert families["granite"].allows(request, text)
+        assert parse_both_ways(request, text) == (answer, "", [])
 
 
 def test_a_special_marker_spelled_out_in_ordinary_tokens_is_only_text(families):
