@@ -13,6 +13,7 @@ ANY_TEXT = "/(?s:.*)/"
 
 # With free whitespace, a model can write it for ever. One line also lets a parser end a value at a newline.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_OPTIONAL_SPACES = {"item_separator": ", ?", "key_separator": ": ?"}  # separators are regexes
 _MAX_REGEX_LENGTH = 8192  # the time and memory to compile one can grow with the square of its length
 _LARGEST_BOUND = 2**53 - 1  # llguidance can't compile the ends of int64
 
@@ -31,10 +32,15 @@ def regex(pattern: str) -> str:
     return f"/{llguidance.regex_to_lark(pattern, 'd')}/"
 
 
-def json_value(schema: dict[str, Any], *, strict: bool = True) -> str:
-    """Unless `strict`, keywords that llguidance can't enforce are left out."""
+def json_value(schema: dict[str, Any], *, strict: bool = True, compact: bool = False) -> str:
+    """Unless `strict`, keywords that llguidance can't enforce are left out.
+
+    If `compact`, the space after a comma or a colon is optional.
+    """
     schema = schemas.rewrite(schema, _within_limits)
     options = _JSON_STYLE | {"lenient": not strict, "coerce_one_of": not strict}
+    if compact:
+        options |= _OPTIONAL_SPACES
     return f"%json {json.dumps(schema | {'x-guidance': options}, separators=(',', ':'), ensure_ascii=False)}"
 
 

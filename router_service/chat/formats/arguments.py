@@ -1,6 +1,7 @@
 """How a call's arguments are written. Whatever their syntax, the user gets them as a JSON object."""
 
 import json
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from router_service.chat import lark
@@ -20,12 +21,16 @@ class ArgumentFormat(Protocol):
         """Read one call's arguments, and give them to the reply as JSON."""
 
 
+@dataclass(frozen=True)
 class JsonArguments:
+    compact: bool = False  # whether the model may leave out the spaces after commas and colons
+
     def write(self, arguments: dict[str, Any]) -> str:
         return dump(arguments)
 
     def rules(self, rule: str, function: Function, markers: Markers) -> list[str]:
-        return [f"{rule}: {lark.json_value(function.enforced_schema(), strict=function.strict)}"]
+        value = lark.json_value(function.enforced_schema(), strict=function.strict, compact=self.compact)
+        return [f"{rule}: {value}"]
 
     def parse(self, reply: Reply, function: Function) -> Step[None]:
         yield from reply.pass_json(reply.add_arguments)

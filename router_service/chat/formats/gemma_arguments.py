@@ -84,7 +84,9 @@ class _Grammar:
         return rule
 
     def _as_json(self, schema: Any) -> str:
-        return lark.json_value(schemas.by_itself(schema, self._function.schema), strict=self._function.strict)
+        return lark.json_value(
+            schemas.by_itself(schema, self._function.schema), strict=self._function.strict, compact=True
+        )
 
     def _translate(self, schema: Any) -> str | None:
         if not isinstance(schema, dict):

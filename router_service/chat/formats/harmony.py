@@ -5,6 +5,7 @@
 
 from router_service.chat import lark
 from router_service.chat.body import Body
+from router_service.chat.formats.arguments import JsonArguments
 from router_service.chat.formats.calls import DelimitedCalls
 from router_service.chat.reply import Reply
 from router_service.chat.scanner import Step
@@ -24,6 +25,7 @@ CALLS = DelimitedCalls(
         for content_type in (" json", " <|constrain|>json", "<|constrain|>json", "")
     ),
     after_name=_MESSAGE,
+    arguments=JsonArguments(compact=True),
     markers=(_CHANNEL, "<|constrain|>", _MESSAGE),
 )
 

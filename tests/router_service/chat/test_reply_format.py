@@ -320,6 +320,32 @@ def test_a_structure_may_itself_have_granites_answer_tags(families):
         assert parse_both_ways(request, text) == (answer, "", [])
 
 
+@pytest.mark.parametrize("options", [{}, {"tool_choice": "required"}, {"tools": STRICT_TOOLS}])
+@pytest.mark.parametrize("family", ["harmony", "qwen_json", "llama"])
+def test_arguments_may_be_compact_only_where_that_is_the_models_style(families, family, options):
+    request = families[family].prepare(chat(**{"tools": TOOLS, "template_kwargs": NO_THINKING} | options))
+    arguments = {"city": "Paris", "unit": "C", "days": [1, 2]}
+    spaced, compact = json.dumps(arguments), json.dumps(arguments, separators=(",", ":"))
+    text = write(request, "weather", arguments)
+    assert families[family].allows(request, text)
+    assert not families[family].allows(request, text.replace(spaced, spaced.replace(" ", "  ")))
+    text = text.replace(spaced, compact)
+    assert families[family].allows(request, text) == (family == "harmony")
+    assert parse_both_ways(request, as_read(request, text))[2] == [("weather", compact)]
+
+
+def test_a_structure_keeps_its_spaces_where_calls_may_be_compact(families):
+    request = families["harmony"].prepare(chat(tools=TOOLS), json_object=True)
+    assert families["harmony"].allows(request, FORMATS["harmony"].answer % '{"a": 1}')
+    assert not families["harmony"].allows(request, FORMATS["harmony"].answer % '{"a":1}')
+
+
+def test_the_json_within_gemmas_arguments_may_be_compact(families):
+    schema = {"properties": {"a": {"type": "array", "prefixItems": [{"const": 1}, {"const": 2}]}}}
+    request = families["gemma"].prepare(chat(tools=tool(schema, strict=True)))
+    assert families["gemma"].allows(request, write(request, "f", {"a": [1, 2]}))
+
+
 def test_a_special_marker_spelled_out_in_ordinary_tokens_is_only_text(families):
     request, text = (
         families["mistral_args"].prepare(chat(tools=TOOLS)),
