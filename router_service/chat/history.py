@@ -175,7 +175,9 @@ def move_system_to_last_question(turns: list[Turn]) -> list[Turn]:
     """For a template that puts it there itself, but only if that question ends the chat."""
     system, *rest = turns
     questions = [index for index, turn in enumerate(rest) if turn["role"] == "user"]
-    if system["role"] != "system" or not questions or rest[-1]["role"] == "user":
+    if not questions:
+        return give_system_as_user(turns)
+    if system["role"] != "system" or rest[-1]["role"] == "user":
         return turns
     rest[questions[-1]] = _merge([system, rest[questions[-1]]])
     return rest

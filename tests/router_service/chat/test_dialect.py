@@ -142,6 +142,12 @@ def test_an_empty_message_is_filled_only_for_a_template_that_refuses_it(template
         assert f"<|start|>{role}\n{content}<|end|>" in text
 
 
+@pytest.mark.parametrize("rest", [[], [Message(role="assistant", content="Welcome.")], HISTORY[2:]])
+def test_a_system_message_that_belongs_in_a_question_is_shown_in_a_chat_with_none(templated, rest):
+    text, _ = served(templated["mistral_list"]).dialect.render(Chat(messages=[HISTORY[0], *rest]))
+    assert text.startswith("<|start|>Be brief.<|end|>")
+
+
 def test_a_call_and_its_result_get_the_same_short_id_every_time(templated):
     first, second = (
         served(templated["mistral_list"]).dialect.render(Chat(messages=HISTORY))[0] for _ in range(2)
