@@ -11,6 +11,9 @@ from kvrelay_core.errors import SetupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
+# Tokenizers in other formats. The Hub's are not downloaded, so a folder may lack these too.
+_UNREAD_FILES = ("tekken.json", "tokenizer.model")
+
 # These are text even where a tokenizer calls them special, so a raw completion shows them.
 _ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
@@ -18,6 +21,12 @@ _ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         path = checkpoint.folder / "tokenizer.json"
+        if not path.exists():
+            others = [name for name in _UNREAD_FILES if (checkpoint.folder / name).exists()]
+            raise SetupError(
+                f"{checkpoint.folder} has no tokenizer.json, which kvrelay needs; it can't read "
+                f"{' or '.join(others or _UNREAD_FILES)}. Add the model's tokenizer.json to the folder"
+            )
         try:
             self._inner = inner = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower

@@ -6,7 +6,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from kvrelay import Chat, Message, Tool, ToolCall
-from kvrelay_core.errors import InvalidRequestError
+from kvrelay_core.errors import InvalidRequestError, SetupError
 from router_service.chat.formats.table import CALL_FORMATS
 from support.chats import FORMATS, SCHEMAS, TOOLS, chat, served
 from support.checkpoints import TEMPLATE, copy_with
@@ -179,6 +179,18 @@ def test_a_template_is_found_with_the_processor_of_a_multimodal_checkpoint(tiny,
     copy_with(tiny, tmp_path, "tokenizer_config.json", chat_template=None)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     assert served(tmp_path).tokenize(chat()) == served(tiny).tokenize(chat())
+
+
+@pytest.mark.parametrize("names", [["tekken.json"], ["tokenizer.model"], []])
+def test_a_checkpoint_without_tokenizer_json_is_told_that_no_other_file_will_do(tiny, tmp_path, names):
+    (copy_with(tiny, tmp_path) / "tokenizer.json").unlink()
+    for name in names:
+        (tmp_path / name).write_text("{}")
+    unread = names[0] if names else "tekken.json or tokenizer.model"
+    with pytest.raises(
+        SetupError, match=rf"no tokenizer\.json, which kvrelay needs; it can't read {unread}\."
+    ):
+        served(tmp_path)
 
 
 def test_a_template_that_knows_no_tools_still_shows_them_and_the_calls_so_far(templated):
