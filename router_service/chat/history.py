@@ -53,8 +53,8 @@ def order_results(turns: list[Turn]) -> list[Turn]:
     """Put results in the order of their calls. Many prompts show no id, so only its place pairs a result."""
     ordered: list[Turn] = []
     for are_results, group in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
-        calls = ordered[-1].get("tool_calls", []) if ordered else []
-        ordered += _in_order_of(calls, list(group)) if are_results else group
+        run = list(group)
+        ordered += _in_order_of(ordered[-1].get("tool_calls", []), run) if are_results and ordered else run
     return ordered
 
 
