@@ -124,7 +124,10 @@ class Probe:
         turns = [_SYSTEM, *_exchange(_CALL), _ANSWER, _QUESTION]
         for role in ("system", "user", "assistant", "tool"):
             emptied = [turn | {"content": ""} if turn["role"] == role else turn for turn in turns]
-            self._need(functools.partial(history.fill_empty_messages, role), emptied, bool, last=True)
+            changed = self.prompter.last(functools.partial(history.fill_empty_messages, role))
+            # With no tool, since a list of tools may itself fill the system message.
+            if not _render(self.prompter, emptied, None) and _render(changed, emptied, None):
+                self.prompter = changed
 
     def _need(
         self, rewrite: Rewrite, turns: list[Turn], is_right: Callable[[str], bool], *, last: bool = False
@@ -165,9 +168,9 @@ def _shows_thought(text: str) -> bool:
     return _THOUGHT in text and f"'{_THOUGHT}'" not in text and f'"{_THOUGHT}"' not in text
 
 
-def _render(prompter: Prompter, turns: list[Turn], tool: ToolSpec = _TOOL, **variables: Any) -> str:
+def _render(prompter: Prompter, turns: list[Turn], tool: ToolSpec | None = _TOOL, **variables: Any) -> str:
     """Empty if the template refuses."""
     try:
-        return prompter.render(turns, [tool], variables)
+        return prompter.render(turns, [tool] if tool else [], variables)
     except InvalidRequestError:
         return ""
