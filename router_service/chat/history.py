@@ -1,6 +1,7 @@
 """Rewrites a chat's messages, so that a template that would drop or refuse some part still shows it.
 
-Each function here makes one change. `probe.py` finds out which of them a template needs.
+Each function here makes one change. `probe.py` finds out which of them a template needs, except
+for `order_results`, which every template gets.
 """
 
 import hashlib
@@ -46,6 +47,32 @@ def as_turns(messages: Sequence[Message]) -> list[Turn]:
         extras = {key: value for key, value in extras.items() if value}
         turns.append({"role": message.role, "content": message.content, **extras})
     return turns
+
+
+def order_results(turns: list[Turn]) -> list[Turn]:
+    """Put results in the order of their calls. Many prompts show no id, so only its place pairs a result."""
+    ordered: list[Turn] = []
+    for are_results, group in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        run = list(group)
+        ordered += _in_order_of(ordered[-1].get("tool_calls", []), run) if are_results and ordered else run
+    return ordered
+
+
+def _in_order_of(calls: list[dict[str, Any]], results: list[Turn]) -> list[Turn]:
+    """Results whose ids match no call keep their order, and take the places that are left."""
+    places: dict[str, deque[int]] = {}
+    for place, call in enumerate(calls):
+        places.setdefault(call["id"], deque()).append(place)
+    placed: dict[int, Turn] = {}
+    unmatched = []
+    for result in results:
+        if free := places.get(result.get("tool_call_id", "")):
+            placed[free.popleft()] = result
+        else:
+            unmatched.append(result)
+    left = [place for place in range(len(calls) + len(unmatched)) if place not in placed]
+    placed.update(zip(left, unmatched, strict=False))
+    return [placed[place] for place in sorted(placed)]
 
 
 def shorten_ids(turns: list[Turn]) -> list[Turn]:
@@ -148,7 +175,9 @@ def move_system_to_last_question(turns: list[Turn]) -> list[Turn]:
     """For a template that puts it there itself, but only if that question ends the chat."""
     system, *rest = turns
     questions = [index for index, turn in enumerate(rest) if turn["role"] == "user"]
-    if system["role"] != "system" or not questions or rest[-1]["role"] == "user":
+    if not questions:
+        return give_system_as_user(turns)
+    if system["role"] != "system" or rest[-1]["role"] == "user":
         return turns
     rest[questions[-1]] = _merge([system, rest[questions[-1]]])
     return rest
@@ -167,6 +196,16 @@ def alternate_roles(turns: list[Turn]) -> list[Turn]:
         rewritten.append(_merge(list(group)))
         due = "assistant" if role == "user" else "user"
     return rewritten
+
+
+def fill_empty_messages(role: str, turns: list[Turn]) -> list[Turn]:
+    """Give a space to each message of that role that has neither content nor calls."""
+    return [
+        turn | {"content": " "}
+        if turn["role"] == role and not turn["content"] and "tool_calls" not in turn
+        else turn
+        for turn in turns
+    ]
 
 
 def _merge(turns: list[Turn]) -> Turn:

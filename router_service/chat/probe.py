@@ -25,6 +25,10 @@ _CALL = Call("probe_function", {"key": "probe-value"}, id="abcdefghi")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _BARE_TOOL: ToolSpec = {"type": "function", "function": {"name": _CALL.name, "parameters": _SCHEMA}}
 _TOOL = _BARE_TOOL | {"function": _BARE_TOOL["function"] | {"description": "A probe."}}
+_PARAMETERS_WITH_DEFAULTS = {
+    "enum": {"type": "integer", "enum": [1, 2], "default": 1},
+    "oneOf": {"oneOf": [{"type": "integer"}, {"type": "string"}], "default": 1},
+}
 
 _REASONING_REWRITES: tuple[Rewrite, ...] = (
     functools.partial(history.rename_reasoning, "thinking"),
@@ -36,7 +40,8 @@ _REASONING_REWRITES: tuple[Rewrite, ...] = (
 class Probe:
     """The results are `prompter`, `calls` (None if the template's format is unknown) and `reasoning`.
 
-    Each step builds on the rewrites that earlier ones adopted, and its own run before theirs.
+    Each step builds on the rewrites that earlier ones adopted, and its own run before theirs unless
+    they are adopted as `last`.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -44,10 +49,12 @@ class Probe:
         self.prompter = Prompter(template, tool_prompts.NATIVE[0])
         self._fit_roles()
         self._fit_tools()
+        self._fit_defaults()
         self.calls = self._fit_calls()
         self._fit_results()
         self._fit_system_messages()
         self.reasoning = self._fit_reasoning()
+        self._fit_empty_messages()
 
     def _fit_roles(self) -> None:
         self._need(history.alternate_roles, [_QUESTION, _QUESTION], bool)
@@ -62,6 +69,16 @@ class Probe:
                 self.prompter = prompter
                 return
         self.prompter = self.prompter.showing_tools(tool_prompts.in_system_text)
+
+    def _fit_defaults(self) -> None:
+        for keyword, parameter in _PARAMETERS_WITH_DEFAULTS.items():
+            schema = _SCHEMA | {"properties": {"key": parameter}}
+            tool = _TOOL | {"function": _TOOL["function"] | {"parameters": schema}}
+            changed = self.prompter.showing_tools(
+                tool_prompts.with_text_defaults(keyword, self.prompter.tool_prompt)
+            )
+            if not _render(self.prompter, [_QUESTION], tool) and _render(changed, [_QUESTION], tool):
+                self.prompter = changed
 
     def _fit_calls(self) -> CallFormat | None:
         if self.prompter.tool_prompt is tool_prompts.in_system_text:
@@ -102,6 +119,16 @@ class Probe:
         reasoning = self._by_sign(table.REASONING_FORMAT_BY_SIGN) or NO_REASONING
         return reasoning.spaced_like(sample, _ANSWER["content"])
 
+    def _fit_empty_messages(self) -> None:
+        """These rewrites run last, since others may give a message content by merging or moving text."""
+        turns = [_SYSTEM, *_exchange(_CALL), _ANSWER, _QUESTION]
+        for role in ("system", "user", "assistant", "tool"):
+            emptied = [turn | {"content": ""} if turn["role"] == role else turn for turn in turns]
+            changed = self.prompter.last(functools.partial(history.fill_empty_messages, role))
+            # With no tool, since a list of tools may itself fill the system message.
+            if not _render(self.prompter, emptied, None) and _render(changed, emptied, None):
+                self.prompter = changed
+
     def _need(
         self, rewrite: Rewrite, turns: list[Turn], is_right: Callable[[str], bool], *, last: bool = False
     ) -> None:
@@ -141,9 +168,9 @@ def _shows_thought(text: str) -> bool:
     return _THOUGHT in text and f"'{_THOUGHT}'" not in text and f'"{_THOUGHT}"' not in text
 
 
-def _render(prompter: Prompter, turns: list[Turn], tool: ToolSpec = _TOOL, **variables: Any) -> str:
+def _render(prompter: Prompter, turns: list[Turn], tool: ToolSpec | None = _TOOL, **variables: Any) -> str:
     """Empty if the template refuses."""
     try:
-        return prompter.render(turns, [tool], variables)
+        return prompter.render(turns, [tool] if tool else [], variables)
     except InvalidRequestError:
         return ""

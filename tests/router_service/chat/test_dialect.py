@@ -1,11 +1,12 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
 from kvrelay import Chat, Message, Tool, ToolCall
-from kvrelay_core.errors import InvalidRequestError
+from kvrelay_core.errors import InvalidRequestError, SetupError
 from router_service.chat.formats.table import CALL_FORMATS
 from support.chats import FORMATS, SCHEMAS, TOOLS, chat, served
 from support.checkpoints import TEMPLATE, copy_with
@@ -91,6 +92,62 @@ def test_a_template_that_writes_one_call_a_message_gets_each_beside_its_result(t
     ]
 
 
+@pytest.mark.parametrize("family", ["gemma", "glm", "smollm3", "drops_results"])
+@pytest.mark.parametrize(
+    ("call_ids", "result_ids", "order"),
+    [
+        ("abc", "cab", "120"),
+        ("abc", "ca", "10"),
+        ("abc", "cxa", "210"),
+        ("ab", "xyba", "3201"),
+        ("aba", "baa", "102"),
+        (["", ""], ["", ""], "01"),
+    ],
+)
+def test_results_are_shown_in_the_order_of_their_calls(templated, family, call_ids, result_ids, order):
+    made = [ToolCall(id=each, name="note") for each in call_ids]
+    results = [
+        Message(role="tool", content=f"Result {index}", tool_call_id=each)
+        for index, each in enumerate(result_ids)
+    ]
+    exchange = [HISTORY[1], Message(role="assistant", tool_calls=made), *results]
+    text, _ = served(templated[family]).dialect.render(Chat(messages=exchange * 2))
+    assert "".join(re.findall(r"Result (\d)", text)) == order * 2
+
+
+@pytest.mark.parametrize(
+    ("parameter", "shown"),
+    [
+        ({"type": "integer", "enum": [1, 2], "default": 1}, "(1)"),
+        ({"enum": ["a", None], "default": None}, "(null)"),
+        ({"enum": [True, False], "default": False}, "(false)"),
+        ({"oneOf": [{"type": "string"}, {"type": "number"}], "default": 2.5}, "(2.5)"),
+        ({"enum": ["a"], "default": "a"}, "(a)"),
+        ({"type": "integer", "default": 1}, "(1)"),
+    ],
+)
+def test_a_default_becomes_json_text_only_where_a_template_needs_text(templated, parameter, shown):
+    schema = json.dumps({"type": "object", "properties": {"a": parameter}})
+    prompt = chat(tools=[Tool(name="f", parameters=schema), Tool(name="bare")])
+    assert shown in served(templated["joins_defaults"]).dialect.render(prompt)[0]
+    assert schema in served(templated["qwen_json"]).dialect.render(prompt)[0]
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+def test_an_empty_message_is_filled_only_for_a_template_that_refuses_it(templated, role):
+    messages = [*HISTORY, Message(role="assistant", content="No."), HISTORY[1]]
+    messages = [replace(each, content="") if each.role == role else each for each in messages]
+    for family, content in (("needs_content", " "), ("no_tools", "")):
+        text, _ = served(templated[family]).dialect.render(Chat(messages=messages))
+        assert f"<|start|>{role}\n{content}<|end|>" in text
+
+
+@pytest.mark.parametrize("rest", [[], [Message(role="assistant", content="Welcome.")], HISTORY[2:]])
+def test_a_system_message_that_belongs_in_a_question_is_shown_in_a_chat_with_none(templated, rest):
+    text, _ = served(templated["mistral_list"]).dialect.render(Chat(messages=[HISTORY[0], *rest]))
+    assert text.startswith("<|start|>Be brief.<|end|>")
+
+
 def test_a_call_and_its_result_get_the_same_short_id_every_time(templated):
     first, second = (
         served(templated["mistral_list"]).dialect.render(Chat(messages=HISTORY))[0] for _ in range(2)
@@ -122,6 +179,18 @@ def test_a_template_is_found_with_the_processor_of_a_multimodal_checkpoint(tiny,
     copy_with(tiny, tmp_path, "tokenizer_config.json", chat_template=None)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     assert served(tmp_path).tokenize(chat()) == served(tiny).tokenize(chat())
+
+
+@pytest.mark.parametrize("names", [["tekken.json"], ["tokenizer.model"], []])
+def test_a_checkpoint_without_tokenizer_json_is_told_that_no_other_file_will_do(tiny, tmp_path, names):
+    (copy_with(tiny, tmp_path) / "tokenizer.json").unlink()
+    for name in names:
+        (tmp_path / name).write_text("{}")
+    unread = names[0] if names else "tekken.json or tokenizer.model"
+    with pytest.raises(
+        SetupError, match=rf"no tokenizer\.json, which kvrelay needs; it can't read {unread}\."
+    ):
+        served(tmp_path)
 
 
 def test_a_template_that_knows_no_tools_still_shows_them_and_the_calls_so_far(templated):

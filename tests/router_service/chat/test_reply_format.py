@@ -266,6 +266,12 @@ def test_bare_values_take_the_types_of_their_schema(families):
     ("family", "text", "answer", "reasoning"),
     [
         ("granite", "<think>Hm.</think><response>Yes.</response>", "Yes.", "Hm."),
+        ("granite", "<response>Yes.</response>", "Yes.", ""),
+        ("granite", "\n<response>Yes.</response>", "Yes.", ""),
+        ("granite", "<think>Hm.</think> <response>Yes.</response>", "Yes.", "Hm."),
+        ("granite", "<think>Hm.</think>\n \n<response>Yes.</response>", "Yes.", "Hm."),
+        ("granite", "<think>Hm.</think>Yes.</response>", "Yes.", "Hm."),
+        ("granite", " <resp", " <resp", ""),
         ("granite", "Close it with </response>.", "Close it with </response>.", ""),
         ("granite_prose", "Here is my thought process:\nHm.\nHere is my response:\n\nYes.", "Yes.", "Hm."),
         ("smollm3", "<think>\nHm.\n</think>\nYes.", "Yes.", "Hm."),
@@ -284,6 +290,60 @@ def test_no_marker_reaches_the_answer_of_a_reply_that_no_grammar_held(
     request = served(templated[family]).prepare(chat(), Sampling(), 4096)
     assert not request.params.grammar
     assert parse_both_ways(request, as_read(request, text)) == (answer, reasoning, [])
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "answer", "reasoning"),
+    [
+        ("gemma", "<|channel>thought\n<channel|>ok", "ok", ""),
+        ("gemma", "<|channel>thought\nHm.\n<channel|>ok", "ok", "Hm."),
+        ("gemma", "\nthought", "\nthought", ""),
+        ("qwen_json", "<think>Hm.</think>ok", "<think>Hm.</think>ok", ""),
+    ],
+)
+def test_only_gemma_may_think_again_with_thinking_off(families, family, text, answer, reasoning):
+    request = families[family].prepare(chat(template_kwargs=NO_THINKING))
+    assert parse_both_ways(request, as_read(request, text)) == (answer, reasoning, [])
+
+
+def test_with_thinking_off_a_structure_allows_no_thought(families):
+    request = families["gemma"].prepare(chat(template_kwargs=NO_THINKING), choice=["ok"])
+    assert families["gemma"].allows(request, "ok")
+    assert not families["gemma"].allows(request, "<|channel>thought\n<channel|>ok")
+
+
+def test_a_structure_may_itself_have_granites_answer_tags(families):
+    answer = "<response>Yes.</response>"
+    request = families["granite"].prepare(chat(), choice=[answer])
+    for text in (answer, "<think></think><response>" + answer):
+        assert families["granite"].allows(request, text)
+        assert parse_both_ways(request, text) == (answer, "", [])
+
+
+@pytest.mark.parametrize("options", [{}, {"tool_choice": "required"}, {"tools": STRICT_TOOLS}])
+@pytest.mark.parametrize("family", ["harmony", "qwen_json", "llama"])
+def test_arguments_may_be_compact_only_where_that_is_the_models_style(families, family, options):
+    request = families[family].prepare(chat(**{"tools": TOOLS, "template_kwargs": NO_THINKING} | options))
+    arguments = {"city": "Paris", "unit": "C", "days": [1, 2]}
+    spaced, compact = json.dumps(arguments), json.dumps(arguments, separators=(",", ":"))
+    text = write(request, "weather", arguments)
+    assert families[family].allows(request, text)
+    assert not families[family].allows(request, text.replace(spaced, spaced.replace(" ", "  ")))
+    text = text.replace(spaced, compact)
+    assert families[family].allows(request, text) == (family == "harmony")
+    assert parse_both_ways(request, as_read(request, text))[2] == [("weather", compact)]
+
+
+def test_a_structure_keeps_its_spaces_where_calls_may_be_compact(families):
+    request = families["harmony"].prepare(chat(tools=TOOLS), json_object=True)
+    assert families["harmony"].allows(request, FORMATS["harmony"].answer % '{"a": 1}')
+    assert not families["harmony"].allows(request, FORMATS["harmony"].answer % '{"a":1}')
+
+
+def test_the_json_within_gemmas_arguments_may_be_compact(families):
+    schema = {"properties": {"a": {"type": "array", "prefixItems": [{"const": 1}, {"const": 2}]}}}
+    request = families["gemma"].prepare(chat(tools=tool(schema, strict=True)))
+    assert families["gemma"].allows(request, write(request, "f", {"a": [1, 2]}))
 
 
 def test_a_special_marker_spelled_out_in_ordinary_tokens_is_only_text(families):
