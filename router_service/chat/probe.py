@@ -117,7 +117,7 @@ class Probe:
         answered = [_QUESTION, _ANSWER | {"reasoning_content": _THOUGHT}]
         sample = _render(self.prompter, answered, enable_thinking=False)
         reasoning = self._by_sign(table.REASONING_FORMAT_BY_SIGN) or NO_REASONING
-        return reasoning.spaced_like(sample, _ANSWER["content"])
+        return reasoning.spaced_like(sample, _THOUGHT, _ANSWER["content"])
 
     def _fit_empty_messages(self) -> None:
         """These rewrites run last, since others may give a message content by merging or moving text."""

@@ -11,8 +11,8 @@ MODEL = "HuggingFaceTB/SmolLM3-3B"
 NO_THINKING = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
 QUESTION = {
     "model": MODEL,
-    "messages": [{"role": "user", "content": "What is 6 times 7?"}],
-    "max_tokens": 900,
+    "messages": [{"role": "user", "content": "What is the capital of France?"}],
+    "max_tokens": 500,
 }
 
 pytestmark = pytest.mark.timeout(1800)
@@ -31,14 +31,14 @@ def client(tmp_path_factory):
 def test_it_answers_at_once_with_thinking_off(client, stream):
     choice = complete(client, stream=stream, **QUESTION, **NO_THINKING)
     assert (choice.finish_reason, getattr(choice.message, "reasoning_content", None)) == ("stop", None)
-    assert "42" in choice.message.content
+    assert "Paris" in choice.message.content
 
 
 def test_it_reasons_and_then_answers(client):
     choice = complete(client, stream=True, **QUESTION)
     assert choice.finish_reason == "stop"
     assert len(choice.message.reasoning_content) > 40
-    assert "42" in choice.message.content
+    assert "Paris" in choice.message.content
     assert "think>" not in choice.message.reasoning_content + choice.message.content
 
 

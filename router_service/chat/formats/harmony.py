@@ -33,7 +33,7 @@ CALLS = DelimitedCalls(
 class Channels:
     markers = ("<|start|>", _CHANNEL, _MESSAGE, _END)
 
-    def spaced_like(self, sample: str, answer: str) -> "Channels":
+    def spaced_like(self, sample: str, thought: str, answer: str) -> "Channels":
         return self
 
     def after(self, prompt: str) -> "Channels":

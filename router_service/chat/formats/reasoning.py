@@ -19,8 +19,8 @@ class ReasoningFormat(Protocol):
     def markers(self) -> tuple[str, ...]:
         """The parts of its text that a tokenizer may have as special tokens."""
 
-    def spaced_like(self, sample: str, answer: str) -> "ReasoningFormat":
-        """The format with a template's own spacing. `sample` is its rendering of a thought and `answer`."""
+    def spaced_like(self, sample: str, thought: str, answer: str) -> "ReasoningFormat":
+        """The format with a template's own spacing. `sample` is its rendering of the other two."""
 
     def after(self, prompt: str) -> "ReasoningFormat":
         """The format of the reply to a prompt, which may itself open or close the thought."""
@@ -44,9 +44,13 @@ class TaggedThought:
     reopens: bool = False  # whether the model may write a thought although the prompt has closed one
     stray: "TaggedThought | None" = None  # such a thought, which is parsed, but which no grammar allows
 
-    def spaced_like(self, sample: str, answer: str) -> "TaggedThought":
+    def spaced_like(self, sample: str, thought: str, answer: str) -> "TaggedThought":
         match = self.closer and re.search(f"{re.escape(self.closer)}(\n*){re.escape(answer)}", sample)
-        return replace(self, gap=match[1]) if match else self
+        # SmolLM3's template has one line break after an empty thought, but the model needs two after a real
+        # one: with one, it answers a tool's result by calling the tool again.
+        if not match or (match[1] and thought not in sample):
+            return self
+        return replace(self, gap=match[1])
 
     def after(self, prompt: str) -> "TaggedThought":
         ending = prompt[-64:].rstrip()

@@ -17,7 +17,7 @@ from support.checkpoints import copy_with
 
 CALL = '{"name": "note", "arguments": {"text": "Größe 🙂"}}'
 MODELS = {
-    "HuggingFaceTB/SmolLM3-3B": (f"<tool_call>\n{CALL}\n</tool_call>", "<think>\nHm.\n</think>\n"),
+    "HuggingFaceTB/SmolLM3-3B": (f"<tool_call>\n{CALL}\n</tool_call>", "<think>\nHm.\n</think>\n\n"),
     "ibm-granite/granite-3.1-1b-a400m-instruct": (f"<|tool_call|>[{CALL}]", ""),
 }
 
