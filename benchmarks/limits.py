@@ -49,8 +49,8 @@ class Roofline:
         queries, keys = heads * config.head_width, (config.num_key_value_heads or heads) * config.head_width
         self._limits = limits
         self._weight_bytes = weight_bytes
-        self._attention_weights = layers * hidden * (2 * queries + 2 * keys)
-        self._mlp_weights = layers * hidden * 3 * config.intermediate_size  # or one expert's
+        self._attention_weights: int = layers * hidden * (2 * queries + 2 * keys)
+        self._mlp_weights: int = layers * hidden * 3 * config.intermediate_size  # or one expert's
         self._num_experts: int = checkpoint.config.get("num_local_experts", 1)
         self._top_k: int = checkpoint.config.get("num_experts_per_tok", 1)
         self._layer_weights = self._attention_weights + self._top_k * self._mlp_weights  # that a row uses
