@@ -59,7 +59,7 @@ def error_of_a_lost_state(model: Any, scored: Scored) -> float:
     *sent, last = scored.context
     with torch.no_grad():
         cache = model(torch.tensor([sent], device=model.device), use_cache=True).past_key_values
-        for state in tree_leaves(cache.layers[0].recurrent_states):
+        for state in filter(torch.is_tensor, tree_leaves(cache.layers[0].recurrent_states)):
             state.zero_()
         rows = [
             model(torch.tensor([[token]], device=model.device), past_key_values=cache, use_cache=True).logits[
