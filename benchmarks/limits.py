@@ -53,10 +53,10 @@ class Roofline:
         self._mlp_weights: int = layers * hidden * 3 * config.intermediate_size  # or one expert's
         self._num_experts: int = checkpoint.config.get("num_local_experts", 1)
         self._top_k: int = checkpoint.config.get("num_experts_per_tok", 1)
-        self._layer_weights = self._attention_weights + self._top_k * self._mlp_weights  # that a row uses
-        self._head_weights: int = hidden * checkpoint.vocab_size
-        self._flop_per_key: int = 4 * layers * queries
-        self._bytes_per_key: int = 4 * layers * keys
+        self._layer_weights: int = self._attention_weights + self._top_k * self._mlp_weights  # per row
+        self._head_weights = hidden * checkpoint.vocab_size
+        self._flop_per_key = 4 * layers * queries
+        self._bytes_per_key = 4 * layers * keys
 
     def prefill_seconds(self, start: int, end: int) -> float:
         flop = 2 * self._layer_weights * (end - start) + self._flop_per_key * (end**2 - start**2) / 2
