@@ -183,7 +183,7 @@ def test_a_taken_port_gets_one_message(processes, tiny, command, flag):
 
 def test_a_bad_checkpoint_gets_one_message(processes, tiny, tmp_path):
     mamba = copy_with(tiny, tmp_path / "a", model_type="mamba", architectures=["MambaForCausalLM"])
-    assert_one_message(processes.start("serve", mamba), "MambaForCausalLM", "kvrelay runs LlamaForCausalLM")
+    assert_one_message(processes.start("serve", mamba), "MambaForCausalLM", "kvrelay runs ", " llama, ")
     assert_one_message(processes.start("prefill", "./absent"), "./absent is not a folder")
     offline = processes.start("decode", "kvrelay/absent", env={"HF_HUB_OFFLINE": "1"})
     assert_one_message(offline, "kvrelay/absent", "Hugging Face")
