@@ -14,7 +14,7 @@ from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.request import ChunkPolicy, SamplingParams
 from kvrelay_core.settings import PodSettings
 from pod_engine.loading.loader import LoadedModel, load_model
-from pod_engine.scheduler.sequence import Job
+from pod_engine.scheduler.sequence import Job, SharedPolicy
 
 _WINDOW, _NUM_WINDOWS = 512, 4  # llama-perplexity scores the second half of each
 
@@ -47,7 +47,7 @@ def int8_and_q8_0(peer: LlamaCpp, checkpoint: Checkpoint, args: argparse.Namespa
 
 def _logprobs(model: LoadedModel, window: list[int]) -> Tensor:
     model.scheduler.submit(
-        Job("window", tuple(window), SamplingParams(max_tokens=1), "export"), ChunkPolicy(0, 0)
+        Job("window", tuple(window), SamplingParams(max_tokens=1), "export"), SharedPolicy(ChunkPolicy(0, 0))
     )
     forward = model.runner.forward
     forward.prepare(model.scheduler.plan().spans)

@@ -10,7 +10,7 @@ from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.request import ChunkPolicy, Token
 from kvrelay_core.settings import PodSettings
 from pod_engine.loading.loader import LoadedModel, load_model
-from pod_engine.scheduler.sequence import Job
+from pod_engine.scheduler.sequence import Job, SharedPolicy
 from router_service.request.served_model import ServedModel
 
 _CODE = """def summarize(orders):
@@ -70,7 +70,7 @@ def _race(job: Job, *models: LoadedModel) -> tuple[float, float, list[Token]]:
     """Seconds from the first token to the last. The two take turns, so that noise hits both alike."""
     seconds, tokens = [0.0, 0.0], (list[Token](), list[Token]())
     for model in models:
-        model.scheduler.submit(job, ChunkPolicy(0, 0))
+        model.scheduler.submit(job, SharedPolicy(ChunkPolicy(0, 0)))
     while sides := [side for side in (0, 1) if not (tokens[side] and tokens[side][-1].finish_reason)]:
         side = min(sides, key=lambda side: len(tokens[side]))
         started = time.perf_counter()

@@ -5,7 +5,7 @@ import random
 from kvrelay_core.request import ChunkPolicy, SamplingParams
 from pod_engine.loading.loader import LoadedModel
 from pod_engine.scheduler.plan import Event
-from pod_engine.scheduler.sequence import Job
+from pod_engine.scheduler.sequence import Job, SharedPolicy
 from router_service.fleet.chunk_policy import IDLE_CHUNK
 
 
@@ -18,7 +18,7 @@ def submit(model: LoadedModel, job_id: str, prompt: int, answer: int) -> None:
     job = Job(
         job_id, random_prompt(prompt, model.vocab_size), SamplingParams(max_tokens=answer, temperature=0)
     )
-    model.scheduler.submit(job, ChunkPolicy(IDLE_CHUNK, IDLE_CHUNK))
+    model.scheduler.submit(job, SharedPolicy(ChunkPolicy(IDLE_CHUNK, IDLE_CHUNK)))
 
 
 def step(model: LoadedModel) -> list[Event] | None:

@@ -17,7 +17,7 @@ from kvtransfer.receiver import Channels, Transfer
 from kvtransfer.transport import TransferError, Transport
 from pod_engine.sampling.grammar import GrammarCompiler, GrammarMatcher
 from pod_engine.scheduler.plan import Event, Recalled, Reserved
-from pod_engine.scheduler.sequence import Job, Progress
+from pod_engine.scheduler.sequence import Job, Progress, SharedPolicy
 from pod_engine.serving.pod import Pod
 
 log = logging.getLogger(__name__)
@@ -34,16 +34,37 @@ class Shared:
     deep_stack: DeepStack = field(default_factory=DeepStack)
 
 
+class RouterPolicy(SharedPolicy):
+    """The chunk policy of one router's requests, here and on the prefill pods that work for them."""
+
+    def __init__(self) -> None:
+        super().__init__(ChunkPolicy(0, 0))
+        self.transfers: list[Transfer] = []  # those under way, which are at most the running sequences
+
+    def revise(self, policy: ChunkPolicy) -> None:
+        if policy != self.current:
+            self.current = policy
+            for transfer in self.transfers:
+                transfer.revise(policy)
+
+
 class Request:
     """Starts at once, and holds its id on the pod until `release`."""
 
-    def __init__(self, shared: Shared, request_id: str, start: Start, emit: Callable[[Output], None]) -> None:
+    def __init__(
+        self,
+        shared: Shared,
+        request_id: str,
+        start: Start,
+        policy: RouterPolicy,
+        emit: Callable[[Output], None],
+    ) -> None:
         self._shared = shared
         self._pod = shared.pod
         self._id = request_id
         self._start = start
         self._emit = emit
-        self._policy = start.chunk_policy
+        self._policy = policy
         self._transfer: Transfer | None = None
         self._prefill_pod = ""
         self._submitted = False
@@ -59,13 +80,6 @@ class Request:
             self._compiling = self._start_task(self._compile())
         else:
             self._submit(self._job(None))
-
-    def revise(self, policy: ChunkPolicy) -> None:
-        self._policy = policy
-        if self._submitted:
-            self._pod.set_chunk_policy(self._id, policy)
-        if self._transfer:
-            self._transfer.revise(policy)
 
     def stop_choice(self, choice: int) -> None:
         if self._submitted:
@@ -123,7 +137,15 @@ class Request:
             for each in start.resumed
         }
         kind: Literal["receive", "generate"] = "receive" if start.prefill_pods else "generate"
-        return Job(self._id, start.token_ids, start.params, kind, matcher=matcher, resumed=resumed)
+        return Job(
+            self._id,
+            start.token_ids,
+            start.params,
+            kind,
+            matcher=matcher,
+            resumed=resumed,
+            batch_id=start.batch_id,
+        )
 
     def _submit(self, job: Job) -> None:
         try:
@@ -151,7 +173,6 @@ class Request:
                     self._shared.transport,
                     event,
                     self._lease(event),
-                    self._policy,
                     lookback=self._pod.info.lookback,
                 )
                 self._receiving = self._start_task(self._receive(self._transfer))
@@ -184,10 +205,14 @@ class Request:
             num_cached=reserved.num_cached,
             prompt_logprobs=self._start.params.prompt_logprobs,
             cache_salt=self._start.params.cache_salt,
+            priority=self._start.params.priority,
+            batch_id=self._start.batch_id,
         )
 
     async def _receive(self, transfer: Transfer) -> None:
         meters, started, addresses = self._pod.meters, time.monotonic(), self._start.prefill_pods
+        transfer.revise(self._policy.current)
+        self._policy.transfers.append(transfer)
         try:
             for address, following in zip(addresses, [*addresses[1:], None], strict=True):
                 try:
@@ -206,6 +231,7 @@ class Request:
                     meters.add(transfers=1)
                     break
         finally:
+            self._policy.transfers.remove(transfer)
             meters.add(
                 transfer_received_bytes=transfer.num_bytes,
                 transfer_receive_seconds=time.monotonic() - started,

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from decode_service.request import Request, Shared
+from decode_service.request import Request, RouterPolicy, Shared
 from kvrelay_core import rpc
 from kvrelay_core.request import Command, Failure, Output
 from kvrelay_core.tokenizer import Tokenizer
@@ -24,28 +24,38 @@ class DecodeServicer(pod_pb2_grpc.DecodeServicer):
     async def Serve(  # type: ignore[override]
         self, commands: AsyncIterator[pod_pb2.Command], context: rpc.Context
     ) -> None:
-        requests: dict[str, Request] = {}
-        outputs: asyncio.Queue[Output] = asyncio.Queue()
-        writing = asyncio.create_task(_write(outputs, context))
+        caller = _Caller(self._shared)
+        writing = asyncio.create_task(_write(caller.outputs, context))
         try:
             async for message in commands:
-                self._obey(from_proto(Command, message), requests, outputs)
+                caller.obey(from_proto(Command, message))
         finally:
             writing.cancel()
-            for request in requests.values():
+            for request in caller.requests.values():
                 request.release()
 
-    def _obey(self, command: Command, requests: dict[str, Request], outputs: asyncio.Queue[Output]) -> None:
-        request_id = command.request_id
+
+class _Caller:
+    """What one router has on this pod, for as long as its stream lasts."""
+
+    def __init__(self, shared: Shared) -> None:
+        self.requests: dict[str, Request] = {}
+        self.outputs: asyncio.Queue[Output] = asyncio.Queue()
+        self._shared = shared
+        self._policy = RouterPolicy()
+
+    def obey(self, command: Command) -> None:
+        request_id, requests, emit = command.request_id, self.requests, self.outputs.put_nowait
         if command.start and request_id in requests:
             failure = Failure(f"request id {request_id} is already in use on this pod", invalid=True)
-            outputs.put_nowait(Output(request_id, failure=failure))
+            emit(Output(request_id, failure=failure))
         elif command.start:
-            requests[request_id] = Request(self._shared, request_id, command.start, outputs.put_nowait)
+            self._policy.revise(command.start.chunk_policy)
+            requests[request_id] = Request(self._shared, request_id, command.start, self._policy, emit)
+        elif command.chunk_policy:
+            self._policy.revise(command.chunk_policy)
         elif request_id not in requests:
             return
-        elif command.chunk_policy:
-            requests[request_id].revise(command.chunk_policy)
         elif command.stop_choice is not None:
             requests[request_id].stop_choice(command.stop_choice)
         elif command.release:

@@ -67,6 +67,7 @@ class Sampling:
     regex: str | None = None
     choice: Sequence[str] = ()
     cache_salt: str | None = None
+    priority: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in (("stop", self.stop), ("choice", self.choice)):
@@ -104,6 +105,7 @@ class Trace:
     accepted_tokens: int = 0
     migrations: int = 0
     request_id: str = ""
+    placement_reason: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,13 +51,11 @@ class Load:
     backlog_tokens: int = 0  # prefill tokens that this pod has yet to compute
     pages: PageCounts = PageCounts()
     pauses: int = 0  # since the pod started
-    # Ids, not counts, so that a router can add the requests that are still on their way, and leave a
-    # request out of its own contention.
-    request_ids: tuple[str, ...] = ()
-    decoding_ids: tuple[str, ...] = ()
+    decoding_ids: tuple[str, ...] = ()  # ids, so that a router can leave a request out of its own contention
     decode_step_ms: float = 0.0
     prefill_token_ms: float = 0.0
-    # Counters since the pod started. They change with every step, so they come only when asked for.
+    # The rest come only when asked for. The list may be long, and the counters change with every step.
+    request_ids: tuple[str, ...] = ()
     lane: Mapping[str, int] = field(default_factory=dict)
     totals: Mapping[str, float] = field(default_factory=dict)
 
@@ -70,3 +68,6 @@ class Report:
     evicted: tuple[bytes, ...] = ()
     info: PodInfo | None = None  # on a stream's first report
     draining: bool = False  # it will stop soon, and should get no more requests
+    # The requests that `load` now counts and no longer counts. A router adds those still on their way.
+    joined: tuple[str, ...] = ()
+    left: tuple[str, ...] = ()

@@ -32,11 +32,12 @@ class SamplingParams:
     n: int = 1
     grammar: str = ""  # in llguidance's Lark. A stop id may come only where it is complete
     cache_salt: str = ""
+    priority: int = 0  # lower goes first
 
 
 @dataclass(frozen=True)
 class ChunkPolicy:
-    """The most prefill tokens in a forward that this request is part of. 0 is no limit."""
+    """The most prefill tokens in a forward that a router's requests are part of. 0 is no limit."""
 
     size: int
     # A decode pod sees a stream go live one step before the router can revise `size`. So that this step
@@ -60,6 +61,7 @@ class Start:
     prefill_pods: tuple[str, ...] = ()  # to try in turn. The decode pod computes whatever they don't bring
     resumed: tuple[ResumedChoice, ...] = ()  # if there are any, only these choices run
     timeout_s: float | None = None
+    batch_id: str = ""  # the same for all prompts of one client request, which share one turn in a queue
 
     @property
     def known_tokens(self) -> tuple[int, ...]:
@@ -73,7 +75,7 @@ class Command:
 
     request_id: str
     start: Start | None = None
-    chunk_policy: ChunkPolicy | None = None
+    chunk_policy: ChunkPolicy | None = None  # for all of this router's requests, as is a start's
     stop_choice: int | None = None
     release: bool | None = None  # every request's last command; it cancels whatever is left
 
@@ -160,6 +162,7 @@ def check_params(params: SamplingParams, vocab_size: int) -> None:
     _check_range("prompt_logprobs", params.prompt_logprobs or 0, 0, min(MAX_TOP_LOGPROBS, vocab_size))
     _check_range("n", params.n, 1, MAX_CHOICES)
     _check_range("seed", params.seed, -(2**63), 2**63 - 1)
+    _check_range("priority", params.priority, -(2**31), 2**31 - 1)
     _check_range("cache_salt", len(params.cache_salt), 0, _MAX_SALT_LENGTH, " characters long")
     _check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     _check_ids("logit_bias", params.logit_bias, vocab_size)

@@ -19,6 +19,8 @@ class LeaseStart:
     prompt_logprobs: int | None = None
     cache_salt: str = ""
     num_scored: int = 0  # the prompt's log-probabilities that it has from an earlier lease
+    priority: int = 0
+    batch_id: str = ""
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,6 @@ class Transfer:
         transport: Transport,
         reserved: Reserved,
         start: LeaseStart,
-        policy: ChunkPolicy,
         *,
         lookback: int,
     ) -> None:
@@ -72,7 +71,7 @@ class Transfer:
         self._start = start
         self._prefill_end = len(start.token_ids) - 1
         self._outbox: rpc.Outbox[pod_pb2.LeaseMessage] | None = None
-        self._policy = policy
+        self._policy = ChunkPolicy(0, 0)
 
     @property
     def num_received(self) -> int:
@@ -111,8 +110,11 @@ class Transfer:
         return self._prefill_end if self._start.prompt_logprobs is None else self.num_scored
 
     def revise(self, policy: ChunkPolicy) -> None:
+        """The prefill pod is told only if what it has left takes more than one chunk."""
+        smallest = min(policy.size or self._prefill_end, self._policy.size or self._prefill_end)
         self._policy = policy
-        self._send(None)
+        if self._prefill_end - self.end > smallest:
+            self._send(None)
 
     def after_writes(self, callback: Callable[[], None]) -> None:
         """Call it once the reserved memory may be used for other things: at once, if it can be."""

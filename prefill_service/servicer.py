@@ -17,7 +17,7 @@ from kvtransfer.messages import Frame, LeaseMessage, LeaseStart
 from kvtransfer.sender import region_frames, score_frames
 from kvtransfer.transport import Transport
 from pod_engine.scheduler.plan import Computed, Event
-from pod_engine.scheduler.sequence import Destination, Job
+from pod_engine.scheduler.sequence import Destination, Job, SharedPolicy
 from pod_engine.serving.pod import Pod
 
 # The decode pod ends a lease once it has every frame. If this side ended it first, a revision that crossed
@@ -45,10 +45,10 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
         events: asyncio.Queue[Event] = asyncio.Queue()
         try:
             job = _export_job(first.start, len(self._transport.stores))
-            self._pod.submit(job, first.chunk_policy, events.put_nowait)
+            self._pod.submit(job, policy := SharedPolicy(first.chunk_policy), events.put_nowait)
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        revisions = asyncio.create_task(self._follow(job, messages))
+        revisions = asyncio.create_task(self._follow(job, policy, messages))
         try:
             try:
                 await self._send(job, events, context)
@@ -61,12 +61,14 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
         finally:
             revisions.cancel()
 
-    async def _follow(self, job: Job, messages: AsyncIterator[pod_pb2.LeaseMessage]) -> None:
+    async def _follow(
+        self, job: Job, policy: SharedPolicy, messages: AsyncIterator[pod_pb2.LeaseMessage]
+    ) -> None:
         async for message in messages:
             if (own := from_proto(LeaseMessage, message)).push:
                 self._transport.push(own.push, job.id)
             else:
-                self._pod.set_chunk_policy(job.id, own.chunk_policy)
+                policy.current = own.chunk_policy
 
     async def _send(self, job: Job, events: asyncio.Queue[Event], context: rpc.Context) -> None:
         meters, arrival, num_computed, num_bytes = self._pod.meters, time.monotonic(), 0, 0
@@ -118,10 +120,14 @@ def _export_job(start: LeaseStart, num_groups: int) -> Job:
         raise InvalidRequestError(f"the lease is for {len(held)} cache groups, and this pod has {num_groups}")
     if not all(0 <= each <= end for each in (*held, start.num_scored)) or not 0 <= cached < end:
         raise InvalidRequestError(f"of {end} tokens, {held} held and {cached} cached leave nothing to send")
-    params = SamplingParams(max_tokens=1, prompt_logprobs=start.prompt_logprobs, cache_salt=start.cache_salt)
-    return Job(
-        start.request_id, start.token_ids, params, "export", Destination(held, cached, start.num_scored)
+    params = SamplingParams(
+        max_tokens=1,
+        prompt_logprobs=start.prompt_logprobs,
+        cache_salt=start.cache_salt,
+        priority=start.priority,
     )
+    destination = Destination(held, cached, start.num_scored)
+    return Job(start.request_id, start.token_ids, params, "export", destination, batch_id=start.batch_id)
 
 
 def add_service(pod: Pod, server: grpc.aio.Server, transport: Transport) -> str:

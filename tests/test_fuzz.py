@@ -11,7 +11,6 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay_core.request import ChunkPolicy
 from kvrelay_core.wire import to_proto
 from kvrelay_kernels.lane import Lane, LaneError, RowFormat
 from kvrelay_protos.v1 import pod_pb2
@@ -80,7 +79,6 @@ async def test_frames_write_only_their_own_slots_and_only_what_was_sealed(model,
         InlineTransport(Shards(Shard(model.stores, context.device))),
         Reserved((Region(0, 0, SLOTS), Region(1, 0, np.ones(1, np.int32))), 0),
         LeaseStart("id", None, tuple(range(7)), (0, 0), 0),
-        ChunkPolicy(0, 0),
         lookback=1,
     )
     try:

@@ -9,8 +9,7 @@ import sys
 
 import pytest
 
-from router_service import router as router_module
-from router_service.request import attempt
+from router_service.request import attempt, dispatch
 from support.sim_world import World, simulate
 
 
@@ -152,7 +151,7 @@ async def crowd(tasks, num_pods, num_requests, costs):
 
 
 def test_at_200_pods_the_load_is_even_and_a_placement_costs_a_few_calls_a_pod(monkeypatch):
-    place, costs = router_module.place, []
+    place, costs = dispatch.place, []
 
     def counted(*arguments, **options):
         calls = []
@@ -162,7 +161,7 @@ def test_at_200_pods_the_load_is_even_and_a_placement_costs_a_few_calls_a_pod(mo
         costs.append(len(calls))
         return placement
 
-    monkeypatch.setattr(router_module, "place", counted)
+    monkeypatch.setattr(dispatch, "place", counted)
     _, quiet_cost = simulate(crowd, 200, 20, costs)
     costs.clear()
     traces, busy_cost = simulate(crowd, 200, 2000, costs)

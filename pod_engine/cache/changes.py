@@ -1,18 +1,22 @@
-"""The cache entries that routers have yet to be told of."""
+"""What has entered and left a set since routers were last told of it."""
+
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 
-class Changes:
+class Changes(Generic[T]):
     def __init__(self) -> None:
-        self._stored: dict[bytes, bool] = {}  # or else evicted
+        self._stored: dict[T, bool] = {}  # or else removed
 
-    def note(self, page_hash: bytes, *, stored: bool) -> None:
-        if self._stored.pop(page_hash, None) is None:  # otherwise the two changes cancel out
-            self._stored[page_hash] = stored
+    def note(self, member: T, *, stored: bool) -> None:
+        if self._stored.pop(member, None) is None:  # otherwise the two changes cancel out
+            self._stored[member] = stored
 
-    def take(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
-        """The hashes stored and evicted since the last call. No hash is in both."""
+    def take(self) -> tuple[tuple[T, ...], tuple[T, ...]]:
+        """The members stored and removed since the last call. None is in both."""
         changes, self._stored = self._stored, {}
         return (
-            tuple(page_hash for page_hash, stored in changes.items() if stored),
-            tuple(page_hash for page_hash, stored in changes.items() if not stored),
+            tuple(member for member, stored in changes.items() if stored),
+            tuple(member for member, stored in changes.items() if not stored),
         )

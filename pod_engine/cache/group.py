@@ -78,7 +78,7 @@ class CacheGroup(ABC):
     # To go on from a prefix takes the entries of its last so many pages. 0 is all of them.
     lookback = 0
 
-    def __init__(self, number: int, changes: Changes) -> None:
+    def __init__(self, number: int, changes: Changes[bytes]) -> None:
         self.number = number
         self.changes = changes
 

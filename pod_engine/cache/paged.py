@@ -13,7 +13,7 @@ from pod_engine.cache.token_index import TOKEN_INDEXES
 
 class PagedGroup(CacheGroup):
     def __init__(
-        self, number: int, changes: Changes, num_pages: int, table: RequestTable, mode: TokenIndexMode
+        self, number: int, changes: Changes[bytes], num_pages: int, table: RequestTable, mode: TokenIndexMode
     ) -> None:
         super().__init__(number, changes)
         self.page_size = table.page_size

@@ -23,7 +23,7 @@ class PrefixCache:
         self._nodes: dict[bytes, Node] = {}
         # Oldest first. A child unlocks before its parent can, so the first node is always a leaf.
         self._unlocked: OrderedDict[Node, None] = OrderedDict()
-        self.changes = Changes()
+        self.changes = Changes[bytes]()
 
     @property
     def num_evictable_pages(self) -> int:

@@ -21,7 +21,7 @@ class StateGroup(CacheGroup):
     lookback = 1
 
     def __init__(self, number: int, num_states: int, page_size: int) -> None:
-        super().__init__(number, Changes())
+        super().__init__(number, Changes[bytes]())
         self.page_size = page_size
         self._free = list(range(num_states, NO_STATE, -1))
         self._holders = [0] * (num_states + 1)

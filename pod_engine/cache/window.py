@@ -39,7 +39,7 @@ class WindowGroup(PagedGroup):
     def __init__(
         self, number: int, num_pages: int, table: RequestTable, mode: TokenIndexMode, window: int
     ) -> None:
-        super().__init__(number, Changes(), num_pages, table, mode)
+        super().__init__(number, Changes[bytes](), num_pages, table, mode)
         self.lookback = lookback_pages(window, self.page_size)
         self.pages: dict[bytes, CachedPage] = {}
         self._min_pages = min_sliding_pages(window, self.page_size)

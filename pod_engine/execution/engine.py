@@ -21,6 +21,8 @@ class Update:
     events: list[tuple[str, Event]]
     stored: tuple[bytes, ...]
     evicted: tuple[bytes, ...]
+    joined: tuple[str, ...]  # job ids
+    left: tuple[str, ...]
     load: Load
     num_commands: int  # applied since the start
 
@@ -95,11 +97,12 @@ class Engine:
 
     def _publish_changes(self) -> None:
         events, (stored, evicted) = self._scheduler.take_events(), self._scheduler.cache.take_changes()
+        joined, left = self._scheduler.job_changes.take()
         load = replace(
             self._scheduler.load(),
             decode_step_ms=self._cost.decode_step_ms,
             prefill_token_ms=self._cost.prefill_token_ms,
         )
-        if events or stored or evicted or (load, self._num_commands) != self._published:
+        if events or stored or evicted or joined or left or (load, self._num_commands) != self._published:
             self._published = (load, self._num_commands)
-            self._publish(Update(events, stored, evicted, load, self._num_commands))
+            self._publish(Update(events, stored, evicted, joined, left, load, self._num_commands))

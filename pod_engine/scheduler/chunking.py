@@ -13,7 +13,7 @@ def cut_chunks(queue: list[Sequence], *, contended: bool, page_size: int, max_to
     spans, budget, used = [], max_tokens, 0
     pages_under_way: set[bytes] = set()
     for sequence in queue:
-        policy = sequence.chunk_policy
+        policy = sequence.policy.current
         own_budget = min(budget, (policy.contended_size if contended else policy.size) or max_tokens)
         num_tokens = min(sequence.num_prefill_left, own_budget - used)
         if num_tokens <= 0:

@@ -6,14 +6,16 @@ from dataclasses import replace
 from operator import attrgetter
 
 from kvrelay_core.report import Load
-from kvrelay_core.request import ChunkPolicy, Failure, PromptReport, Scores, Token
+from kvrelay_core.request import Failure, PromptReport, Scores, Token
+from pod_engine.cache.changes import Changes
 from pod_engine.cache.group import Copy
 from pod_engine.cache.manager import Allocation, CacheManager
+from pod_engine.scheduler import fairness
 from pod_engine.scheduler.chunking import cut_chunks
 from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import Computed, Event, Plan, Recalled, Reserved, Span, SpanResult
 from pod_engine.scheduler.recurrence import Recurrence
-from pod_engine.scheduler.sequence import Job, Sequence, State
+from pod_engine.scheduler.sequence import Job, Sequence, SharedPolicy, State
 
 # Short prompts go first, but one prefill forward in so many is in arrival order, so none waits for ever.
 _ARRIVAL_ORDER_PERIOD = 4
@@ -30,20 +32,18 @@ class Scheduler:
         self.drafting = drafting
         self._recurrence = Recurrence(cache.states) if cache.states else None
         self._jobs: dict[str, list[Sequence]] = {}  # the unfinished choices of each
-        self._waiting: list[Sequence] = []  # both in order of seniority
-        self._running: list[Sequence] = []
+        self.job_changes = Changes[str]()
+        self._waiting = fairness.WaitingQueue()
+        self._running: list[Sequence] = []  # in order of seniority
         self._events: list[tuple[str, Event]] = []
         self._arrivals = itertools.count()
         self._prefill_forwards = itertools.count(1)
         self._num_preemptions = 0
 
-    def submit(self, job: Job, policy: ChunkPolicy) -> None:
+    def submit(self, job: Job, policy: SharedPolicy) -> None:
         self._jobs[job.id] = []
+        self.job_changes.note(job.id, stored=True)
         self._enqueue(Sequence(job, next(self._arrivals), job.choices[0], policy, self.cache.page_size))
-
-    def set_chunk_policy(self, job_id: str, policy: ChunkPolicy) -> None:
-        for sequence in self._jobs.get(job_id, ()):
-            sequence.chunk_policy = policy
 
     def end_transfer(self, job_id: str, num_tokens: int, num_scored: int) -> None:
         """A receiving job can go on from `num_tokens`, and computes whatever is missing itself."""
@@ -129,22 +129,15 @@ class Scheduler:
         return events
 
     def load(self) -> Load:
+        decoding = (each.job for each in self._running if each.prompt_done and each.job.kind != "export")
         return Load(
             running=len(self._running),
-            waiting=len(self._waiting),
-            backlog_tokens=sum(
-                sequence.num_prefill_left
-                for sequence in itertools.chain(self._running, self._waiting)
-                if not _expects_transfer(sequence)
-            ),
+            waiting=self._waiting.num_sequences,
+            backlog_tokens=self._waiting.num_prefill_tokens
+            + sum(sequence.num_own_prefill for sequence in self._running),
             pages=self.cache.counts(),
             pauses=self._num_preemptions,
-            request_ids=tuple(self._jobs),
-            decoding_ids=tuple(
-                job_id
-                for job_id, (first, *_) in self._jobs.items()
-                if first.prompt_done and first.job.kind != "export"
-            ),
+            decoding_ids=tuple(dict.fromkeys(job.id for job in decoding)),
         )
 
     def _advance(self, span: Span, result: SpanResult) -> None:
@@ -180,31 +173,35 @@ class Scheduler:
             self.cancel(sequence.job.id)
 
     def _grow(self) -> None:
-        """Give each decode row its slot, oldest first, preempting the youngest sequences if pages run out."""
+        """Give each decode row its slot, oldest first, preempting other sequences if pages run out."""
         for sequence in list(self._running):
             while sequence.has_pages and not sequence.allocation.grow(sequence.num_slots_needed):
-                youngest = next(other for other in reversed(self._running) if other.job.kind != "export")
-                if youngest.state is State.RECEIVING:
+                victim = fairness.least_entitled(self._running)
+                if victim.state is State.RECEIVING:
                     # Its pages are ours once its transfer has stopped. Until then this row sits out.
-                    if not youngest.recalled:
-                        self._emit(youngest, Recalled())
-                    youngest.recalled = True
+                    if not victim.recalled:
+                        self._emit(victim, Recalled())
+                    victim.recalled = True
                     break
-                self._requeue(youngest)
-                self._num_preemptions += 1
+                self._preempt(victim)
 
     def _admit(self) -> list[Copy]:
-        """In order of seniority. A prompt's room is reserved at once, so none gets stuck half done."""
+        """A prompt's room is reserved at once, so none gets stuck half done."""
         copies: list[Copy] = []
-        while self._waiting:
-            sequence, end = self._waiting[0], self._waiting[0].prefill_end
-            demand = self.cache.match(sequence.demand(self._max_chunk))
-            receives = demand.num_cached < end and _expects_transfer(sequence)
+        while sequence := self._waiting.next():
+            end, demand = sequence.prefill_end, self.cache.match(sequence.demand(self._max_chunk))
+            receives = demand.num_cached < end and sequence.expects_transfer
             sibling = self._sibling_to_fork(sequence) if demand.num_cached < end else None
             allocation = self.cache.acquire(replace(demand, is_filled=receives or bool(sibling)))
             if allocation is None:
-                break
-            bisect.insort(self._running, self._waiting.pop(0), key=_seniority)
+                # The pages of a copy that is still to be made must stay where they are.
+                if copies or not (victim := fairness.displaced_by(sequence, self._running)):
+                    break
+                self._preempt(victim)
+                self._waiting.promise(sequence)  # or the victim might take its room back
+                continue
+            self._waiting.admit(sequence)
+            bisect.insort(self._running, sequence, key=_seniority)
             sequence.move_to(State.RECEIVING if receives else State.RUNNING, allocation)
             sequence.advance_to(demand.num_cached, cached=True)
             if receives:
@@ -240,7 +237,7 @@ class Scheduler:
         spans = [Span(s, s.num_computed, 0, decodes=True) for s in runnable if not s.num_prefill_left]
         if queue := [sequence for sequence in runnable if sequence.num_prefill_left]:
             if next(self._prefill_forwards) % _ARRIVAL_ORDER_PERIOD:
-                queue.sort(key=attrgetter("num_prefill_left"))
+                queue = fairness.in_prefill_order(queue)
             spans += cut_chunks(
                 queue,
                 contended=bool(spans),
@@ -269,7 +266,7 @@ class Scheduler:
             self._export(sequence)
         elif sequence.prompt_done:
             self._emit(sequence, PromptReport(sequence.num_cached_tokens, tuple(sequence.chunks)))
-            job, policy = sequence.job, sequence.chunk_policy
+            job, policy = sequence.job, sequence.policy
             for choice in job.choices[1:]:
                 self._enqueue(Sequence(job, sequence.arrival, choice, policy, self.cache.page_size))
 
@@ -287,32 +284,34 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence) -> None:
         self._jobs[sequence.job.id].append(sequence)
-        bisect.insort(self._waiting, sequence, key=_seniority)
+        self._waiting.add(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self._num_preemptions += 1
 
     def _requeue(self, sequence: Sequence) -> None:
-        self._leave(sequence, State.PREEMPTED)
-        bisect.insort(self._waiting, sequence, key=_seniority)
+        self._release(sequence, State.PREEMPTED)
+        self._waiting.add(sequence)
+        self._waiting.stopped(sequence)
 
     def _finish(self, sequence: Sequence) -> None:
-        self._leave(sequence, State.FINISHED)
+        if sequence.has_pages:
+            self._release(sequence, State.FINISHED)
+            self._waiting.stopped(sequence)
+        else:
+            self._waiting.remove(sequence)
+            sequence.move_to(State.FINISHED, None)
         choices = self._jobs[sequence.job.id]
         choices.remove(sequence)
         if not choices:
             del self._jobs[sequence.job.id]
+            self.job_changes.note(sequence.job.id, stored=False)
 
-    def _leave(self, sequence: Sequence, state: State) -> None:
-        if sequence.has_pages:
-            sequence.allocation.release()
-        (self._running if sequence.has_pages else self._waiting).remove(sequence)
+    def _release(self, sequence: Sequence, state: State) -> None:
+        sequence.allocation.release()
+        self._running.remove(sequence)
         sequence.move_to(state, None)
 
     def _emit(self, sequence: Sequence, event: Event) -> None:
         self._events.append((sequence.job.id, event))
-
-
-def _expects_transfer(sequence: Sequence) -> bool:
-    return (
-        sequence.job.kind == "receive"
-        and not sequence.prompt_done
-        and sequence.state in (State.WAITING, State.RECEIVING)
-    )

@@ -44,10 +44,18 @@ class Job:
     destination: Destination = Destination()
     matcher: GrammarMatcher | None = None  # at the start of `params.grammar`
     resumed: Mapping[int, Progress] = field(default_factory=dict)  # if there are any, only these choices run
+    batch_id: str = ""  # jobs with the same one take turns with others as if they were one
 
     @property
     def choices(self) -> list[int]:
         return list(self.resumed or range(self.params.n))
+
+
+@dataclass
+class SharedPolicy:
+    """The chunk policy of any number of jobs. Any thread may replace it, and the next plan follows."""
+
+    current: ChunkPolicy
 
 
 class Drafter(Protocol):
@@ -80,11 +88,14 @@ _NEXT_STATES = {
 
 
 class Sequence:
-    def __init__(self, job: Job, arrival: int, choice: int, policy: ChunkPolicy, page_size: int) -> None:
+    def __init__(self, job: Job, arrival: int, choice: int, policy: SharedPolicy, page_size: int) -> None:
         self.job = job
         self.arrival = arrival
         self.choice = choice
-        self.chunk_policy = policy
+        self.batch_id = job.batch_id or job.id
+        self.priority: float = job.params.priority  # first of all, once it has been passed over too often
+        self.num_passes = 0
+        self.policy = policy
         past = job.resumed.get(choice, Progress(matcher=job.matcher))
         self.token_ids = [*job.prompt, *past.token_ids]
         self.prefill_end = len(self.token_ids) - 1  # the last token is the first decode row
@@ -129,6 +140,18 @@ class Sequence:
         return len(self.token_ids) - 1 - self.num_computed
 
     @property
+    def expects_transfer(self) -> bool:
+        return (
+            self.job.kind == "receive"
+            and not self.prompt_done
+            and self.state in (State.WAITING, State.RECEIVING)
+        )
+
+    @property
+    def num_own_prefill(self) -> int:
+        return 0 if self.expects_transfer else self.num_prefill_left
+
+    @property
     def num_generated(self) -> int:
         return len(self.token_ids) - len(self.job.prompt)
 
@@ -146,7 +169,7 @@ class Sequence:
         return self.num_scored if self.is_scoring else len(self.token_ids) - 1
 
     def demand(self, max_chunk: int) -> Demand:
-        chunk, end = min(self.chunk_policy.size or max_chunk, max_chunk), len(self.token_ids) - 1
+        chunk, end = min(self.policy.current.size or max_chunk, max_chunk), len(self.token_ids) - 1
         return Demand(self.hashes, len(self.job.prompt), self.num_readable, end, self.num_slots_needed, chunk)
 
     def move_to(self, state: State, allocation: Allocation | None) -> None:

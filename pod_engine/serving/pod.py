@@ -5,10 +5,11 @@ import contextlib
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
+from typing import Any
 
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.report import Load, PodInfo, Report
-from kvrelay_core.request import ChunkPolicy, check_request
+from kvrelay_core.request import check_request
 from kvrelay_core.settings import Role
 from pod_engine.execution.engine import Engine, Update
 from pod_engine.execution.engine_thread import EngineThread
@@ -16,7 +17,7 @@ from pod_engine.execution.meters import Meters
 from pod_engine.loading.loader import LoadedModel
 from pod_engine.scheduler.plan import Event
 from pod_engine.scheduler.scheduler import Scheduler
-from pod_engine.scheduler.sequence import Job
+from pod_engine.scheduler.sequence import Job, SharedPolicy
 
 # A watcher that falls this far behind is dropped, and starts again from a snapshot.
 _MAX_UNREAD_REPORTS = 4096
@@ -39,6 +40,7 @@ class Pod:
         self._loop: asyncio.AbstractEventLoop
         self._listeners: dict[str, Callable[[Event], None]] = {}
         self._cached: set[bytes] = set()
+        self._job_ids: set[str] = set()  # those that `load` counts
         self._report_number = 0
         self._watchers: list[asyncio.Queue[Report]] = []
         self._num_sent = 0
@@ -58,7 +60,7 @@ class Pod:
             self._progress.clear()
             await self._progress.wait()
 
-    def submit(self, job: Job, policy: ChunkPolicy, listener: Callable[[Event], None]) -> None:
+    def submit(self, job: Job, policy: SharedPolicy, listener: Callable[[Event], None]) -> None:
         """`listener` gets the job's events until `release`, which every submitted job needs."""
         check_request(job.prompt, job.params, self._vocab_size, self.info.max_tokens)
         for choice, past in job.resumed.items():
@@ -70,9 +72,6 @@ class Pod:
             raise InvalidRequestError(f"request id {job.id} is already in use on this pod")
         self._listeners[job.id] = listener
         self._send(lambda scheduler: scheduler.submit(job, policy))
-
-    def set_chunk_policy(self, job_id: str, policy: ChunkPolicy) -> None:
-        self._send(lambda scheduler: scheduler.set_chunk_policy(job_id, policy))
 
     def end_transfer(self, job_id: str, num_tokens: int, num_scored: int) -> None:
         self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens, num_scored))
@@ -87,7 +86,12 @@ class Pod:
 
     def load_with_counters(self) -> Load:
         lane = self.context.side_input.counters()
-        return replace(self.load, lane=lane | vars(self._draft_counts), totals=dict(self.meters.totals))
+        return replace(
+            self.load,
+            request_ids=tuple(self._job_ids),
+            lane=lane | vars(self._draft_counts),
+            totals=dict(self.meters.totals),
+        )
 
     async def caught_up(self) -> None:
         """Wait until `load` reflects every call so far."""
@@ -100,7 +104,15 @@ class Pod:
         """A snapshot, then each change."""
         unread: asyncio.Queue[Report] = asyncio.Queue()
         unread.put_nowait(
-            Report(self._report_number, self.load, tuple(self._cached), (), self.info, self.draining.is_set())
+            Report(
+                self._report_number,
+                self.load,
+                tuple(self._cached),
+                (),
+                self.info,
+                self.draining.is_set(),
+                joined=tuple(self._job_ids),
+            )
         )
         self._watchers.append(unread)
         try:
@@ -113,9 +125,9 @@ class Pod:
         self._num_sent += 1
         self.engine.send(command)
 
-    def _report(self, stored: tuple[bytes, ...] = (), evicted: tuple[bytes, ...] = ()) -> None:
+    def _report(self, **changes: Any) -> None:
         self._report_number += 1
-        report = Report(self._report_number, self.load, stored, evicted, draining=self.draining.is_set())
+        report = Report(self._report_number, self.load, draining=self.draining.is_set(), **changes)
         for unread in self._watchers:
             unread.put_nowait(report)
         self._watchers = [unread for unread in self._watchers if unread.qsize() < _MAX_UNREAD_REPORTS]
@@ -126,11 +138,13 @@ class Pod:
             self._loop.call_soon_threadsafe(self._apply, update)
 
     def _apply(self, update: Update) -> None:
-        if update.stored or update.evicted or update.load != self.load:
+        if update.stored or update.evicted or update.joined or update.left or update.load != self.load:
             self.load = update.load
             self._cached.difference_update(update.evicted)
             self._cached.update(update.stored)
-            self._report(update.stored, update.evicted)
+            self._job_ids.difference_update(update.left)
+            self._job_ids.update(update.joined)
+            self._report(stored=update.stored, evicted=update.evicted, joined=update.joined, left=update.left)
         for job_id, event in update.events:
             if listener := self._listeners.get(job_id):
                 listener(event)

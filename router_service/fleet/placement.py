@@ -21,6 +21,7 @@ class Placement:
     num_prefill: int  # for whichever pod computes it
     num_cached: int  # on either of the two
     identity: Identity | None  # the decode pod's, which it loses with its connection
+    reason: str = ""
 
 
 def place(

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import logging
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvrelay_core.page_hash import longest_prefix
@@ -35,7 +36,8 @@ class PodView:
     assignments: dict[str, Assignment] = field(default_factory=dict)
     # Assignments that have sent a token, which can arrive before the pod's report of them.
     streaming: set[str] = field(default_factory=set)
-    # Kept up to date, because every placement reads them for every pod.
+    _reported_ids: set[str] = field(default_factory=set)  # the requests that `load` counts
+    # The report's figures, plus the requests still on their way, less those known to have ended.
     num_sequences: int = 0
     _backlog_tokens: int = 0
     num_assigned: int = 0  # requests, since the router met this pod
@@ -63,30 +65,37 @@ class PodView:
 
     def assign(self, request_id: str, num_prefill: int) -> None:
         self.assignments[request_id] = Assignment(num_prefill)
-        self.num_sequences += 1
         self.num_assigned += 1
-        self._backlog_tokens += num_prefill
+        self._correct(1, num_prefill)
 
     def unassign(self, request_id: str) -> None:
         assignment = self.assignments.pop(request_id)
         self.streaming.discard(request_id)
         if not assignment.reported:
-            self._backlog_tokens -= assignment.num_prefill
-        self.num_sequences -= not assignment.reported or request_id in self.load.request_ids
+            self._correct(-1, -assignment.num_prefill)
+        elif request_id in self._reported_ids:
+            self._correct(-1)
 
-    def take_load(self, load: Load) -> None:
-        self.load = load
-        for request_id in self.assignments.keys() & load.request_ids:
-            self.assignments[request_id].reported = True
-        unreported = [assignment for assignment in self.assignments.values() if not assignment.reported]
-        self.num_sequences = (
-            load.running + load.waiting + len(unreported) - sum(map(self._has_ended, load.request_ids))
+    def take_load(self, load: Load, joined: Iterable[str] = (), left: Iterable[str] = ()) -> None:
+        """Its work follows what has changed, and not the number of requests."""
+        self._correct(
+            load.running + load.waiting - self.load.running - self.load.waiting,
+            load.backlog_tokens - self.load.backlog_tokens,
         )
-        self._backlog_tokens = load.backlog_tokens + sum(assignment.num_prefill for assignment in unreported)
+        self.load = load
+        for request_id in left:
+            self._reported_ids.discard(request_id)
+            self._correct(self._has_ended(request_id))
+        for request_id in joined:
+            self._reported_ids.add(request_id)
+            if (assignment := self.assignments.get(request_id)) and not assignment.reported:
+                assignment.reported = True
+                self._correct(-1, -assignment.num_prefill)
+            else:
+                self._correct(-self._has_ended(request_id))
 
-    def is_contended(self, request_id: str) -> bool:
-        """Whether any other request has live decode rows here."""
-        return bool(self.some_live_ids() - {request_id})
+    def forget_load(self) -> None:
+        self.take_load(Load(), left=list(self._reported_ids))
 
     def some_live_ids(self) -> set[str]:
         """Up to two of the requests with decode rows here, whichever router sent them."""
@@ -107,6 +116,10 @@ class PodView:
             return 0
         # A pod evicts a page only after all that follow it.
         return bisect.bisect_left(hashes, True, key=lambda page: page not in self.cached)
+
+    def _correct(self, num_sequences: int, num_tokens: int = 0) -> None:
+        self.num_sequences += num_sequences
+        self._backlog_tokens += num_tokens
 
     def _has_ended(self, request_id: str) -> bool:
         return request_id.startswith(self.own_prefix) and request_id not in self.assignments
@@ -156,13 +169,14 @@ class Registry:
             ):
                 self._absent = None  # it was replaced on purpose
             pod.info, pod.cached = report.info, set()
+            pod.forget_load()
             if pod not in self._connected:
                 self._connected.append(pod)
         if report.info or report.draining != pod.draining:
             pod.draining = report.draining
             self._judge()
         pod.report_number = report.number
-        pod.take_load(report.load)
+        pod.take_load(report.load, report.joined, report.left)
         pod.cached.difference_update(report.evicted)
         pod.cached.update(report.stored)
         return True
@@ -182,7 +196,7 @@ class Registry:
         if pod.info and self._ready["decode"] == [pod]:
             self._absent = _Standard(pod.role, pod.address, pod.info.identity)
         pod.info, pod.cached, pod.draining, pod.problem = None, set(), False, problem
-        pod.take_load(Load())
+        pod.forget_load()
         if pod in self._connected:
             self._connected.remove(pod)
             self._judge()

@@ -23,8 +23,9 @@ class Answer:
     def __init__(self, request_id: str, request: Request, token_bytes: Callable[[int], bytes]) -> None:
         self.id = request_id
         self.request = request
+        self.batch_id = request_id  # the prompts of one list get the id of its first
         self.migrations = 0
-        self._decode_pod = ""
+        self._decode_pod = self._placement_reason = ""
         self._token_bytes = token_bytes
         self._open_choices = {
             index: _Choice(TextStream(request.stop), request.reply_format.new_reply())
@@ -52,11 +53,15 @@ class Answer:
             resumed = tuple(
                 ResumedChoice(index, tuple(choice.token_ids)) for index, choice in self._open_choices.items()
             )
-        return Start(self.request.token_ids, params, ChunkPolicy(0, 0), resumed=resumed)
+        return Start(
+            self.request.token_ids, params, ChunkPolicy(0, 0), resumed=resumed, batch_id=self.batch_id
+        )
 
-    def runs_on(self, decode_pod: str, num_cached: int) -> None:
+    def runs_on(self, decode_pod: str, num_cached: int, reason: str) -> None:
         """Note a new attempt. It scores the prompt from the start, so scores already sent are skipped."""
         self._decode_pod, self._num_repeated_scores = decode_pod, self._num_scores
+        if not self._prompt:
+            self._placement_reason = reason
         if self._expected_cached is None:
             self._expected_cached = num_cached
 
@@ -107,6 +112,7 @@ class Answer:
             accepted_tokens=self._num_accepted,
             migrations=self.migrations,
             request_id=self.id,
+            placement_reason=self._placement_reason,
         )
 
     def _add_token(self, token: Token) -> Delta:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from kvrelay_core.request import ChunkPolicy, Command, Output, Start
+from kvrelay_core.request import Command, Output, Start
 from router_service.fleet.links import DecodeStream, Loss
 from router_service.fleet.placement import Placement
 
@@ -28,7 +28,6 @@ class Attempt:
     ) -> None:
         self.id = attempt_id
         self.placement = placement
-        self.policy = start.chunk_policy
         self.has_token = self.closed = False
         self.in_prompt = True
         self.loss: Loss | None = None
@@ -44,10 +43,6 @@ class Attempt:
     async def next_output(self) -> Output | None:
         """The next output, or None once the attempt is closed and all of its outputs are read."""
         return await self._unread.get()
-
-    def revise(self, policy: ChunkPolicy) -> None:
-        self.policy = policy
-        self._stream.send(Command(self.id, chunk_policy=policy))
 
     def stop_choice(self, choice: int) -> None:
         if not self.closed:

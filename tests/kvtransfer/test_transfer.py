@@ -10,7 +10,6 @@ import pytest
 
 from kvrelay import Sampling
 from kvrelay_core import rpc
-from kvrelay_core.request import ChunkPolicy
 from kvtransfer.messages import LeaseStart
 from kvtransfer.receiver import Channels, Transfer
 from kvtransfer.transport import TransferError
@@ -267,9 +266,7 @@ async def test_the_handshake_names_what_differs(cluster, change, message):
     start = LeaseStart(
         "id", replace(prefill.pod.info.identity, **change), PROMPT, num_held=(0,), num_cached=0
     )
-    transfer = Transfer(
-        prefill.transport, Reserved((Region(0, 0, range(299)),), 0), start, ChunkPolicy(0, 0), lookback=0
-    )
+    transfer = Transfer(prefill.transport, Reserved((Region(0, 0, range(299)),), 0), start, lookback=0)
     async with Channels(rpc.Dialer()).borrow(prefill.address) as lease:
         with pytest.raises(TransferError, match=f"FAILED_PRECONDITION.*{message}"):
             await transfer.run(lease, print)

@@ -213,15 +213,20 @@ class Cluster(contextlib.AsyncExitStack):
         """Wait until every page and every counter is back at its idle value."""
 
         def is_idle(load):
-            busy = load.running or load.waiting or load.backlog_tokens or load.pages.held or load.request_ids
+            busy = load.running or load.waiting or load.backlog_tokens or load.pages.held
             return not busy and load.pages.free + load.pages.cached == load.pages.total
 
         pods = [running.pod for running in self._pods if not running.stopped]
         views = [view for router in self._routers for view in router.registry.pods]
         await until(lambda: not any(view.assignments for view in views))
-        await until(lambda: all(is_idle(pod.load) and not pod._listeners for pod in pods))
+        await until(
+            lambda: all(is_idle(pod.load) and not pod._listeners and not pod._job_ids for pod in pods)
+        )
         await until(lambda: not any(router.admission.num_requests for router in self._routers))
-        assert not any(router._prompts or router._suspects_turn.locked() for router in self._routers)
+        assert not any(
+            router.chunk_policies._prompts or router.dispatcher._suspects_turn.locked()
+            for router in self._routers
+        )
         for running in self._pods:
             if not running.stopped:
                 assert_only_snapshots_hold_states(running.cache)

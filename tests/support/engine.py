@@ -18,7 +18,7 @@ from pod_engine.loading.loader import load_model
 from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import SpanResult
 from pod_engine.scheduler.scheduler import Scheduler
-from pod_engine.scheduler.sequence import Destination, Job
+from pod_engine.scheduler.sequence import Destination, Job, SharedPolicy
 
 
 def pod_settings(**settings):
@@ -99,6 +99,7 @@ class Driver:
         self.scheduler = scheduler
         self.runner = runner
         self.events = defaultdict(list)
+        self.policies = {}
         self.forwards = []  # of each: its prefill tokens by job id
         self.max_steps = 1000  # in one `step`, if the runner prepares each during the one before
         self.num_overlapped = 0
@@ -133,11 +134,12 @@ class Driver:
             Scheduler(cache, drafting or Drafting(0, 0), longest), CheckingRunner(cache, windows, num_states)
         )
 
-    def submit(self, job_id, prompt, *, chunk=0, kind="generate", held=0, matcher=None, **params):
+    def submit(self, job_id, prompt, *, chunk=0, kind="generate", held=0, matcher=None, batch="", **params):
         params, cache = SamplingParams(**{"max_tokens": 8, "temperature": 0} | params), self.scheduler.cache
         destination = Destination((held,) * len(cache.paged) + (0,) * bool(cache.states), held)
+        self.policies[job_id] = policy = SharedPolicy(ChunkPolicy(chunk, chunk))
         self.scheduler.submit(
-            Job(job_id, tuple(prompt), params, kind, destination, matcher), ChunkPolicy(chunk, chunk)
+            Job(job_id, tuple(prompt), params, kind, destination, matcher, batch_id=batch), policy
         )
 
     def step(self):
@@ -156,7 +158,9 @@ class Driver:
         while self.step():
             pass
         load = self.scheduler.load()
-        assert (load.running, load.waiting, load.pages.held, load.request_ids) == (0, 0, 0, ())
+        assert (load.running, load.waiting, load.backlog_tokens, load.pages.held) == (0, 0, 0, 0)
+        assert not self.scheduler._jobs
+        assert not self.scheduler._waiting._batches
         assert_only_snapshots_hold_states(self.scheduler.cache)
 
     def run(self, prompt, **options):

@@ -201,7 +201,7 @@ class World:
             assert (load.running, load.waiting, load.pages.held, pod.pod._listeners) == (0, 0, 0, {})
             assert_only_snapshots_hold_states(pod.driver.scheduler.cache)
         for router in self.routers.values():
-            assert (router._prompts, router._suspects_turn.locked()) == ({}, False)
+            assert (router.chunk_policies._prompts, router.dispatcher._suspects_turn.locked()) == ({}, False)
             for view in router.registry.pods:
                 assert (view.ready, view.assignments, view.num_sequences, view.backlog_tokens) == (
                     True,

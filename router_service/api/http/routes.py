@@ -82,7 +82,7 @@ def _page_file(name: str, content_type: str) -> Handler:
 
 def _chunk_size(router: Router, reading: Reading) -> int | None:
     in_force = reading.pod.role == "decode" and reading.problem is None
-    return router.chunk_policy(reading.pod).size if in_force else None
+    return router.chunk_policies.current(reading.pod).size if in_force else None
 
 
 def _pod_status(router: Router, reading: Reading) -> dict[str, Any]:

@@ -155,7 +155,6 @@ class Body(_Object):
         "best_of": 1,
         "use_beam_search": False,
         "length_penalty": 1,
-        "priority": 0,
         "bad_words": [],
         "skip_special_tokens": True,
         "spaces_between_special_tokens": True,
@@ -186,6 +185,7 @@ class Body(_Object):
     prompt_logprobs: int | None = None
     n: int | None = None
     cache_salt: str | None = None
+    priority: int | None = None
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()

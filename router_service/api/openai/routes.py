@@ -110,6 +110,8 @@ async def _answer(
             answers = [
                 await router.accept(prompt, sampling) for prompt in requests.prompts(body, router.model)
             ]
+    for answer in answers:
+        answer.batch_id = answers[0].id
     replies = Replies(body, answers, router.model_info().name, router.model.tokenizer)
     headers = {"X-Request-Id": answers[0].id}
 

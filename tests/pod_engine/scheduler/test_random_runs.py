@@ -43,15 +43,16 @@ class RandomRun(RuleBasedStateMachine):
         chunk=st.sampled_from([0, 1, 5]),
         scoring=st.sampled_from([None, None, 0]),
         held=st.integers(0, 30),
+        batch=st.sampled_from([("", 0), ("", 0), ("", -1), ("", 2), ("list", 0), ("late list", 1)]),
     )
-    def submit(self, prompt, kind, length, n, chunk, scoring, held):
+    def submit(self, prompt, kind, length, n, chunk, scoring, held, batch):
         job_id = str(len(self.jobs))
         prompt = prompt * (3 if self.slides and len(prompt) % 2 else 1)  # longer than the pool
         exports = kind == "export"
         job = {"kind": kind, "max_tokens": length, "n": 1 if exports else n, "prompt_logprobs": scoring}
         job["held"] = held % (len(prompt) - 1) if exports and scoring is None else 0
         self.jobs[job_id] = prompt, job
-        self.driver.submit(job_id, prompt, chunk=chunk, **job)
+        self.driver.submit(job_id, prompt, chunk=chunk, batch=batch[0], priority=batch[1], **job)
 
     @rule(count=st.integers(1, 8))
     def step(self, count):
@@ -67,7 +68,8 @@ class RandomRun(RuleBasedStateMachine):
 
     @rule(job=st.integers(0, 9), size=st.integers(0, 7))
     def revise(self, job, size):
-        self.scheduler.set_chunk_policy(str(job), ChunkPolicy(size, size))
+        if policy := self.driver.policies.get(str(job)):
+            policy.current = ChunkPolicy(size, size)
 
     @rule(missing=st.sampled_from([0, 0, 1, 7]))
     def end_transfers(self, missing):

@@ -21,9 +21,7 @@ def test_forwards_follow_the_routers_policy_for_the_reported_load(to_compute, li
     while not driver.tokens("long"):
         load = driver.scheduler.load()
         contended = bool(set(load.decoding_ids) - {"long"})
-        driver.scheduler.set_chunk_policy(
-            "long", choose_chunk_policy(RouterSettings(), load, contended=contended)
-        )
+        driver.policies["long"].current = choose_chunk_policy(RouterSettings(), load, contended=contended)
         driver.step()
     assert [forward["long"] for forward in driver.forwards if forward] == expected
     assert list(driver.report("long").chunks) == expected
@@ -33,7 +31,7 @@ def test_a_stream_that_the_router_has_not_heard_of_yet_still_shrinks_the_chunk()
     driver = Driver.fake()
     driver.submit("stream", [1])
     driver.submit("long", random_prompt(3000))
-    driver.scheduler.set_chunk_policy("long", ChunkPolicy(2048, 512))
+    driver.policies["long"].current = ChunkPolicy(2048, 512)
     driver.step()
     assert driver.forwards == [{"long": 512}]
 

@@ -61,20 +61,12 @@ def test_a_request_counts_once_from_when_it_is_sent_until_it_ends(registry):
     pod.assign(request_id, 500)
     assert (pod.num_sequences, pod.backlog_tokens) == (1, 500)
     ids = (request_id, "another router's")
-    assert registry.apply(
-        pod, Report(1, Load(running=2, backlog_tokens=300, request_ids=ids, decoding_ids=ids))
-    )
-    assert (pod.num_sequences, pod.backlog_tokens, pod.is_contended("another router's")) == (2, 300, True)
+    assert registry.apply(pod, Report(1, Load(running=2, backlog_tokens=300, decoding_ids=ids), joined=ids))
+    assert (pod.num_sequences, pod.backlog_tokens, pod.some_live_ids()) == (2, 300, set(ids))
     pod.unassign(request_id)
-    assert (pod.num_sequences, pod.is_contended("another router's")) == (1, False)
-
-
-def test_a_request_is_contention_for_others_and_never_for_itself(registry):
-    pod = add(registry, "decode", decoding_ids=("itself",))
-    assert (pod.is_contended("itself"), pod.is_contended("other")) == (False, True)
-    pod.assign("other", 0)
-    pod.streaming.add("other")  # ahead of the pod's report
-    assert pod.is_contended("itself")
+    assert (pod.num_sequences, pod.some_live_ids()) == (1, {"another router's"})
+    assert registry.apply(pod, Report(2, Load(running=1), left=(request_id,)))
+    assert (pod.num_sequences, pod.backlog_tokens) == (1, 0)
 
 
 def test_an_evicted_page_ends_the_match(registry):
