@@ -4,12 +4,26 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import chaos, chunks, drafts, footprint, lane, limits, overhead, router, serving, transfer
+from benchmarks import (
+    bursts,
+    chaos,
+    chunks,
+    drafts,
+    footprint,
+    lane,
+    limits,
+    overhead,
+    router,
+    serving,
+    split,
+    transfer,
+)
 from kvrelay_core import machine
 
 BENCHMARKS = {
     "limits": limits.run,
     "serving": serving.run,
+    "split": split.run,
     "int8": serving.run_int8,
     "larger": serving.run_larger,
     "experts": serving.run_experts,
@@ -23,6 +37,7 @@ BENCHMARKS = {
     "drafts": drafts.run,
     "lane": lane.run,
     "router": router.run,
+    "bursts": bursts.run,
     "chaos": chaos.run,
 }
 

@@ -1,4 +1,7 @@
-"""Kills, freezes, drains and cuts off real pods under load. Every answer must be the undisturbed one."""
+"""Kills, freezes, drains and cuts off real pods under load. Every answer must be the undisturbed one.
+
+The pods share weights, cores and pages, as those of `kvrelay serve` do.
+"""
 
 import argparse
 import asyncio
@@ -19,8 +22,10 @@ from benchmarks import servers, tiny
 from benchmarks.race import print_table
 from benchmarks.relay import Relay
 from kvrelay import AsyncClient, Completion, RequestError, Sampling
+from kvrelay.process.launcher import shared_files
 
 FAULTS = ("kill", "freeze", "drain", "cut")
+_ROLES = ("prefill", "prefill", "decode", "decode")
 _STREAMS = 16
 _MAX_GROWTH_BYTES = 64 << 20
 
@@ -38,17 +43,20 @@ class Outcome:
 class Pod:
     """It comes back on another port, behind a relay whose address stays."""
 
-    def __init__(self, role: str, model: Path, relay: Relay, stack: contextlib.AsyncExitStack) -> None:
-        self.role, self.relay = role, relay
+    def __init__(
+        self, index: int, model: Path, files: list[int], relay: Relay, stack: contextlib.AsyncExitStack
+    ) -> None:
+        self.role, self.relay = _ROLES[index], relay
         self.is_busy = False  # with a fault
-        self._model = model
+        self._index, self._model, self._files = index, model, files
         self._running = stack.enter_context(contextlib.ExitStack())
         self.process: psutil.Process
 
     async def start(self) -> None:
         self._running.close()
-        flags = ("--threads=1", "--kv-cache-tokens=4096", "--draft-tokens=4", "--drain-seconds=0.2")
-        starting = servers.kvrelay(self.role, str(self._model), *flags)
+        flags = ["--kv-cache-tokens=4096", "--draft-tokens=4", "--drain-seconds=0.2"]
+        flags += [f"--pod-index={self._index}", f"--pod-count={len(_ROLES)}"]
+        starting = servers.kvrelay(self.role, str(self._model), *flags, shared_files=self._files)
         server = await asyncio.to_thread(self._running.enter_context, starting)
         self.process, self.relay.target_port = server.process, int(server.address.rpartition(":")[2])
 
@@ -93,12 +101,14 @@ async def play(model: Path, *, num_requests: int, num_faults: int, seed: int) ->
     chance, outcome = random.Random(seed), Outcome()
     requests = [_request(chance) for _ in range(num_requests)]
     async with contextlib.AsyncExitStack() as stack:
+        files = stack.enter_context(shared_files(num_ranks=1))
         pods = [
-            Pod(role, model, await stack.enter_async_context(Relay(0).listening()), stack)
-            for role in ("prefill", "decode") * 2
+            Pod(index, model, files, await stack.enter_async_context(Relay(0).listening()), stack)
+            for index in range(len(_ROLES))
         ]
         await asyncio.gather(*(pod.start() for pod in pods))
-        flags = [f"--{pod.role}={pod.relay.address}" for pod in pods] + ["--prefill-chunk-size=64"]
+        flags = [f"--{pod.role}={pod.relay.address}" for pod in pods]
+        flags += ["--prefill-chunk-size=64", "--local-prefill-tokens=64"]
         router = await asyncio.to_thread(stack.enter_context, servers.kvrelay("router", str(model), *flags))
         client = await stack.enter_async_context(AsyncClient(router.address))
 

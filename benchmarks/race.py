@@ -25,6 +25,7 @@ Heat = tuple[Workload, Sequence[str]]  # a workload, and the names of the server
 @dataclass(frozen=True)
 class Outcome:
     rounds: Mapping[tuple[Workload, str], list[Result]]
+    memory_bytes: Mapping[str, list[int]]  # of each server: once it is warm, and after each round
 
     def figures(self, workload: Workload, server: str, figure: str) -> list[float]:
         return [report.figure_of(result, figure) for result in self.rounds[workload, server]]
@@ -63,17 +64,24 @@ def race(
 ) -> Outcome:
     """All servers stay up, and one works at a time. Each gets the same prompts in a round."""
     rounds = defaultdict[tuple[Workload, str], list[Result]](list)
+    memory_bytes = defaultdict[str, list[int]](list)
     prompts = Prompts(model, secrets.randbits(63))
 
     async def run() -> None:
         async with contextlib.AsyncExitStack() as stack:
-            drivers = {}
-            for name, start in starts.items():
-                target = await stack.enter_async_context(over_http(stack.enter_context(start).url))
+            servers, drivers = {name: stack.enter_context(start) for name, start in starts.items()}, {}
+
+            def note_memory() -> None:
+                for name, server in servers.items():
+                    memory_bytes[name].append(server.memory_bytes())
+
+            for name, server in servers.items():
+                target = await stack.enter_async_context(over_http(server.url))
                 await target.model()
                 drivers[name] = Driver(target, prompts)
                 if error := await drivers[name].warm_up():
                     raise RuntimeError(f"{name}: {error}")
+            note_memory()
             for number in range(args.rounds):
                 for workload, names in heats:
                     seed = secrets.randbits(63)
@@ -87,9 +95,10 @@ def race(
                             file=sys.stderr,
                         )
                         rounds[workload, name].append(result)
+                note_memory()
 
     uvloop.run(run())
-    return Outcome(rounds)
+    return Outcome(rounds, memory_bytes)
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +30,13 @@ class Server:
             families = text_string_to_metric_families(reply.read().decode())
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
+    def memory_bytes(self) -> int:
+        """Of all its processes. It is their PSS, so a page that several map counts once."""
+        return sum(each.memory_full_info().pss for each in self.processes())
+
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
     def num_ready_pods(self) -> int:
         """Of a router."""
         with _DIRECT.open(f"{self.url}/status") as reply:
@@ -37,14 +44,15 @@ class Server:
 
 
 def kvrelay(
-    command: str, model: str, *flags: object, log_path: Path | None = None
+    command: str, model: str, *flags: object, log_path: Path | None = None, shared_files: Sequence[int] = ()
 ) -> contextlib.AbstractContextManager[Server]:
     """Drafts are off. What it prints is added to `log_path`, if there is one."""
     port, http_port = _free_ports(2)
     words = [sys.executable, "-m", "kvrelay", command, model, f"--port={port}", f"--http-port={http_port}"]
     words += ["--draft-tokens=0"] * (command != "router")
+    words += [f"--shared-file={descriptor}" for descriptor in shared_files]
     probe = "/metrics" if command in ("prefill", "decode") else "/readyz"
-    return _serve([*words, *flags], port, http_port, probe, log_path)
+    return _serve([*words, *flags], port, http_port, probe, log_path, shared_files)
 
 
 def llama_cpp(program: Path, weights: Path, *flags: object) -> contextlib.AbstractContextManager[Server]:
@@ -56,12 +64,17 @@ def llama_cpp(program: Path, weights: Path, *flags: object) -> contextlib.Abstra
 
 @contextlib.contextmanager
 def _serve(
-    command: list[object], port: int, http_port: int, probe: str, log_path: Path | None = None
+    command: list[object],
+    port: int,
+    http_port: int,
+    probe: str,
+    log_path: Path | None = None,
+    descriptors: Sequence[int] = (),
 ) -> Iterator[Server]:
     url, started = f"http://127.0.0.1:{http_port}", time.perf_counter()
     with (
         log_path.open("a+") if log_path else tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
+        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, pass_fds=descriptors) as process,
     ):
         try:
             while not _answers(url + probe):

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     rows, roofline = [], limits.Roofline(checkpoint, machine)
     for workload in workloads:
         figure = FIGURES[workload.name]
-        row: list[object] = [_title(workload), outcome.median(workload, PEER, figure)]
+        row: list[object] = [title(workload), outcome.median(workload, PEER, figure)]
         for ours in (COLOCATED, SPLIT):
             value = outcome.median(workload, ours, figure)
             row += [
@@ -117,7 +117,7 @@ def _duel(
         theirs, ours = (outcome.median(workload, name, figure) for name in starts)
         share = _share(ours, roofline, workload)
         rows.append(
-            [_title(workload), theirs, ours, outcome.advantage(workload, figure, COLOCATED, [PEER]), share]
+            [title(workload), theirs, ours, outcome.advantage(workload, figure, COLOCATED, [PEER]), share]
         )
     print_table(["Workload", PEER, "Colocated", "Ratio", "Of the limit"], rows)
 
@@ -138,7 +138,7 @@ def _peer(
     )
 
 
-def _title(workload: Workload) -> str:
+def title(workload: Workload) -> str:
     sizes = f"{workload.requests} x {workload.prompt_tokens} in, {workload.output_tokens} out"
     return f"{workload.name}, {sizes}: {FIGURES[workload.name]}"
 

@@ -16,7 +16,12 @@ from kvrelay_core import machine
 
 _PROMPT_TOKENS = 2049  # whole pages, so that the second transfer computes nothing
 _POOL_TOKENS = 2080  # so that later rounds reuse pages, as in a pod that has run for a while
-_TRANSPORTS = {"gRPC": ("grpc", "all"), "NIXL": ("nixl", "all"), "NIXL over TCP": ("nixl", "tcp,self")}
+_TRANSPORTS = {
+    "gRPC": ("grpc", "all"),
+    "Shared memory": ("auto", "all"),
+    "NIXL": ("nixl", "all"),
+    "NIXL over TCP": ("nixl", "tcp,self"),
+}
 _RECEIVED = [f"kvrelay_pod_transfer_{name}_total" for name in ("received_bytes", "receive_seconds")]
 
 
@@ -61,7 +66,7 @@ def _deploy(
         for thread in pods[-1].process.threads():
             os.sched_setaffinity(thread.id, [core])
     prefill, *decodes = pods
-    flags = [f"--prefill={prefill.address}", "--prefill-chunk-size=512"]
+    flags = [f"--prefill={prefill.address}", "--prefill-chunk-size=512", "--local-prefill-tokens=0"]
     return prefill, [
         stack.enter_context(servers.kvrelay("router", model, *flags, f"--decode={pod.address}"))
         for pod in decodes

@@ -12,7 +12,8 @@ namespace kvrelay {
 
 // One instruction set's kernels and the threads that run them.
 struct Runtime {
-  Runtime(const std::string& isa, int num_threads) : kernels(kernel_set(isa)), pool(num_threads) {}
+  Runtime(const std::string& isa, int num_threads, std::optional<CoreLedger> ledger)
+      : kernels(kernel_set(isa)), pool(num_threads, ledger) {}
 
   const KernelSet& kernels;
   ThreadPool pool;

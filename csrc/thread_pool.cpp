@@ -10,13 +10,17 @@ constexpr auto kSpinTime = std::chrono::microseconds(100);
 
 }  // namespace
 
-ThreadPool::ThreadPool(int num_threads) {
+ThreadPool::ThreadPool(int num_threads, std::optional<CoreLedger> ledger)
+    : ledger_(ledger), width_(num_threads) {
   if (num_threads < 1) throw std::invalid_argument("a thread pool needs at least one thread");
   workers_.resize(num_threads);
   try {
     for (int i = 1; i < num_threads; ++i) {
       threads_.emplace_back([this, i] {
-        while (wait_for_tasks()) claim_tasks(workers_[i]);
+        while (wait_for_tasks()) {
+          claim_tasks(i);
+          wait_for_core(i);
+        }
       });
     }
   } catch (...) {
@@ -33,7 +37,15 @@ void ThreadPool::stop() {
     stopping_ = true;
   }
   wake_.notify_all();
+  widened_.ring();
   for (auto& thread : threads_) thread.join();
+}
+
+int ThreadPool::width() {
+  if (!ledger_) return width_;
+  const int share = std::min<int>(ledger_->claim(), workers_.size());
+  if (share != width_ && width_.exchange(share) < share) widened_.ring();
+  return share;
 }
 
 void ThreadPool::reserve_scratch(size_t bytes) {
@@ -48,7 +60,10 @@ void ThreadPool::dispatch(int num_tasks, size_t scratch_bytes, const void* body,
   reserve_scratch(scratch_bytes);
   if (num_tasks <= 1 || threads_.empty()) {
     workers_[0].note = -1;
-    for (int task = 0; task < num_tasks; ++task) call(body, task, workers_[0]);
+    for (int task = 0; task < num_tasks; ++task) {
+      width();  // for the claim that it makes
+      call(body, task, workers_[0]);
+    }
     return;
   }
   for (auto& worker : workers_) worker.note = -1;
@@ -61,17 +76,17 @@ void ThreadPool::dispatch(int num_tasks, size_t scratch_bytes, const void* body,
     std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
-  claim_tasks(workers_[0]);
+  claim_tasks(0);
   // A late worker may have lost its core to another process. Sleeping frees this one for it. A task may
   // take any time, so a timeout only starts another wait.
   while (!finished_.wait_until([this] { return unfinished_ == 0; }, kSpinTime, std::chrono::seconds(1))) {
   }
 }
 
-void ThreadPool::claim_tasks(Worker& worker) {
-  for (int left = unclaimed_; left > 0;) {
+void ThreadPool::claim_tasks(int thread) {
+  for (int left = unclaimed_; left > 0 && thread < width();) {
     if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    call_(body_, num_tasks_ - left, worker);
+    call_(body_, num_tasks_ - left, workers_[thread]);
     if (--unfinished_ == 0) finished_.ring();
     left = unclaimed_;
   }
@@ -85,6 +100,12 @@ bool ThreadPool::wait_for_tasks() {
   if (!stopping_ && unclaimed_ == 0) wake_.wait(lock);
   --sleepers_;
   return !stopping_;
+}
+
+// Apart from the threads that wait for tasks, since every job wakes those.
+void ThreadPool::wait_for_core(int thread) {
+  while (!widened_.wait_until([&] { return thread < width_ || stopping_; }, {}, std::chrono::hours(1))) {
+  }
 }
 
 }  // namespace kvrelay

@@ -6,9 +6,11 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
+#include "core_ledger.h"
 #include "waiting.h"
 
 namespace kvrelay {
@@ -21,12 +23,15 @@ struct alignas(64) Worker {
 
 // A job ends when its tasks are done, not when every thread has checked in, so a thread that has lost
 // its core to another process delays nobody unless it is inside a task. One caller at a time.
+//
+// With a ledger, a thread asks it before each task, and rests while the pod's share leaves no core for it.
 class ThreadPool {
  public:
-  explicit ThreadPool(int num_threads);
+  explicit ThreadPool(int num_threads, std::optional<CoreLedger> ledger = {});
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(workers_.size()); }
+  // The threads that may work now.
+  int width();
 
   // Calls body(task, worker) for each task in [0, num_tasks). The caller works too. `body` must not throw.
   template <class Body>
@@ -44,10 +49,12 @@ class ThreadPool {
 
   void dispatch(int num_tasks, size_t scratch_bytes, const void* body, Call call);
   void reserve_scratch(size_t bytes);
-  void claim_tasks(Worker& worker);
+  void claim_tasks(int thread);
   bool wait_for_tasks();
+  void wait_for_core(int thread);
   void stop();
 
+  const std::optional<CoreLedger> ledger_;
   std::vector<Worker> workers_;
   std::vector<std::thread> threads_;
   std::unique_ptr<CacheLine[]> scratch_;
@@ -63,8 +70,11 @@ class ThreadPool {
   alignas(64) std::atomic<int> sleepers_{0};
   std::mutex mutex_;
   std::condition_variable wake_;
-  bool stopping_ = false;
+  std::atomic<bool> stopping_{false};
   Bell finished_;
+
+  alignas(64) std::atomic<int> width_;  // as the ledger last gave it
+  Bell widened_;
 };
 
 }  // namespace kvrelay

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvrelay_core.settings import LogSettings
 
-_OWN_PACKAGES = ("kvrelay", "router_service", "prefill_service", "decode_service")
+_OWN_PACKAGES = ("kvrelay", "router_service", "prefill_service", "decode_service", "kvtransfer")
 
 
 def about(request_id: str, **fields: object) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The settings of a pod and of a router. The command line explains each one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,7 +11,7 @@ Dtype = Literal["auto", "bfloat16", "float32"]
 Kernels = Literal["auto", "native", "triton", "reference"]
 Isa = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "portable"]
 Quantize = Literal["none", "int8"]
-Transport = Literal["grpc", "nixl"]
+Transport = Literal["auto", "grpc", "nixl"]
 TokenIndexMode = Literal["token", "page", "device"]
 Switch = Literal["on", "off"]
 LogFormat = Literal["text", "json"]
@@ -39,10 +40,12 @@ class PodSettings:
     gpu_memory_share: float | None = None
     cuda_graphs: Switch = "on"
     tensor_parallel: int = 1
-    transfer: Transport = "grpc"
+    transfer: Transport = "auto"
     # `serve` starts so many pods, which take the machine's GPUs in turn.
     pod_index: int = 0
     pod_count: int = 1
+    # They inherit these files in memory: the descriptors of the ledger of cores, and of each rank's weights.
+    shared_files: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class LeaseStart:
     num_scored: int = 0  # the prompt's log-probabilities that it has from an earlier lease
     priority: int = 0
     batch_id: str = ""
+    memory_name: str = ""  # see `Transport.memory_name`
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ class LeaseMessage:
 
 @dataclass(frozen=True)
 class Offer:
-    """In place of a frame's bytes: where NIXL finds them."""
+    """In place of a frame's bytes: where the decode pod finds them."""
 
-    sources: bytes  # each rank's agent, and the addresses of its pools
+    sources: bytes  # each rank's NIXL agent or file in memory, and where its pools lie
     num_places: int
     blocks: tuple[
         int, ...

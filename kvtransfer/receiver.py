@@ -131,7 +131,13 @@ class Transfer:
     async def run(
         self, lease: LeaseMethod, on_scores: Callable[[Scores], None], timeout_s: float | None = None
     ) -> None:
-        start = replace(self._start, num_held=self._ends, num_cached=self.end, num_scored=self.num_scored)
+        start = replace(
+            self._start,
+            num_held=self._ends,
+            num_cached=self.end,
+            num_scored=self.num_scored,
+            memory_name=self._transport.memory_name,
+        )
         self._offsets = [0] * len(self._regions)  # pieces of two pods' states must not mix
         is_first = not self.num_bytes
         self._outbox = outbox = rpc.Outbox[pod_pb2.LeaseMessage]()

@@ -19,11 +19,17 @@ class Transport(ABC):
     # If the decode pod fetches pages after their frame has come, the prefill pod keeps them until it ends the
     # lease, or for this long after the last frame. Checksums catch what comes later still.
     loan_s = 0.0
+    # A decode pod names its memory in each lease, if it can take pages through shared memory.
+    memory_name = ""
 
     def __init__(self, shards: Shards) -> None:
         self.stores = shards.own.stores  # by cache group
         self.place_bytes = [store.sharding.whole_bytes for store in self.stores]
         self._shards = shards
+
+    def towards(self, memory_name: str) -> "Transport":
+        """The transport with which a prefill pod serves the decode pod that has named this memory."""
+        return self
 
     @abstractmethod
     def frames(self, regions: Sequence[Region], lease: Hashable) -> Iterator[Frame]:

@@ -48,29 +48,23 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
             self._pod.submit(job, policy := SharedPolicy(first.chunk_policy), events.put_nowait)
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        revisions = asyncio.create_task(self._follow(job, policy, messages))
+        transport = self._transport.towards(first.start.memory_name)
+        revisions = asyncio.create_task(_follow(job, transport, policy, messages))
         try:
             try:
-                await self._send(job, events, context)
-                if self._transport.loan_s:
-                    await asyncio.wait([revisions], timeout=self._transport.loan_s)
+                await self._send(job, transport, events, context)
+                if transport.loan_s:
+                    await asyncio.wait([revisions], timeout=transport.loan_s)
             finally:
-                self._transport.end_loan(job.id)
+                transport.end_loan(job.id)
                 self._pod.release(job.id)
             await asyncio.wait([revisions], timeout=_LINGER_S)
         finally:
             revisions.cancel()
 
-    async def _follow(
-        self, job: Job, policy: SharedPolicy, messages: AsyncIterator[pod_pb2.LeaseMessage]
+    async def _send(
+        self, job: Job, transport: Transport, events: asyncio.Queue[Event], context: rpc.Context
     ) -> None:
-        async for message in messages:
-            if (own := from_proto(LeaseMessage, message)).push:
-                self._transport.push(own.push, job.id)
-            else:
-                policy.current = own.chunk_policy
-
-    async def _send(self, job: Job, events: asyncio.Queue[Event], context: rpc.Context) -> None:
         meters, arrival, num_computed, num_bytes = self._pod.meters, time.monotonic(), 0, 0
         num_scored = job.destination.num_scored
         try:
@@ -87,11 +81,11 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
                         num_computed += sum(event.chunks)
                         if event.last:
                             meters.add(prompt_tokens=len(job.prompt), prefix_hit_tokens=event.cached_tokens)
-                        for frame in region_frames(self._transport, event, job.id):
-                            num_bytes += (size := self._transport.measure(frame))
+                        for frame in region_frames(transport, event, job.id):
+                            num_bytes += (size := transport.measure(frame))
                             if not await self._write(frame, size, context):
                                 return
-                            await self._transport.wait_for_turn(job.id)
+                            await transport.wait_for_turn(job.id)
                         if event.last:
                             return
         finally:
@@ -112,6 +106,16 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
             self._pod.meters.add(
                 transfer_sent_bytes=num_bytes, transfer_send_seconds=time.monotonic() - started
             )
+
+
+async def _follow(
+    job: Job, transport: Transport, policy: SharedPolicy, messages: AsyncIterator[pod_pb2.LeaseMessage]
+) -> None:
+    async for message in messages:
+        if (own := from_proto(LeaseMessage, message)).push:
+            transport.push(own.push, job.id)
+        else:
+            policy.current = own.chunk_policy
 
 
 def _export_job(start: LeaseStart, num_groups: int) -> Job:

@@ -81,9 +81,9 @@ async def cluster(tiny, caplog):
     assert not crashes
 
 
-@pytest.fixture(params=["grpc", "nixl", "nixl over TCP"])
+@pytest.fixture(params=["grpc", "auto", "nixl", "nixl over TCP"])
 def transport(request, cluster, monkeypatch):
-    """Runs a test with each way of moving pages."""
+    """Runs a test with each way of moving pages. `auto` is shared memory here."""
     if "TCP" in request.param:
         monkeypatch.setenv("UCX_TLS", "tcp,self")
     cluster.settings = {"transfer": request.param[:4]}

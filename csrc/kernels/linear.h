@@ -118,6 +118,9 @@ int max_block_rows(const Matrix& matrix) {
   return std::clamp<int>(kBlockBytes / (matrix.depth * sizeof(Operand<T>)), 48, kMaxBlockRows);
 }
 
+// A few milliseconds of one core. Another pod that wants the core back waits for no more than a task.
+constexpr int64_t kMaxTaskProducts = 1 << 27;
+
 // A task is a block of rows times a run of panels. Output row r comes from row input_of(r) of args.x.
 template <class T, class InputOf>
 void multiply_blocks(const LinearArgs& args, const std::vector<RowBlock>& blocks, const InputOf& input_of,
@@ -128,8 +131,11 @@ void multiply_blocks(const LinearArgs& args, const std::vector<RowBlock>& blocks
   int most_rows = 0;
   for (const RowBlock& block : blocks) most_rows = std::max(most_rows, block.num_rows);
   // A run starts cold, so with few rows, where memory matters most, each thread has just one.
-  const int wanted_tasks = pool.size() == 1 ? 1 : pool.size() * (most_rows > 48 ? 8 : 1);
-  const int num_runs = std::min(num_panels, ceil_div(wanted_tasks, num_blocks));
+  const int width = pool.width(), wanted_tasks = width == 1 ? 1 : width * (most_rows > 48 ? 8 : 1);
+  const int64_t panel_products = int64_t{most_rows} * depth * kPanel;
+  const int longest_run = round_up(std::max<int>(1, kMaxTaskProducts / panel_products), kPassPanels);
+  const int num_runs =
+      std::clamp(ceil_div(wanted_tasks, num_blocks), ceil_div(num_panels, longest_run), num_panels);
 
   pool.run(num_blocks * num_runs, most_rows * stride * sizeof(Operand<T>), [&](int task, Worker& worker) {
     const auto [first_row, num_rows, matrix] = blocks[task / num_runs];

@@ -68,6 +68,14 @@ void keyed_sums(Array<const uint8_t, nb::ndim<2>> rows, Array<const uint16_t, nb
   }
 }
 
+// A row of `memory` is one pod's entry.
+void open_ledger(CoreLedger* ledger, Array<uint8_t, nb::shape<-1, sizeof(CoreLedger::Entry)>> memory,
+                 size_t pod, int num_cores) {
+  require(pod < memory.shape(0), "the ledger has no entry for this pod");
+  new (ledger)
+      CoreLedger({reinterpret_cast<CoreLedger::Entry*>(memory.data()), memory.shape(0)}, pod, num_cores);
+}
+
 }  // namespace
 
 NB_MODULE(_core, m) {
@@ -80,8 +88,13 @@ NB_MODULE(_core, m) {
   m.def("read_slots", copy_kv<Direction::kToRows>, in_place("storage"), "slots"_a, in_place("rows"));
   m.def("write_slots", copy_kv<Direction::kToTiles>, in_place("storage"), "slots"_a, "rows"_a);
 
+  nb::class_<CoreLedger>(m, "CoreLedger")
+      .def("__init__", open_ledger, in_place("memory"), "pod"_a, "num_cores"_a, nb::keep_alive<1, 2>())
+      .def_prop_ro_static("ENTRY_BYTES", [](nb::handle) { return sizeof(CoreLedger::Entry); });
+
   nb::class_<Runtime>(m, "Runtime")
-      .def(nb::init<const std::string&, int>(), "isa"_a, "num_threads"_a)
+      .def(nb::init<const std::string&, int, std::optional<CoreLedger>>(), "isa"_a, "num_threads"_a,
+           "ledger"_a = nb::none(), nb::keep_alive<1, 4>())
       .def("sample", sample, "logits"_a, "settings"_a, in_place("token_ids"))
       .def("score", score, "logits"_a, in_place("token_ids"), in_place("logprobs"));
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_kernels.memory import lazy_zeros
+from kvrelay_kernels.device import Device
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,10 @@ class KVPool(ABC):
 
 
 class HostPool(KVPool):
-    def __init__(self, shape: KVShape, storage: Tensor, num_slots: int) -> None:
-        super().__init__(
-            shape, storage, lazy_zeros((shape.num_layers, num_slots, shape.index_width), shape.dtype)
-        )
+    def __init__(self, shape: KVShape, dims: tuple[int, ...], num_slots: int, device: Device) -> None:
+        """`dims` are those of the storage."""
+        index_dims = (shape.num_layers, num_slots, shape.index_width)
+        super().__init__(shape, device.zeros(dims, shape.dtype), device.zeros(index_dims, shape.dtype))
 
     def read(self, slots: NDArray[np.int32]) -> Tensor:
         rows = self._read_kv(slots).flatten(1)

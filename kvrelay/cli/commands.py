@@ -118,6 +118,7 @@ def _add_pod_command(role: Role, default_port: int) -> None:
         supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
         pod_index: Annotated[int, typer.Option("--pod-index", hidden=True)] = PodSettings.pod_index,
         pod_count: Annotated[int, typer.Option("--pod-count", hidden=True)] = PodSettings.pod_count,
+        shared_files: Annotated[list[int], typer.Option("--shared-file", hidden=True)] = [],  # noqa: B006
     ) -> None:
         from kvrelay.process.run_pod import run_pod, run_supervised_pod
 

@@ -201,7 +201,9 @@ TensorParallel = Annotated[
 Transfer = Annotated[
     settings.Transport,
     option(
-        "--transfer", "How pages travel between pods. nixl needs kvrelay's nixl extra.", rich_help_panel=_POD
+        "--transfer",
+        "How pages travel. auto is shared memory if it can be, else grpc. nixl needs kvrelay's nixl extra.",
+        rich_help_panel=_POD,
     ),
 ]
 

@@ -79,7 +79,12 @@ def start_followers(
             ]
             with theirs[0], theirs[1]:
                 processes.append(
-                    psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=descriptors)
+                    psutil.Popen(
+                        command,
+                        stdin=subprocess.DEVNULL,
+                        stdout=2,
+                        pass_fds=[*descriptors, *settings.shared_files],
+                    )
                 )
             links.append(Link(ours[0].detach(), rank))
             transfer_links.append(Link(ours[1].detach(), rank))

@@ -1,4 +1,4 @@
-"""Starts pods as child processes, shares the cores out among them, restarts them, and sees that they end."""
+"""Starts pods as child processes, makes the memory that they share, restarts them, and sees that they end."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from kvrelay.process.followers import ending
-from kvrelay_core import machine
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import LogSettings, PodSettings, Role
 
@@ -21,22 +20,6 @@ _STOP_GRACE_S = 3.0
 _MAX_RESTART_DELAY_S = 30.0
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Share:
-    threads: int
-    cores: list[int] | None  # None if the pod is not pinned to cores
-
-
-def share_cores(num_pods: int, cores: list[int], num_usable: int, threads: int | None) -> list[Share]:
-    """Spare cores go to the first pods. `num_usable` is below len(cores) under a container's CPU quota."""
-    each, spare = divmod(num_usable, num_pods)
-    counts = [threads or max(1, each + (index < spare)) for index in range(num_pods)]
-    # With cores left over, the system places threads better than we can: it sees the other programs.
-    if sum(counts) != len(cores):
-        return [Share(count, None) for count in counts]
-    return [Share(count, cores[sum(counts[:index]) :][:count]) for index, count in enumerate(counts)]
 
 
 @dataclass(frozen=True)
@@ -49,18 +32,18 @@ class Recipe:
 
 
 class PodProcess:
-    def __init__(self, role: Role, recipe: Recipe, share: Share) -> None:
+    def __init__(self, role: Role, recipe: Recipe) -> None:
         self.role = role
         self._recipe = recipe
-        self._share = share
         self._delay_s = 0.0
         self._spawn()
 
     def _spawn(self) -> None:
-        recipe, share, self._spawned_at = self._recipe, self._share, time.monotonic()
-        values = asdict(replace(recipe.settings, threads=share.threads)) | asdict(recipe.logs)
+        recipe, self._spawned_at = self._recipe, time.monotonic()
+        values = asdict(recipe.settings) | asdict(recipe.logs)
         values |= {"host": "127.0.0.1", "port": 0, "drain_seconds": recipe.drain_seconds}
-        options = [
+        options = [f"--shared-file={descriptor}" for descriptor in values.pop("shared_files")]
+        options += [
             f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None
         ]
         # -P keeps the working directory off the child's import path.
@@ -76,15 +59,15 @@ class PodProcess:
         ]
         environment = {name: value for name, value in os.environ.items() if name != "KVRELAY_HTTP_PORT"}
         environment["KVRELAY_POD_SECRET"] = recipe.secret  # any user can read a command line
-        with _inherited_cores(share.cores):
-            # In a session of its own, a Ctrl-C reaches only the parent, which stops the pods in good order.
-            self.process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-                env=environment,
-            )
+        # In a session of its own, a Ctrl-C reaches only the parent, which stops the pods in good order.
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=recipe.settings.shared_files,
+            start_new_session=True,
+            env=environment,
+        )
         self._output = asyncio.StreamReader()
 
     async def started(self) -> str:
@@ -122,35 +105,42 @@ class PodProcess:
 
 
 @contextlib.contextmanager
-def launch(recipe: Recipe, counts: Mapping[Role, int]) -> Iterator[list[PodProcess]]:
-    roles, settings = [role for role, count in counts.items() for _ in range(count)], recipe.settings
-    shares = share_cores(len(roles), machine.allowed_cores(), machine.num_usable_cores(), settings.threads)
-    pods: list[PodProcess] = []
+def shared_files(num_ranks: int) -> Iterator[list[int]]:
+    """For `PodSettings.shared_files`.
+
+    They have no path, so they need no room in /dev/shm, and go with the last process that has them open.
+    """
+    descriptors = [os.memfd_create(f"kvrelay-{label}") for label in ["cores", *["weights"] * num_ranks]]
     try:
-        for index, (role, share) in enumerate(zip(roles, shares, strict=True)):
-            own = replace(settings, pod_index=index, pod_count=len(roles))
-            pods.append(PodProcess(role, replace(recipe, settings=own), share))
-        yield pods
+        yield descriptors
     finally:
-        for pod in pods:
-            pod.process.terminate()
-        deadline = time.monotonic() + _STOP_GRACE_S
-        for pod in pods:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                pod.process.wait(max(0, deadline - time.monotonic()))
-            pod.process.kill()
-            pod.process.wait()
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager
-def _inherited_cores(cores: list[int] | None) -> Iterator[None]:
-    """A child starts on the cores of the thread that made it, and so does every thread of the child."""
-    if cores is None or not hasattr(os, "sched_setaffinity"):
-        yield
-        return
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
+def launch(recipe: Recipe, counts: Mapping[Role, int]) -> Iterator[list[PodProcess]]:
+    """The ledger's spare cores go to the later pods, so decode pods come last in `counts`."""
+    roles, settings = [role for role, count in counts.items() for _ in range(count)], recipe.settings
+    if settings.transfer == "auto" and "prefill" not in roles:
+        settings = replace(settings, transfer="grpc")  # no pod will want to map its pools
+    with contextlib.ExitStack() as stack:
+        if len(roles) > 1:
+            files = stack.enter_context(shared_files(settings.tensor_parallel))
+            settings = replace(settings, pod_count=len(roles), shared_files=files)
+        pods: list[PodProcess] = []
+        stack.callback(_stop, pods)
+        for index, role in enumerate(roles):
+            pods.append(PodProcess(role, replace(recipe, settings=replace(settings, pod_index=index))))
+        yield pods
+
+
+def _stop(pods: list[PodProcess]) -> None:
+    for pod in pods:
+        pod.process.terminate()
+    deadline = time.monotonic() + _STOP_GRACE_S
+    for pod in pods:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            pod.process.wait(max(0, deadline - time.monotonic()))
+        pod.process.kill()
+        pod.process.wait()

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtransfer.nixl.agent import Agent, Ranges
-from kvtransfer.nixl.planes import strands, stretches
+from kvtransfer.planes import strands, stretches
 
 Card = dict[
     str, Any

@@ -14,8 +14,8 @@ from kvrelay_kernels.device import Device
 from kvtransfer.nixl.agent import Agent
 from kvtransfer.nixl.bays import NUM_BAYS
 from kvtransfer.nixl.peer import Card, Peer, Way
-from kvtransfer.nixl.planes import Planes
-from kvtransfer.shard import Shard
+from kvtransfer.offers import OfferingShard
+from kvtransfer.planes import Planes
 from pod_engine.execution.stores import CacheStore
 
 _MAX_IDLE_PEERS, _MAX_IDLE_S = 32, 600.0  # each has a thread and some sockets
@@ -35,21 +35,19 @@ class _Move:
     failure: str | None = None
 
 
-class NixlShard(Shard):
+class NixlShard(OfferingShard):
     """A move is known by a ticket. Once `end` has returned, it writes nothing more into this rank's pools."""
 
     def __init__(self, stores: Sequence[CacheStore], device: Device, rank: int, *, offers: bool) -> None:
         super().__init__(stores, device)
-        self._planes = [Planes(store.planes()) for store in stores]
         self._frame_blocks = [1] * len(stores)
         self._bays: dict[int, Planes] = {}  # of the groups whose frames have several blocks
         areas = [{"pool": planes.outline()} for planes in self._planes]
         frame_bytes = _GPU_FRAME_BYTES if device.is_gpu else _HOST_FRAME_BYTES
         for group, (store, planes) in enumerate(zip(stores, self._planes, strict=True)):
             if not store.in_pieces:
-                block_bytes = sum(words[:, :, 0].nbytes for words in planes.tensors)
                 count = self._frame_blocks[group] = min(
-                    max(1, frame_bytes // block_bytes), planes.tensors[0].shape[2]
+                    max(1, frame_bytes // planes.block_bytes), planes.tensors[0].shape[2]
                 )
                 self._bays[group] = planes.like(NUM_BAYS * count, device)
                 areas[group]["bays"] = self._bays[group].outline(from_end=True)
@@ -85,10 +83,6 @@ class NixlShard(Shard):
     def scatter(self, group: int, blocks: Sequence[int], bay_start: int) -> None:
         """The inverse of `gather`."""
         self._copy(group, blocks, bay_start, lambda pool, index, bay: pool.index_copy_(2, index, bay))
-
-    def checksums(self, group: int, blocks: Sequence[int]) -> list[tuple[int, int]]:
-        planes = self._planes[group]
-        return planes.checksums(self.device.download(lambda: planes.sums(blocks))(), len(blocks))
 
     def begin(self, ticket: int, given: Sequence[Any], *arguments: Any) -> None:
         way = Way(*given)

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import itertools
 import json
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,19 +11,17 @@ from kvtransfer.messages import Frame, Offer, Push
 from kvtransfer.nixl.bays import Bays
 from kvtransfer.nixl.moves import Moves, RefusedError
 from kvtransfer.nixl.peer import MAX_COPIES, Way
-from kvtransfer.nixl.planes import stretches
+from kvtransfer.offers import OfferingTransport
+from kvtransfer.planes import stretches
 from kvtransfer.shard import Shards
-from kvtransfer.transport import TransferError, Transport
+from kvtransfer.transport import TransferError
 from pod_engine.cache.allocator import Slots
 from pod_engine.cache.group import Region
-from pod_engine.execution.stores import COMMON
 
 log = logging.getLogger(__name__)
 
 
-class NixlTransport(Transport):
-    loan_s = 60.0
-
+class NixlTransport(OfferingTransport):
     def __init__(self, shards: Shards) -> None:
         super().__init__(shards)
         sizes = shards.call("sizes")[0]
@@ -38,16 +35,10 @@ class NixlTransport(Transport):
         for group, start, places in regions:
             step = self._bays[group].num_pages * self.stores[group].block_places
             for at in range(0, len(places), step):
-                blocks = self._blocks(group, own := places[at : at + step])
-                checksums = {COMMON: 0} | dict(self._checksums(group, blocks))
-                if bay := self._take_bay(lease, group, blocks):
-                    self._shards.call("gather", group, blocks, bay[0])
-                offer = Offer(
-                    self._sources,
-                    len(own),
-                    tuple(bay or blocks),
-                    tuple(map(checksums.__getitem__, sorted(checksums))),
-                )
+                offer = self._offer(self._sources, group, places[at : at + step])
+                if bay := self._take_bay(lease, group, offer.blocks):
+                    self._shards.call("gather", group, offer.blocks, bay[0])
+                    offer = replace(offer, blocks=tuple(bay))
                 yield Frame(start + at, group, offer=offer)
 
     async def wait_for_turn(self, lease: Hashable) -> None:
@@ -65,14 +56,7 @@ class NixlTransport(Transport):
         self._writes.add(task := asyncio.create_task(self._write(push)))
         task.add_done_callback(self._writes.discard)
 
-    def measure(self, frame: Frame) -> int:
-        offer, size = frame.offer or Offer(b"", 0, (), ()), self.stores[frame.group].block_places
-        if not 0 < len(offer.blocks) == -(-offer.num_places // size) or frame.start % size:
-            raise TransferError(f"the frame for position {frame.start} does not offer whole pages")
-        return offer.num_places * self.place_bytes[frame.group]
-
     async def store(self, frame: Frame, places: Slots, ask: Callable[[Push], None]) -> None:
-        """A partial page comes whole. Nothing reads its other slots before it has written them."""
         offer, group, blocks = frame.offer, frame.group, self._blocks(frame.group, places)
         assert offer
         step = self._bays[group].num_pages  # a pod with more ranks offers more at once than a bay here holds
@@ -82,9 +66,7 @@ class NixlTransport(Transport):
             )
         if offer.blocks[0] < 0:
             ask(Push(offer.blocks[0], b"", group, (), ()))
-        expected = dict(enumerate(offer.checksums, COMMON))
-        if any(expected.get(part) != checksum for part, checksum in self._checksums(group, blocks)):
-            raise TransferError(f"what came for position {frame.start} is damaged: its checksum differs")
+        self._check(frame, offer, blocks)
 
     async def _fetch(self, offer: Offer, group: int, blocks: list[int], ask: Callable[[Push], None]) -> None:
         bay = self._take_bay(holder := object(), group, blocks)
@@ -96,7 +78,7 @@ class NixlTransport(Transport):
         finally:
             self._bays[group].free(holder)
 
-    def _take_bay(self, holder: Hashable, group: int, blocks: list[int]) -> list[int] | None:
+    def _take_bay(self, holder: Hashable, group: int, blocks: Sequence[int]) -> list[int] | None:
         """If the blocks are scattered enough to need one. If none is free, they move in batches of copies."""
         num_stretches = len(stretches(blocks)[0])
         if num_stretches == 1 or num_stretches * self._copies_per_stretch[group] <= MAX_COPIES:
@@ -141,13 +123,6 @@ class NixlTransport(Transport):
     @functools.cached_property
     def _sources(self) -> bytes:
         return _json(self._shards.call("card"))
-
-    def _checksums(self, group: int, blocks: Sequence[int]) -> Iterator[tuple[int, int]]:
-        return itertools.chain(*self._shards.call("checksums", group, blocks))
-
-    def _blocks(self, group: int, places: Slots) -> list[int]:
-        size = self.stores[group].block_places
-        return [place // size for place in places[::size].tolist()]
 
 
 def _json(cards: object) -> bytes:

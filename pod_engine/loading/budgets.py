@@ -60,7 +60,7 @@ class PoolSizes:
 def num_host_tokens(settings: PodSettings, sizes: PoolSizes) -> int:
     """Before the weights load."""
     available = machine.available_memory_bytes()
-    # Two thirds are left for the weights and a second pod.
+    # Two thirds are left for the weights and a second pod's pool.
     usual = min(_DEFAULT_POOL_TOKENS, sizes.fitting(available // 3))
     if settings.kv_cache_tokens is None and usual < _DEFAULT_POOL_TOKENS:
         log.warning("Memory limits the KV pool to %d tokens; --kv-cache-tokens sets it", usual)

@@ -1,25 +1,29 @@
 """Chooses a pod's device, kernels and dtype from its settings and from what the machine has."""
 
 import logging
+import mmap
 import os
 import shutil
 import sysconfig
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from kvrelay_core import machine
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import PodSettings
+from kvrelay_kernels.arena import Arena, SharedArena
 from kvrelay_kernels.device import Device, Gpu
 from kvrelay_kernels.host_backend import HostBackend
-from kvrelay_kernels.native._core import supported_isas
+from kvrelay_kernels.native._core import STRIP, CoreLedger, supported_isas
 from kvrelay_kernels.native.backend import NativeBackend
 from kvrelay_kernels.reference.backend import ReferenceBackend
+from kvrelay_kernels.shared_memory import SharedMemory
 
 if TYPE_CHECKING:
     from kvrelay_kernels.triton.backend import TritonBackend
@@ -39,6 +43,7 @@ class Hardware:
     max_chunk: int = 2**31
     gpu_share: float = 0.0
     warm_up_rows: int = 32
+    arena: Arena = field(default_factory=Arena)  # of the back end's packed weights
 
     def spare_gpu_bytes(self) -> int | None:
         device = self.backend.device
@@ -64,19 +69,13 @@ def choose_hardware(settings: PodSettings, checkpoint: Checkpoint, rank: int = 0
     if settings.kernels == "triton":
         return _interpreter(settings)
 
-    threads = _num_threads(settings)
-    backend: HostBackend
     if settings.kernels == "reference":
         if settings.isa != "auto":
             raise SetupError("--isa is for the native kernels, not for --kernels reference")
-        torch.set_num_threads(threads)
+        torch.set_num_threads(threads := _num_threads(settings, settings.pod_count))
         backend = ReferenceBackend()
-    elif settings.isa in ("auto", *supported_isas()):
-        torch.set_num_threads(1)  # torch's own workers would spin on the kernels' cores
-        backend = NativeBackend(threads, None if settings.isa == "auto" else settings.isa)
-    else:
-        raise SetupError(f"this CPU can't run --isa {settings.isa}; it has {', '.join(supported_isas())}")
-    return Hardware(backend, dtype, f"{backend.description}, {threads} thread{'s' * (threads > 1)}")
+        return Hardware(backend, dtype, _describe(backend, threads))
+    return _native(settings, dtype, rank)
 
 
 def take_gpu(seat: int, num_seats: int, num_gpus: int) -> tuple[int, int]:
@@ -97,8 +96,36 @@ def _seat(settings: PodSettings, rank: int) -> tuple[int, int]:
     return take_gpu(settings.pod_index * size + rank, settings.pod_count * size, torch.cuda.device_count())
 
 
-def _num_threads(settings: PodSettings) -> int:
-    return max(1, (settings.threads or machine.num_usable_cores()) // settings.tensor_parallel)
+def _num_threads(settings: PodSettings, num_pods: int = 1) -> int:
+    """Of one rank, if so many pods divide the cores once and for all."""
+    return max(1, (settings.threads or machine.num_usable_cores() // num_pods) // settings.tensor_parallel)
+
+
+def _describe(backend: HostBackend, threads: int) -> str:
+    return f"{backend.description}, {threads} thread{'s' * (threads > 1)}"
+
+
+def _native(settings: PodSettings, dtype: str, rank: int) -> Hardware:
+    if settings.isa not in ("auto", *supported_isas()):
+        raise SetupError(f"this CPU can't run --isa {settings.isa}; it has {', '.join(supported_isas())}")
+    torch.set_num_threads(1)  # torch's own workers would spin on the kernels' cores
+    arena, ledger, threads = Arena(), None, _num_threads(settings)
+    if settings.shared_files:
+        cores_file, *weights_files = settings.shared_files
+        arena, ledger = SharedArena(weights_files[rank]), _open_ledger(cores_file, settings)
+    # Another pod can copy a page only if it is whole tiles.
+    device = SharedMemory() if settings.transfer == "auto" and not settings.page_size % STRIP else Device()
+    isa = None if settings.isa == "auto" else settings.isa
+    backend = NativeBackend(threads, isa, device=device, arena=arena, ledger=ledger)
+    sharing = ", weights and cores in shared memory (memfd, not /dev/shm)" * bool(ledger)
+    return Hardware(backend, dtype, _describe(backend, threads) + sharing, arena=arena)
+
+
+def _open_ledger(descriptor: int, settings: PodSettings) -> CoreLedger:
+    """A pod's ranks work in lockstep, so they have one entry, and each takes the same part of its share."""
+    os.ftruncate(descriptor, settings.pod_count * CoreLedger.ENTRY_BYTES)
+    entries = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(settings.pod_count, -1)
+    return CoreLedger(entries, settings.pod_index, machine.num_usable_cores() // settings.tensor_parallel)
 
 
 def _gpu_problem(settings: PodSettings, rank: int) -> str | None:
@@ -130,7 +157,7 @@ def _gpu(settings: PodSettings, dtype: str, rank: int) -> Hardware:
         log.warning(
             "This checkpoint runs in float32. --dtype bfloat16 takes half the memory, and is far faster"
         )
-    torch.set_num_threads(_num_threads(settings))  # for loading
+    torch.set_num_threads(_num_threads(settings, settings.pod_count))  # for loading
     return gpu_hardware(Gpu(index), dtype, share / num_sharing)
 
 

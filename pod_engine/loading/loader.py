@@ -54,10 +54,10 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
         own.pools[0].table.num_rows,
     )
 
-    transport = str(settings.transfer)
-    if transport == "nixl":
-        transport += (
-            " between native pools" if isinstance(hardware.backend, HostBackend) else " between Triton pools"
+    transport = "grpc"  # which is also what `auto` uses with any pod
+    if settings.transfer == "nixl":
+        transport = (
+            f"nixl between {'native' if isinstance(hardware.backend, HostBackend) else 'Triton'} pools"
         )
     notes = [hardware.dtype_name, f"{ranks.count} ranks with " * (ranks.count > 1) + hardware.description]
     notes += [f"{settings.quantize} weights"] * (settings.quantize != "none")

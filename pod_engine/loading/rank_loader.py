@@ -83,6 +83,11 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
     model = build_model(checkpoint, build)
     build.side_input.locate(weights, settings)
     weights_hash = sum(ranks.gather(weights.finish())) % 2**64
+    if not hardware.arena.finish(weights_hash):
+        raise SetupError(
+            f"the weights in {checkpoint.folder} have changed since the other pods read them; "
+            "start kvrelay serve again"
+        )
     collectives = Collectives(ranks, backend.device.torch, model.head.outputs) if ranks.count > 1 else None
 
     # A running sequence needs two states. The last third is for snapshots, drafts and steps planned ahead.

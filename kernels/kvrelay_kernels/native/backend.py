@@ -10,18 +10,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_kernels import int8
+from kvrelay_kernels.arena import Arena
+from kvrelay_kernels.device import Device
 from kvrelay_kernels.host_backend import Compiled, HostBackend
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.kv_pool import HostPool, KVPool, KVShape
-from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
 from kvrelay_kernels.native._core import GROUP_STEPS, PANEL, STRIP
 from kvrelay_kernels.native.recorder import Recording
 from kvrelay_kernels.packed import SCALE_SPANS, Packed
 from kvrelay_kernels.weights import Matrix
 
-# Small matrices share arenas, or most of them would be too short for a huge page.
-_ARENA_BYTES = 64 << 20
 _SLAB_VALUES = 1 << 18
 
 
@@ -43,40 +42,43 @@ class NativePool(HostPool):
 
 
 class NativeBackend(HostBackend):
-    def __init__(self, num_threads: int, isa: str | None = None) -> None:
+    def __init__(
+        self,
+        num_threads: int,
+        isa: str | None = None,
+        *,
+        device: Device | None = None,
+        arena: Arena | None = None,
+        ledger: _core.CoreLedger | None = None,
+    ) -> None:
+        """Without the last three, its pools, its weights and its cores are its own."""
         isa = isa or _core.supported_isas()[0]
         self.description = f"native {isa} kernels"
-        self._runtime = _core.Runtime(isa, num_threads)
-        self._arena = torch.empty(0, dtype=torch.int32)
+        self.device = device or Device()
+        self._runtime = _core.Runtime(isa, num_threads, ledger)
+        self._arena = arena or Arena()
 
     def matrix(
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, quantized: bool = False
     ) -> Matrix:
         rows, inputs = weight.shape[-2:]
         pack, stack = _int8_words if quantized else _words, weight.reshape(-1, rows, inputs)
-        shape = (math.ceil(rows / PANEL) * PANEL // STRIP, *pack(weight.new_zeros(STRIP, inputs)).shape[1:])
-        packed = self._allocate(len(stack) * math.prod(shape)).view(-1, *shape)
-        num_strips = max(1, _SLAB_VALUES // (STRIP * inputs))  # a slab's temporaries stay in the cache
-        for one, target in zip(stack, packed, strict=True):
-            slabs = torch.split(_in_panel_order(one, gated), num_strips * STRIP)
-            for slab, words in zip(slabs, torch.split(target, num_strips), strict=True):
-                words.copy_(pack(slab))
-        strips = packed.flatten(0, 1).view(torch.int8 if quantized else weight.dtype)
+        shape = (len(stack) * _num_strips(rows), *pack(weight.new_zeros(STRIP, inputs)).shape[1:])
+        slab_rows = STRIP * max(1, _SLAB_VALUES // (STRIP * inputs))  # its temporaries stay in the cache
+        slabs = (slab for one in stack for slab in torch.split(_in_panel_order(one, gated), slab_rows))
+        strips = self._arena.store(shape, map(pack, slabs)).view(torch.int8 if quantized else weight.dtype)
         return Matrix(strips, _bias(bias, gated), inputs, rows // 2 if gated else rows, gated)
 
     def packed_matrix(self, weight: Packed, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         stack, (rows, inputs) = weight if len(weight.shape) == 3 else weight[None], weight.shape[-2:]
-        first = _packed_words(stack[0], gated)
-        words = self._allocate(len(stack) * first.numel()).view(-1, *first.shape)
-        for index, target in enumerate(words):
-            target.copy_(_packed_words(stack[index], gated) if index else first)
-        outputs = rows // 2 if gated else rows
-        return Matrix(words.flatten(0, 1), _bias(bias, gated), inputs, outputs, gated, weight.packing)
+        shape = (len(stack) * _num_strips(rows), *_packed_words(stack[0][:1], gated=False).shape[1:])
+        words = self._arena.store(shape, (_packed_words(stack[index], gated) for index in range(len(stack))))
+        return Matrix(words, _bias(bias, gated), inputs, rows // 2 if gated else rows, gated, weight.packing)
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
         tile_size = 2 * STRIP * math.ceil(shape.head_dim / STRIP) * STRIP
         dims = (shape.num_layers, shape.num_heads, math.ceil(num_slots / STRIP), tile_size)
-        return NativePool(shape, lazy_zeros(dims, shape.dtype), num_slots)
+        return NativePool(shape, dims, num_slots, self.device)
 
     def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled:
         return Recording(self._runtime, forward, max_rows)
@@ -93,11 +95,9 @@ class NativeBackend(HostBackend):
         self._runtime.score(logits.numpy(), ids, logprobs)
         return torch.from_numpy(ids), torch.from_numpy(logprobs)
 
-    def _allocate(self, num_words: int) -> Tensor:
-        if num_words > len(self._arena):
-            self._arena = lazy_zeros([max(num_words, _ARENA_BYTES // 4)], torch.int32, huge_pages=True)
-        words, self._arena = self._arena[:num_words], self._arena[num_words:]
-        return words
+
+def _num_strips(rows: int) -> int:
+    return math.ceil(rows / PANEL) * PANEL // STRIP
 
 
 def _words(weight: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from kvrelay_kernels import int8
 from kvrelay_kernels.host_backend import Compiled, HostBackend
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.kv_pool import HostPool, KVPool, KVShape
-from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.reference.ops import ReferenceOps
 from kvrelay_kernels.weights import Matrix
@@ -42,8 +41,7 @@ class ReferenceBackend(HostBackend):
         return self.matrix(weight.unpacked(), bias, gated=gated)
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
-        storage = lazy_zeros((shape.num_layers, num_slots, *shape.dims[1:]), shape.dtype)
-        return ReferencePool(shape, storage, num_slots)
+        return ReferencePool(shape, (shape.num_layers, num_slots, *shape.dims[1:]), num_slots, self.device)
 
     def compile(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Compiled:
         return lambda num_rows, *, stores_only=False: forward(ReferenceOps(num_rows))

@@ -699,6 +699,7 @@ class LeaseStart(_message.Message):
     NUM_SCORED_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
+    MEMORY_NAME_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     prompt_logprobs: _builtins.int
     num_cached: _builtins.int
@@ -706,6 +707,7 @@ class LeaseStart(_message.Message):
     num_scored: _builtins.int
     priority: _builtins.int
     batch_id: _builtins.str
+    memory_name: _builtins.str
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
@@ -725,10 +727,11 @@ class LeaseStart(_message.Message):
         num_scored: _builtins.int = ...,
         priority: _builtins.int = ...,
         batch_id: _builtins.str = ...,
+        memory_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "batch_id", b"batch_id", "cache_salt", b"cache_salt", "identity", b"identity", "num_cached", b"num_cached", "num_held", b"num_held", "num_scored", b"num_scored", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "batch_id", b"batch_id", "cache_salt", b"cache_salt", "identity", b"identity", "memory_name", b"memory_name", "num_cached", b"num_cached", "num_held", b"num_held", "num_scored", b"num_scored", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015

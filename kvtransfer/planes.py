@@ -30,6 +30,10 @@ class Planes:
     def num_strands(self) -> int:
         return sum(words.shape[0] * words.shape[1] for words in self.tensors)
 
+    @property
+    def block_bytes(self) -> int:
+        return sum(words[:, :, 0].nbytes for words in self.tensors)
+
     def outline(self, *, from_end: bool = False) -> Outline:
         """`from_end` is for blocks that count back from the end, as negative indices do."""
         return [

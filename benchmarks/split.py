@@ -1,0 +1,43 @@
+"""What the default split costs against one colocated pod, and what it buys for live streams."""
+
+import argparse
+import statistics
+from dataclasses import replace
+
+from benchmarks import servers
+from benchmarks.race import Outcome, print_table, race
+from benchmarks.serving import BATCH, COLOCATED, FIGURES, PROMPT, SINGLE, SPLIT, STALL, title
+
+# The stall workload's streams with no prompt beside them. Their gaps are idle decode steps.
+_IDLE = replace(BATCH, requests=STALL.requests, prompt_tokens=32, output_tokens=64)
+
+
+def run(args: argparse.Namespace) -> None:
+    starts = {
+        COLOCATED: servers.kvrelay("serve", args.model, "--prefill-pods=0"),
+        SPLIT: servers.kvrelay("serve", args.model),
+    }
+    workloads = [PROMPT, SINGLE, BATCH]
+    outcome = race(
+        args, args.model, starts, [(workload, list(starts)) for workload in [*workloads, _IDLE, STALL]]
+    )
+
+    print(f"{args.model}, medians of {args.rounds} rounds")
+    rows: list[list[object]] = []
+    for workload in workloads:
+        figure = FIGURES[workload.name]
+        medians = (outcome.median(workload, name, figure) for name in starts)
+        rows.append([title(workload), *medians, outcome.advantage(workload, figure, SPLIT, [COLOCATED])])
+    rows.append(
+        ["Beside long prompts, p99 gap in idle steps", *(_stall(outcome, name) for name in starts), ""]
+    )
+    for when, index in {"once warm": 0, "after a round": 1, "at the end": -1}.items():
+        colocated, split = (outcome.memory_bytes[name][index] / 1e6 for name in starts)
+        rows.append([f"PSS {when}, MB", colocated, split, f"{split / colocated:.2f}x"])
+    print_table(["Workload", "Colocated", "Split", "Ratio"], rows)
+
+
+def _stall(outcome: Outcome, server: str) -> str:
+    gaps, steps = outcome.figures(STALL, server, "gap_ms.p99"), outcome.figures(_IDLE, server, "gap_ms.p50")
+    ratio = statistics.median(gap / step for gap, step in zip(gaps, steps, strict=True))
+    return f"{ratio:.1f} ({statistics.median(gaps):.0f} ms)"
