@@ -19,6 +19,10 @@ async def live_stream(router):
     return stream
 
 
+def chunk_sizes(pod):
+    return [sequence.policy.current.size for sequence in pod.scheduler._running]
+
+
 @pytest.mark.parametrize("local_prefill_tokens", [64, 9999], ids=["remote", "local"])
 @pytest.mark.parametrize(
     ("to_compute", "live", "chunks"), [(1537, True, [512] * 3 + [1]), (3000, False, [2048, 952])]
@@ -40,9 +44,8 @@ async def test_chunks_grow_when_the_decode_load_ends_after_the_first(cluster):
     prefill.allow(0)
     request = asyncio.create_task(router.client.generate(random_prompt(5001), SHORT))
     await until(lambda: prefill.is_held)
-    commands = prefill.pod._num_sent
     await stream.aclose()
-    await until(lambda: prefill.pod._num_sent > commands)  # the revision has reached the prefill pod
+    await until(lambda: chunk_sizes(prefill) == [2048])
     prefill.allow(None)
     assert list((await request).trace.chunks) == prefill.forwards == [512, 2048, 2048, 392]
 
@@ -52,9 +55,8 @@ async def test_chunks_shrink_when_another_routers_stream_goes_live(cluster):
     prefill.allow(0)
     request = asyncio.create_task(router.client.generate(random_prompt(3001), SHORT))
     await until(lambda: prefill.is_held)
-    commands = prefill.pod._num_sent
     stream = await live_stream(await cluster.router(decode))
-    await until(lambda: prefill.pod._num_sent > commands)
+    await until(lambda: chunk_sizes(prefill) == [512])
     prefill.allow(None)
     assert (await request).trace.chunks == (2048, 512, 440)
     await stream.aclose()

@@ -44,7 +44,7 @@ class RunningPod:
         self.pod = Pod(role, model)
         self.transport = open_transport(role, settings, model.stores, self.pod.context.device, ranks)
         self.pod.thread.stall_limits = StallLimits(looks=999)  # a test may hold the engine
-        self.cache = model.scheduler.cache
+        self.scheduler, self.cache = model.scheduler, model.scheduler.cache
         self.forwards = []  # the prefill tokens of each that had any
         self.tamper = None  # an async function from a frame to the frames to send instead
         self.may_crash = False
