@@ -1,6 +1,6 @@
 """Names the stretches of a rank's memory in the same way on every rank of every pod, whatever its size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,15 +34,25 @@ class Planes:
     def block_bytes(self) -> int:
         return sum(words[:, :, 0].nbytes for words in self.tensors)
 
-    def outline(self, *, from_end: bool = False) -> Outline:
+    def outline(
+        self, *, from_end: bool = False, address_of: Callable[[Tensor], int] = Tensor.data_ptr
+    ) -> Outline:
         """`from_end` is for blocks that count back from the end, as negative indices do."""
         return [
             [
-                words.data_ptr() + from_end * 4 * words.shape[2] * words.stride(2),
+                address_of(words) + from_end * 4 * words.shape[2] * words.stride(2),
                 *(first, *words.shape, *(4 * stride for stride in words.stride()[:3])),
             ]
             for words, first in self.planes
         ]
+
+    def arrays(self) -> dict[Name, NDArray[np.int32]]:
+        """Each strand's blocks, in place. For planes on the CPU."""
+        return {
+            (plane, row, first + part): words[row, part].numpy()
+            for plane, (words, first) in enumerate(self.planes)
+            for row, part in np.ndindex(*words.shape[:2])
+        }
 
     def like(self, num_blocks: int, device: Device) -> "Planes":
         """New planes of the same strands."""

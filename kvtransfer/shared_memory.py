@@ -1,31 +1,31 @@
 """--transfer auto, on CPUs: a decode pod copies pages straight out of the pools of a pod on its machine.
 
-It maps them for one frame at a time, so it keeps none of a dead pod's memory alive.
+It opens their file for one frame at a time, so it keeps none of a dead pod's memory alive. It reads the file,
+which takes a quarter of the time of mapping it.
 """
 
 import functools
 import json
 import logging
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from kvrelay_kernels.shared_memory import SharedMemory, map_memory
+from kvrelay_kernels.shared_memory import SharedMemory, open_memory
 from kvtransfer.inline import InlineTransport
 from kvtransfer.messages import Frame, Push
 from kvtransfer.offers import OfferingShard, OfferingTransport
-from kvtransfer.planes import stretches
+from kvtransfer.planes import strands, stretches
 from kvtransfer.shard import Shards
 from kvtransfer.transport import TransferError, Transport
 from pod_engine.cache.allocator import Slots
 from pod_engine.cache.group import Region
 from pod_engine.execution.stores import CacheStore
 
-# For each rank. A frame is copied and summed on the event loop, in about a millisecond.
-_FRAME_BYTES = 2 << 20
+# For each rank. A frame is copied and summed on the event loop, in a few milliseconds.
+_FRAME_BYTES = 4 << 20
 
-# Of a rank: its file's name, and for each cache group's planes their first part, shape, offset and strides.
+# Of a rank: its file's name, and each cache group's outline, with offsets in that file for addresses.
 Card = dict[str, Any]
 
 log = logging.getLogger(__name__)
@@ -35,16 +35,14 @@ class SharedMemoryShard(OfferingShard):
     def __init__(self, stores: Sequence[CacheStore], device: SharedMemory) -> None:
         super().__init__(stores, device)
         self._memory = device
+        self._strands = [planes.arrays() for planes in self._planes]
+
+    def file_name(self) -> str:
+        return self._memory.file_name
 
     def card(self) -> Card:
-        groups = [
-            [
-                [first, list(words.shape), self._memory.offset_of(words), words.numpy().strides]
-                for words, first in planes.planes
-            ]
-            for planes in self._planes
-        ]
-        return {"file": self._memory.file_name, "groups": groups}
+        outlines = [planes.outline(address_of=self._memory.offset_of) for planes in self._planes]
+        return {"file": self._memory.file_name, "groups": outlines}
 
     def frame_blocks(self) -> list[int]:
         """By group."""
@@ -61,21 +59,16 @@ class SharedMemoryShard(OfferingShard):
         return None
 
     def _copy(self, cards: Sequence[Card], group: int, source: Sequence[int], target: Sequence[int]) -> None:
-        runs, mapped = list(zip(*stretches(source, target), strict=True)), functools.cache(map_memory)
-        for index, (words, own_first) in enumerate(self._planes[group].planes):
-            lacking = words.numpy()  # the parts from `start` on, which the ranks hold in rising order
-            for card in cards:
-                first, shape, offset, strides = card["groups"][group][index]
-                start = own_first + words.shape[1] - lacking.shape[1]
-                if (count := min(lacking.shape[1], first + shape[1] - start)) <= 0:
-                    continue
-                theirs = np.ndarray(shape, np.int32, mapped(card["file"]), offset, strides)[
-                    :, start - first :
-                ]
-                for at, length in runs:
-                    blocks = theirs[:, :count, source[at] : source[at] + length]
-                    lacking[:, :count, target[at] : target[at] + length] = blocks
-                lacking = lacking[:, count:]
+        runs = [(source[at], target[at], count) for at, count in zip(*stretches(source, target), strict=True)]
+        lacking = dict(self._strands[group])  # several ranks may hold the same strand
+        for card in cards:
+            with open_memory(card["file"]) as file:
+                for name, (offset, stride, _) in strands(card["groups"][group]).items():
+                    if (own := lacking.pop(name, None)) is not None:
+                        for theirs, ours, count in runs:
+                            os.preadv(
+                                file.fileno(), [own[ours : ours + count].data], offset + theirs * stride
+                            )
 
 
 class SharedMemoryTransport(OfferingTransport):
@@ -83,17 +76,19 @@ class SharedMemoryTransport(OfferingTransport):
 
     def __init__(self, shards: Shards) -> None:
         super().__init__(shards)
-        cards = shards.call("card")
-        self.memory_name = cards[0]["file"]
-        self._sources = json.dumps(cards, separators=(",", ":")).encode()
+        self.memory_name = shards.call("file_name")[0]
         self._frame_blocks = shards.call("frame_blocks")[0]
         self._inline = InlineTransport(shards)
         self._has_fetched = False
 
+    @functools.cached_property
+    def _sources(self) -> bytes:
+        return json.dumps(self._shards.call("card"), separators=(",", ":")).encode()
+
     def towards(self, memory_name: str) -> Transport:
-        """If this pod can map the decode pod's memory, that one can most likely map this one's."""
+        """If this pod can open the decode pod's memory, that one can most likely open this one's."""
         try:
-            map_memory(memory_name).close()
+            open_memory(memory_name).close()
         except (OSError, ValueError):
             return self._inline
         return self

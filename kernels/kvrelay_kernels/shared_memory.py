@@ -1,4 +1,4 @@
-"""Pools that the machine's other pods can map.
+"""Pools that the machine's other pods can read.
 
 They lie in a file in memory that has no path (a memfd). So the size of /dev/shm does not matter, and the
 memory goes with the last process that uses it, however that ends.
@@ -10,6 +10,7 @@ import os
 import secrets
 import weakref
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -18,10 +19,15 @@ from kvrelay_kernels.device import Device
 
 
 class SharedMemory(Device):
-    """The CPU, with every pool in one such file. `map_memory` takes its `file_name`."""
+    """The CPU, with such a file. `open_memory` takes its `file_name`.
 
-    def __init__(self) -> None:
+    Pools lie in it if the pod `exports` pages. Otherwise they are private, which is quicker at first touch,
+    and the empty file only lets another pod see that the two are on one machine.
+    """
+
+    def __init__(self, *, exports: bool) -> None:
         super().__init__()
+        self._exports = exports
         label = f"kvrelay-pages-{secrets.token_hex(16)}"
         self._descriptor = os.memfd_create(label)
         weakref.finalize(self, os.close, self._descriptor)
@@ -29,7 +35,7 @@ class SharedMemory(Device):
         self._offsets: dict[int, int] = {}  # in the file, by each pool's address
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if not (num_bytes := math.prod(shape) * dtype.itemsize):
+        if not (self._exports and (num_bytes := math.prod(shape) * dtype.itemsize)):
             return super().zeros(shape, dtype)
         offset = mmap.PAGESIZE * math.ceil(os.fstat(self._descriptor).st_size / mmap.PAGESIZE)
         os.ftruncate(self._descriptor, offset + num_bytes)
@@ -43,7 +49,7 @@ class SharedMemory(Device):
         return self._offsets[pool] + view.data_ptr() - pool
 
 
-def map_memory(file_name: str) -> mmap.mmap:
+def open_memory(file_name: str) -> BinaryIO:
     """Read-only. Raises OSError unless its owner lives, on this machine, and lets this user in."""
     process, descriptor, label = file_name.split(":")
     # Elsewhere these numbers may stand for any file, so it is opened only once its label has been seen.
@@ -52,7 +58,6 @@ def map_memory(file_name: str) -> mmap.mmap:
         path = Path(f"/proc/self/fd/{handle}")
         if path.readlink() != Path(f"/memfd:{label} (deleted)"):
             raise FileNotFoundError(f"process {process} has no {label}")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return path.open("rb", buffering=0)
     finally:
         os.close(handle)

@@ -122,8 +122,6 @@ def shared_files(num_ranks: int) -> Iterator[list[int]]:
 def launch(recipe: Recipe, counts: Mapping[Role, int]) -> Iterator[list[PodProcess]]:
     """The ledger's spare cores go to the later pods, so decode pods come last in `counts`."""
     roles, settings = [role for role, count in counts.items() for _ in range(count)], recipe.settings
-    if settings.transfer == "auto" and "prefill" not in roles:
-        settings = replace(settings, transfer="grpc")  # no pod will want to map its pools
     with contextlib.ExitStack() as stack:
         if len(roles) > 1:
             files = stack.enter_context(shared_files(settings.tensor_parallel))

@@ -69,7 +69,7 @@ def _load_and_serve(
     from pod_engine.serving.server import http_app, serve_pod
     from prefill_service import servicer as prefill
 
-    loaded = load_model(checkpoint, settings, ranks)
+    loaded = load_model(checkpoint, settings, ranks, exports=role == "prefill")
     pod = Pod(role, loaded)
     transport = open_transport(role, settings, loaded.stores, pod.context.device, ranks)
 

@@ -42,9 +42,8 @@ def _run(role: Role, folder: str, settings: PodSettings, ranks: Ranks) -> None:
     from pod_engine.loading.rank_loader import load_rank
     from pod_engine.ranks.lockstep import follow
 
-    own = load_rank(
-        open_checkpoint(folder, weights=True, own_table=not settings.ngram_table), settings, ranks
-    )
+    checkpoint = open_checkpoint(folder, weights=True, own_table=not settings.ngram_table)
+    own = load_rank(checkpoint, settings, ranks, exports=role == "prefill")
     shard = open_shard(role, settings, own.stores, own.forward.context.device, ranks)
     (link,), (transfer_link,) = ranks.links, ranks.transfer_links
     serving = [lambda: serve_shard(shard, transfer_link), transfer_link]

@@ -50,7 +50,8 @@ class Hardware:
         return device.spare_bytes(self.gpu_share) if isinstance(device, Gpu) else None
 
 
-def choose_hardware(settings: PodSettings, checkpoint: Checkpoint, rank: int = 0) -> Hardware:
+def choose_hardware(settings: PodSettings, checkpoint: Checkpoint, rank: int, *, exports: bool) -> Hardware:
+    """`exports` says whether other pods will take pages from this one."""
     # float32 holds float16 weights exactly, and bfloat16 would not.
     stored = checkpoint.text.dtype
     dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if stored == "bfloat16" else "float32"
@@ -75,7 +76,7 @@ def choose_hardware(settings: PodSettings, checkpoint: Checkpoint, rank: int = 0
         torch.set_num_threads(threads := _num_threads(settings, settings.pod_count))
         backend = ReferenceBackend()
         return Hardware(backend, dtype, _describe(backend, threads))
-    return _native(settings, dtype, rank)
+    return _native(settings, dtype, rank, exports=exports)
 
 
 def take_gpu(seat: int, num_seats: int, num_gpus: int) -> tuple[int, int]:
@@ -105,7 +106,7 @@ def _describe(backend: HostBackend, threads: int) -> str:
     return f"{backend.description}, {threads} thread{'s' * (threads > 1)}"
 
 
-def _native(settings: PodSettings, dtype: str, rank: int) -> Hardware:
+def _native(settings: PodSettings, dtype: str, rank: int, *, exports: bool) -> Hardware:
     if settings.isa not in ("auto", *supported_isas()):
         raise SetupError(f"this CPU can't run --isa {settings.isa}; it has {', '.join(supported_isas())}")
     torch.set_num_threads(1)  # torch's own workers would spin on the kernels' cores
@@ -114,7 +115,8 @@ def _native(settings: PodSettings, dtype: str, rank: int) -> Hardware:
         cores_file, *weights_files = settings.shared_files
         arena, ledger = SharedArena(weights_files[rank]), _open_ledger(cores_file, settings)
     # Another pod can copy a page only if it is whole tiles.
-    device = SharedMemory() if settings.transfer == "auto" and not settings.page_size % STRIP else Device()
+    shares_pages = settings.transfer == "auto" and not settings.page_size % STRIP
+    device = SharedMemory(exports=exports) if shares_pages else Device()
     isa = None if settings.isa == "auto" else settings.isa
     backend = NativeBackend(threads, isa, device=device, arena=arena, ledger=ledger)
     sharing = ", weights and cores in shared memory (memfd, not /dev/shm)" * bool(ledger)

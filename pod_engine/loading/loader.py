@@ -37,10 +37,12 @@ class LoadedModel:
     description: str
 
 
-def load_model(checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks = _ALONE) -> LoadedModel:
+def load_model(
+    checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks = _ALONE, *, exports: bool = True
+) -> LoadedModel:
     """On rank 0."""
     check_settings(checkpoint, settings)
-    return lead(load_rank(checkpoint, settings, ranks), checkpoint, settings, ranks)
+    return lead(load_rank(checkpoint, settings, ranks, exports=exports), checkpoint, settings, ranks)
 
 
 def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks) -> LoadedModel:

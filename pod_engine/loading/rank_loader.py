@@ -1,5 +1,6 @@
 """Builds one rank's shard of the model, its pools and its forward. A pod's ranks all do so at once."""
 
+import ctypes
 from dataclasses import dataclass, replace
 
 import torch
@@ -45,15 +46,19 @@ class LoadedRank:
     weights_hash: str  # of all ranks' shards
 
 
-def load_rank(checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks) -> LoadedRank:
-    hardware = choose_hardware(settings, checkpoint, ranks.rank)
+def load_rank(
+    checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks, *, exports: bool = True
+) -> LoadedRank:
+    hardware = choose_hardware(settings, checkpoint, ranks.rank, exports=exports)
     try:
-        return load_onto(hardware, checkpoint, settings, ranks)
+        loaded = load_onto(hardware, checkpoint, settings, ranks)
     except torch.OutOfMemoryError:
         raise SetupError(
             f"the model does not fit into the free memory of {hardware.backend.device.name}; "
             "--tensor-parallel spreads it over several"
         ) from None
+    ctypes.CDLL(None).malloc_trim(0)  # or the heap keeps tens of megabytes that only packing needed
+    return loaded
 
 
 def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks) -> LoadedRank:

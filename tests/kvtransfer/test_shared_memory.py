@@ -6,7 +6,7 @@ import os
 import pytest
 
 from kvrelay import Sampling
-from kvrelay_kernels.shared_memory import map_memory
+from kvrelay_kernels.shared_memory import open_memory
 from kvtransfer import shared_memory
 from support.checkpoints import random_prompt
 
@@ -62,9 +62,9 @@ async def test_a_pod_that_is_refused_access_says_so_and_asks_for_bytes_from_then
     def one_way(file_name):
         if file_name == prefill.transport.memory_name:
             raise PermissionError("Permission denied")
-        return map_memory(file_name)
+        return open_memory(file_name)
 
-    monkeypatch.setattr(shared_memory, "map_memory", one_way)
+    monkeypatch.setattr(shared_memory, "open_memory", one_way)
     assert [await transfer(cluster, prefill, router, seed) for seed in (0, 1)] == [(True, 0), (False, 299)]
     assert "Permission denied. Pages travel over gRPC from now on" in caplog.text
 
@@ -73,4 +73,4 @@ def test_a_name_can_open_no_ordinary_file(tmp_path):
     with (tmp_path / "secret").open("w+") as file:
         print("secret", file=file, flush=True)
         with pytest.raises(FileNotFoundError):
-            map_memory(f"{os.getpid()}:{file.fileno()}:secret")
+            open_memory(f"{os.getpid()}:{file.fileno()}:secret")

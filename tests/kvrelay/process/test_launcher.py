@@ -35,6 +35,7 @@ async def test_pods_share_weights_cores_and_pages_and_kill_9_leaves_nothing(clus
     ((permissions, inode),) = mapped(first, "weights")
     assert mapped(second, "weights") == {("r--s", inode)} == {(permissions, inode)}
     assert len(mapped(first, "cores") | mapped(second, "cores")) == 1
+    assert [bool(mapped(pod, "pages")) for pod in (first, second)] == [True, False]  # decode only reads them
     family = [server, *server.children(recursive=True)]
     assert not any(map(uses_dev_shm, family))  # so its size does not matter, and nothing can stay in it
     server.kill()
