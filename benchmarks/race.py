@@ -25,7 +25,7 @@ Heat = tuple[Workload, Sequence[str]]  # a workload, and the names of the server
 @dataclass(frozen=True)
 class Outcome:
     rounds: Mapping[tuple[Workload, str], list[Result]]
-    memory_bytes: Mapping[str, list[int]]  # of each server: once it is warm, and after each round
+    memory_bytes: Mapping[str, list[int]]  # of each server: once it is warm, and after each heat
 
     def figures(self, workload: Workload, server: str, figure: str) -> list[float]:
         return [report.figure_of(result, figure) for result in self.rounds[workload, server]]
@@ -95,7 +95,7 @@ def race(
                             file=sys.stderr,
                         )
                         rounds[workload, name].append(result)
-                note_memory()
+                    note_memory()
 
     uvloop.run(run())
     return Outcome(rounds, memory_bytes)

@@ -16,7 +16,7 @@ from support.sides import DEVICE_NAME
 GREEDY = Sampling(temperature=0, max_tokens=12, ignore_eos=True)
 
 
-@pytest.mark.parametrize(("family", "transport"), [("llama", "nixl"), ("qwen4_exp_text", "grpc")])
+@pytest.mark.parametrize(("family", "transport"), [("llama", "nixl"), ("qwen4_exp_text", "auto")])
 def test_pods_of_one_and_of_two_ranks_give_the_tokens_of_transformers(processes, tmp_path, family, transport):
     folder = make_tiny(tmp_path / "model", family)
     pods = {
