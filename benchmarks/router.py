@@ -15,7 +15,7 @@ from benchmarks.race import print_table
 from kvrelay.bench import targets
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.report import Identity, Load, PodInfo, Report
-from kvrelay_core.settings import Role
+from kvrelay_core.settings import Role, RouterSettings
 from router_service.fleet.placement import place
 from router_service.fleet.registry import Registry
 
@@ -62,12 +62,6 @@ def _placing_us(num_pods: int) -> float:
         )
     for _ in range(200):
         started = time.perf_counter()
-        place(
-            prompt,
-            registry.ready("decode"),
-            registry.ready("prefill"),
-            reads_cache=True,
-            local_prefill_tokens=64,
-        )
+        place(prompt, registry.ready("decode"), registry.ready("prefill"), RouterSettings(), reads_cache=True)
         times.append(time.perf_counter() - started)
     return 1e6 * statistics.median(times)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
+TRAFFIC_WINDOW_MS = 60_000
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -45,6 +47,16 @@ class PageCounts:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """The last minute's arrivals at a pod, from all routers. An age is the time since one arrived."""
+
+    prompt_ages_ms: tuple[float, ...] = ()  # of the prompts that this pod computes
+    prompt_tokens: tuple[int, ...] = ()  # what each has cost it, or may cost it if it is not done
+    stream_ages_ms: tuple[float, ...] = ()  # of the choices that it decodes, with older ones that still run
+    stream_tokens: tuple[int, ...] = ()  # how long each has turned out, or is expected to
+
+
+@dataclass(frozen=True)
 class Load:
     running: int = 0  # sequences that hold pages
     waiting: int = 0
@@ -52,12 +64,20 @@ class Load:
     pages: PageCounts = PageCounts()
     pauses: int = 0  # since the pod started
     decoding_ids: tuple[str, ...] = ()  # ids, so that a router can leave a request out of its own contention
-    decode_step_ms: float = 0.0
-    prefill_token_ms: float = 0.0
+    # What the pod has measured. Each is 0 until it has.
+    decode_step_ms: float = 0.0  # a step with one row
+    decode_row_ms: float = 0.0  # what each further row adds
+    prefill_token_ms: float = 0.0  # and each token of a chunk
+    transfer_token_ms: float = 0.0  # on a prefill pod: sending a token's pages
     # The rest come only when asked for. The list may be long, and the counters change with every step.
     request_ids: tuple[str, ...] = ()
     lane: Mapping[str, int] = field(default_factory=dict)
     totals: Mapping[str, float] = field(default_factory=dict)
+    traffic: Traffic | None = None
+
+    def step_ms(self, num_rows: float) -> float:
+        """A step with no chunk. One without rows still reads the weights."""
+        return self.decode_step_ms + self.decode_row_ms * max(0, num_rows - 1)
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,10 @@ class PodSettings:
 class RouterSettings:
     chunk_size: int | None = None  # pins the idle and the contended size
     itl_target_ms: float | None = None
-    local_prefill_tokens: int = 64
+    local_prefill_tokens: int | None = None  # pins who computes a prompt, in place of the predictions
     failover_seconds: float = 60.0
     max_requests: int | None = None
+    ttft_target_ms: float | None = None
 
 
 @dataclass(frozen=True)

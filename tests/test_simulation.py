@@ -91,6 +91,8 @@ async def schedule(tasks, seed):
         for index in range(random.randint(1, 2)):
             world.start_pod(role, f"{role}-{index}")
     settings = {"chunk_size": random.choice([None, 3, 8]), "local_prefill_tokens": 4}
+    if seed % 4 == 3:  # by cost, with a gap target that sends a prompt away from live streams
+        settings |= {"local_prefill_tokens": None, "itl_target_ms": 11}
     names = random.choice(["a", "ab"])
     for name in names:
         await world.start_router(name, **settings)

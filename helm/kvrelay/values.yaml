@@ -31,8 +31,12 @@ tls: { secret: "", caKey: ca.crt }
 logFormat: json
 # Flags for both kinds of pod, such as [--dtype=bfloat16]. Those that shape the pages must be the same on both.
 podArgs: []
-# How pages travel: grpc, or nixl, which needs the image's cuda target and lets pods reach all of each other's ports.
-transfer: grpc
+# How pages travel. auto is shared memory where both pods can map it, else grpc. nixl needs the image's cuda target,
+# and lets pods reach all of each other's ports.
+transfer: auto
+# What placement and kvrelay_router_desired_pods aim for: the time to a first token, and between tokens. 0 is unset.
+ttftTargetMs: 0
+itlTargetMs: 0
 
 router:
   replicas: 2
@@ -81,8 +85,9 @@ prefill:
   priorityClassName: ""
   runtimeClassName: ""
   serviceAccountName: ""
-  # Needs the custom metrics API. The target is the tokens that a pod has yet to compute.
-  autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, target: 4096 }
+  # It follows `load`, through the custom metrics API, or `desiredPods`, through the external one. The target is for
+  # `load`: the tokens that a pod has yet to compute.
+  autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, follow: load, target: 4096 }
 
 decode:
   replicas: 1
@@ -106,7 +111,7 @@ decode:
   runtimeClassName: ""
   serviceAccountName: ""
   # The target is the share of a pod's pages that requests hold.
-  autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, target: 0.7 }
+  autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, follow: load, target: 0.7 }
 
 service:
   type: ClusterIP

@@ -235,11 +235,20 @@ ItlTargetMs = Annotated[
         rich_help_panel=_ROUTER,
     ),
 ]
+TtftTargetMs = Annotated[
+    float | None,
+    option(
+        "--ttft-target-ms",
+        "The time to a first token that placement and kvrelay_router_desired_pods aim for.",
+        metavar="MS",
+        rich_help_panel=_ROUTER,
+    ),
+]
 LocalPrefillTokens = Annotated[
-    int,
+    int | None,
     count(
         "--local-prefill-tokens",
-        "The longest uncached prompt that a decode pod computes itself.",
+        "Pin the longest uncached prompt that a decode pod computes itself. Default: place each by cost.",
         0,
         rich_help_panel=_ROUTER,
     ),
@@ -271,18 +280,18 @@ def guard(api_keys: str | None, tls_cert: Path | None, tls_key: Path | None) -> 
 
 def router_settings(given: Mapping[str, Any], environment: Mapping[str, str]) -> settings.RouterSettings:
     """`given` has the command's arguments, by parameter name."""
-    itl_target_ms = given["itl_target_ms"]
     weakest = environment.get("KVRELAY_PREFILL_CHUNK", "").strip()
     if weakest and not (re.fullmatch("[0-9]{1,10}", weakest) and int(weakest) <= _MAX_INT32):
         raise SetupError(f"KVRELAY_PREFILL_CHUNK must be from 0 to {_MAX_INT32}, not {weakest!r}")
     sizes = (given["prefill_chunk_size"], given["batch_size"], int(weakest) if weakest else None)
     chunk_size = next((size for size in sizes if size is not None), None)
-    if itl_target_ms is not None and not 0 < itl_target_ms < math.inf:
-        raise SetupError(f"--itl-target-ms must be a number above 0, not {itl_target_ms}")
-    if itl_target_ms is not None and chunk_size is not None:
-        log.warning("--itl-target-ms has no effect, because the chunk size is pinned to %d", chunk_size)
-    others = {name: given[name] for name in ("local_prefill_tokens", "failover_seconds", "max_requests")}
-    return settings.RouterSettings(chunk_size, itl_target_ms, **others)
+    for flag, target in (("itl", given["itl_target_ms"]), ("ttft", given["ttft_target_ms"])):
+        if target is not None and not 0 < target < math.inf:
+            raise SetupError(f"--{flag}-target-ms must be a number above 0, not {target}")
+    if given["itl_target_ms"] is not None and chunk_size is not None:
+        log.warning("--itl-target-ms has no effect on chunks, because their size is pinned to %d", chunk_size)
+    others = ("itl_target_ms", "ttft_target_ms", "local_prefill_tokens", "failover_seconds", "max_requests")
+    return settings.RouterSettings(chunk_size, **{name: given[name] for name in others})
 
 
 def check_address(flag: str, address: str, *, may_be_name: bool = False) -> str:

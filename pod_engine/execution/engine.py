@@ -69,7 +69,7 @@ class Engine:
         for done, more in run_steps(self._scheduler, self._runner, plan, self._commands.empty):
             elapsed, num_prefill = time.perf_counter() - started, done.num_prefill
             started = self.busy_since = started + elapsed
-            self._cost.record(1000 * elapsed, num_prefill)
+            self._cost.record(1000 * elapsed, sum(span.decodes for span in done.spans), num_prefill)
             self._meters.record_step(elapsed, num_prefill)
             if more:
                 self._publish_changes()
@@ -81,7 +81,7 @@ class Engine:
         for num_prefill in (0, num_rows):
             started = time.perf_counter()
             self._runner.run_padding(num_prefill or 1)
-            self._cost.record(1000 * (time.perf_counter() - started), num_prefill)
+            self._cost.record(1000 * (time.perf_counter() - started), 1, num_prefill)
 
     def apply_commands(self, *, wait: bool) -> bool:
         """Return False once told to stop."""
@@ -100,8 +100,10 @@ class Engine:
         joined, left = self._scheduler.job_changes.take()
         load = replace(
             self._scheduler.load(),
-            decode_step_ms=self._cost.decode_step_ms,
-            prefill_token_ms=self._cost.prefill_token_ms,
+            decode_step_ms=self._cost.step.reported,
+            decode_row_ms=self._cost.row.reported,
+            prefill_token_ms=self._cost.token.reported,
+            transfer_token_ms=self._meters.jobs.transfer_token_ms,
         )
         if events or stored or evicted or joined or left or (load, self._num_commands) != self._published:
             self._published = (load, self._num_commands)

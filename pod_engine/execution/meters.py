@@ -3,6 +3,7 @@
 from prometheus_client import Histogram
 
 from kvrelay_core import metrics
+from pod_engine.execution.job_log import JobLog
 
 _CHUNK_BUCKETS = tuple(2**power for power in range(4, 14))
 
@@ -11,6 +12,7 @@ class Meters:
     def __init__(self) -> None:
         self.registry = metrics.new_registry()
         self.totals = dict.fromkeys(metrics.TOTALS, 0.0)  # for /metrics here, and for a router's
+        self.jobs = JobLog()
         self.first_token = self._histogram("time_to_first_token_seconds", "From a request's arrival here.")
         self.token_gap = self._histogram("token_gap_seconds", "Between two tokens of one choice.")
         self._steps = self._histogram("step_seconds", "One forward, with its sampling.")

@@ -1,40 +1,42 @@
-"""Estimates what a step costs, so that a router can size chunks to a latency target."""
+"""Estimates what a step costs, so that a router can place prompts and size chunks by it."""
 
-# Fewer prefill tokens than this say more about a step's fixed cost than about their own.
+# Fewer prefill tokens or rows than these say more about a step's fixed cost than about their own.
 _MIN_PREFILL_TOKENS = 8
+_MIN_ROWS = 4
+_STEP_WEIGHT = 0.1
+# A chunk of this many tokens counts as much as all chunks before it.
+_EVEN_WEIGHT_TOKENS = 256
 
 
 class StepCost:
-    """A step takes about `decode_step_ms`, plus `prefill_token_ms` for each prefill token."""
+    """A step with one row takes `step.reported` ms. Each further row adds `row`, and each prefill token `token`."""
 
     def __init__(self) -> None:
-        self._decode = _Average(weight=0.1)
-        self._prefill = _Average(weight=0.5)  # a token costs more the further into a prompt it is
+        self.step, self.row, self.token = _Average(), _Average(), _Average()
 
-    @property
-    def decode_step_ms(self) -> float:
-        return self._decode.reported
-
-    @property
-    def prefill_token_ms(self) -> float:
-        return self._prefill.reported
-
-    def record(self, elapsed_ms: float, num_prefill: int) -> None:
-        if num_prefill == 0:
-            self._decode.add(elapsed_ms)
-        elif num_prefill >= _MIN_PREFILL_TOKENS:
-            self._prefill.add(max(elapsed_ms - self.decode_step_ms, elapsed_ms / 4) / num_prefill)
+    def record(self, elapsed_ms: float, num_rows: int, num_prefill: int) -> None:
+        """Each step revises the one term that it says most about, and takes the others as they stand."""
+        rows_ms, floor_ms = self.row.value * max(0, num_rows - 1), elapsed_ms / 4
+        if num_prefill >= _MIN_PREFILL_TOKENS:
+            token_ms = max(elapsed_ms - self.step.value - rows_ms, floor_ms) / num_prefill
+            self.token.add(token_ms, num_prefill / (num_prefill + _EVEN_WEIGHT_TOKENS))
+            if not self.row.value:  # a row has a prefill token's arithmetic
+                self.row.add(token_ms, 1)
+        elif num_prefill:
+            return
+        elif num_rows >= _MIN_ROWS and elapsed_ms > self.step.value:
+            self.row.add((elapsed_ms - self.step.value) / (num_rows - 1), _STEP_WEIGHT)
+        else:
+            self.step.add(max(elapsed_ms - rows_ms, floor_ms), _STEP_WEIGHT)
 
 
 class _Average:
     """A moving average. Its reported value moves only in steps of 10%, or every step would be news."""
 
-    def __init__(self, weight: float) -> None:
-        self.reported = 0.0
-        self._weight = weight
-        self._value: float | None = None
+    def __init__(self) -> None:
+        self.value = self.reported = 0.0
 
-    def add(self, sample: float) -> None:
-        self._value = sample if self._value is None else self._value + self._weight * (sample - self._value)
-        if abs(self._value - self.reported) > 0.1 * self.reported:
-            self.reported = self._value
+    def add(self, sample: float, weight: float) -> None:
+        self.value += (weight if self.value else 1) * (sample - self.value)
+        if abs(self.value - self.reported) > 0.1 * self.reported:
+            self.reported = self.value

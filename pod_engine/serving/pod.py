@@ -71,6 +71,7 @@ class Pod:
         if job.id in self._listeners:
             raise InvalidRequestError(f"request id {job.id} is already in use on this pod")
         self._listeners[job.id] = listener
+        self.meters.jobs.begin(job)
         self._send(lambda scheduler: scheduler.submit(job, policy))
 
     def end_transfer(self, job_id: str, num_tokens: int, num_scored: int) -> None:
@@ -82,6 +83,7 @@ class Pod:
     def release(self, job_id: str) -> None:
         """Cancel what is left of a job. The caller has stopped reading and writing its slots."""
         del self._listeners[job_id]
+        self.meters.jobs.end(job_id)
         self._send(lambda scheduler: scheduler.cancel(job_id))
 
     def load_with_counters(self) -> Load:
@@ -91,6 +93,7 @@ class Pod:
             request_ids=tuple(self._job_ids),
             lane=lane | vars(self._draft_counts),
             totals=dict(self.meters.totals),
+            traffic=self.meters.jobs.traffic(),
         )
 
     async def caught_up(self) -> None:
@@ -147,6 +150,7 @@ class Pod:
             self._report(stored=update.stored, evicted=update.evicted, joined=update.joined, left=update.left)
         for job_id, event in update.events:
             if listener := self._listeners.get(job_id):
+                self.meters.jobs.note(job_id, event)
                 listener(event)
         self._num_applied = update.num_commands
         self._progress.set()

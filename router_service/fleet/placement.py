@@ -1,16 +1,27 @@
-"""Chooses a request's decode pod, and who computes its prompt."""
+"""Chooses a request's decode pod, and who computes its prompt. Its work grows only with the pods."""
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.report import Identity
+from kvrelay_core.settings import RouterSettings
+from router_service.fleet.cost import (
+    SHORT_PROMPT_TOKENS,
+    Candidate,
+    Prediction,
+    predict_local,
+    predict_remote,
+)
 from router_service.fleet.registry import PodView
 
-# Pods are compared in prefill tokens. Sharing a pod with one more sequence counts as this many, so a long
-# cached prefix outweighs a few streams, and a popular system prompt can't draw every request to one pod.
+# Pods of one role are compared in prefill tokens. Sharing a pod with one more sequence counts as this many,
+# so a long cached prefix outweighs a few streams, and a popular system prompt can't draw every request.
 _TOKENS_PER_SEQUENCE = 256
+# Two ways are close if they differ by less than this time, plus this share of the prompt's own work.
+_CLOSE_MS = 50
+_CLOSE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -22,15 +33,16 @@ class Placement:
     num_cached: int  # on either of the two
     identity: Identity | None  # the decode pod's, which it loses with its connection
     reason: str = ""
+    pages: Sequence[bytes] = ()  # the hashes of the prompt's pages that a cache could serve
 
 
 def place(
     token_ids: Sequence[int],
     decode_pods: list[PodView],
     prefill_pods: list[PodView],
+    settings: RouterSettings,
     *,
     reads_cache: bool,
-    local_prefill_tokens: int,
     cache_salt: str = "",
 ) -> Placement:
     """The pods are ready, and there is at least one decode pod."""
@@ -40,7 +52,7 @@ def place(
     hashes = [chain[page] for page in range(num_readable // size)]
     depths = {page: depth for depth, page in enumerate(hashes, 1)}
     uncached = {
-        pod: len(token_ids) - size * pod.num_cached_pages(depths, hashes)
+        pod: len(token_ids) - size * pod.num_cached_pages(depths, hashes, or_coming=True)
         for pod in decode_pods + prefill_pods
     }
 
@@ -52,8 +64,65 @@ def place(
         return uncached[pod] + pod.backlog_tokens + _TOKENS_PER_SEQUENCE * pod.num_sequences, pod.num_assigned
 
     decode = min(decode_pods, key=decode_cost)
-    is_remote = uncached[decode] > local_prefill_tokens
-    prefill, spare, *_ = [*heapq.nsmallest(2 * is_remote, prefill_pods, key=prefill_cost), None, None]
-    num_uncached = uncached[prefill or decode]
-    num_cached = len(token_ids) - min(num_uncached, uncached[decode])
-    return Placement(decode, prefill, spare, num_uncached - 1, num_cached, decode.identity)
+    prefill, spare, *_ = [*heapq.nsmallest(2, prefill_pods, key=prefill_cost), None, None]
+    num_cached = size * decode.num_cached_pages(depths, hashes)
+    if prefill is None:
+        is_remote, reason = False, "no prefill pod can take it"
+    elif (limit := settings.local_prefill_tokens) is not None:
+        is_remote = len(token_ids) - num_cached > limit
+        reason = f"{'more than' if is_remote else 'at most'} {limit} uncached tokens (--local-prefill-tokens)"
+    else:
+        is_remote, reason = choose_way(
+            settings, *(_candidate(pod, uncached[pod]) for pod in (decode, prefill))
+        )
+    if prefill and is_remote:
+        num_cached = max(num_cached, size * prefill.num_cached_pages(depths, hashes))
+    else:
+        prefill = spare = None
+    num_prefill = uncached[prefill or decode] - 1
+    return Placement(decode, prefill, spare, num_prefill, num_cached, decode.identity, reason, hashes)
+
+
+def choose_way(settings: RouterSettings, decode: Candidate, prefill: Candidate) -> tuple[bool, str]:
+    """Whether the prefill pod should compute the prompt, and why."""
+    if decode.num_uncached == 1:
+        return False, "the decode pod has the whole prompt"
+    local, remote = predict_local(settings, decode), predict_remote(settings, decode, prefill)
+    hoped = remote if prefill.num_sequences else predict_remote(settings, decode, _at_best(prefill, decode))
+    is_remote, why = _weigh(settings, local, hoped, is_long=decode.num_uncached > SHORT_PROMPT_TOKENS)
+    return is_remote, (
+        f"{why}; first token expected in {local.first_token_ms:.0f} ms if local, "
+        f"{remote.first_token_ms:.0f} ms if remote"
+    )
+
+
+def _weigh(
+    settings: RouterSettings, local: Prediction, remote: Prediction, *, is_long: bool
+) -> tuple[bool, str]:
+    if not local.keeps_gap:
+        return True, "it would stall the decode pod's streams"
+    if target := settings.ttft_target_ms:
+        is_remote_in_time = remote.first_token_ms <= target
+        if is_remote_in_time != (local.first_token_ms <= target):
+            return is_remote_in_time, "only this way meets --ttft-target-ms"
+    saving_ms = local.first_token_ms + local.work_ms - remote.first_token_ms - remote.work_ms
+    if abs(saving_ms) > _CLOSE_MS + _CLOSE_SHARE * local.work_ms:
+        return saving_ms > 0, "this way costs less"
+    return is_long, f"the two ways are close, and the prompt is {'long' if is_long else 'short'}"
+
+
+def _at_best(prefill: Candidate, decode: Candidate) -> Candidate:
+    """An idle prefill pod is taken to be no slower than the decode pod.
+
+    Its times may be from a moment when the machine was busy, and only more work would correct them.
+    """
+    load = replace(
+        prefill.load,
+        decode_step_ms=min(prefill.load.decode_step_ms, decode.load.decode_step_ms),
+        prefill_token_ms=min(prefill.load.prefill_token_ms, decode.load.prefill_token_ms),
+    )
+    return replace(prefill, load=load)
+
+
+def _candidate(pod: PodView, num_uncached: int) -> Candidate:
+    return Candidate(pod.load, num_uncached, pod.backlog_tokens, pod.num_sequences, pod.num_streams)

@@ -4,7 +4,8 @@ import bisect
 import itertools
 import logging
 import secrets
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kvrelay_core.page_hash import longest_prefix
@@ -20,6 +21,7 @@ class Assignment:
 
     num_prefill: int  # the tokens that the pod is expected to compute
     reported: bool = False  # the pod's own load has counted it
+    pages: Sequence[bytes] = ()  # its prompt's hashes, while this pod computes them
 
 
 @dataclass(eq=False)
@@ -33,6 +35,7 @@ class PodView:
     load: Load = field(default_factory=Load)
     report_number: int = 0
     cached: set[bytes] = field(default_factory=set)
+    _coming: Counter[bytes] = field(default_factory=Counter)  # the `pages` of its assignments
     assignments: dict[str, Assignment] = field(default_factory=dict)
     # Assignments that have sent a token, which can arrive before the pod's report of them.
     streaming: set[str] = field(default_factory=set)
@@ -63,13 +66,26 @@ class PodView:
         """A late report may still count requests that have ended."""
         return self._backlog_tokens if self.num_sequences else 0
 
+    @property
+    def num_streams(self) -> int:
+        """About how many requests have decode rows here, whichever router sent them."""
+        return max(len(self.streaming), min(len(self.load.decoding_ids), self.num_sequences))
+
     def assign(self, request_id: str, num_prefill: int) -> None:
         self.assignments[request_id] = Assignment(num_prefill)
         self.num_assigned += 1
         self._correct(1, num_prefill)
 
+    def expect_pages(self, request_id: str, hashes: Sequence[bytes]) -> None:
+        """It computes this assignment's prompt, and a later one that starts alike would share the pages."""
+        self.assignments[request_id].pages = hashes
+        self._coming.update(hashes)
+
     def unassign(self, request_id: str) -> None:
         assignment = self.assignments.pop(request_id)
+        for page in assignment.pages:
+            if (count := self._coming.pop(page)) > 1:
+                self._coming[page] = count - 1
         self.streaming.discard(request_id)
         if not assignment.reported:
             self._correct(-1, -assignment.num_prefill)
@@ -107,15 +123,21 @@ class PodView:
                     break
         return found
 
-    def num_cached_pages(self, depths: dict[bytes, int], hashes: list[bytes]) -> int:
-        """How long a hit it has for a prompt. `depths` gives the pages up to each of its `hashes`."""
+    def num_cached_pages(
+        self, depths: dict[bytes, int], hashes: list[bytes], *, or_coming: bool = False
+    ) -> int:
+        """How long a hit it has for a prompt. `depths` gives the pages up to each of its `hashes`.
+
+        `or_coming` counts the pages that it is computing too, unless a hit needs a window or a state.
+        """
         if self.info and self.info.lookback:
             deepest = max((depths[found] for found in self.cached & depths.keys()), default=0)
             return longest_prefix(lambda page: hashes[page] in self.cached, self.info.lookback, 0, deepest)
-        if not hashes or hashes[0] not in self.cached:
+        cached, coming = self.cached, self._coming if or_coming else ()
+        if not hashes or (hashes[0] not in cached and hashes[0] not in coming):
             return 0
         # A pod evicts a page only after all that follow it.
-        return bisect.bisect_left(hashes, True, key=lambda page: page not in self.cached)
+        return bisect.bisect_left(hashes, True, key=lambda page: page not in cached and page not in coming)
 
     def _correct(self, num_sequences: int, num_tokens: int = 0) -> None:
         self.num_sequences += num_sequences

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from kvrelay_core.errors import UnavailableError
 from kvrelay_core.metrics import Occupancy
 from kvrelay_core.report import Load
+from kvrelay_core.settings import Role, RouterSettings
+from router_service.fleet import sizing
 from router_service.fleet.links import PodLink
 from router_service.fleet.registry import PodView
 
@@ -42,3 +44,12 @@ def occupancy(readings: Sequence[Reading]) -> Occupancy:
         held_tokens=sum(load.pages.held * pod.page_size for pod, load in decode),
         total_tokens=sum(load.pages.total * pod.page_size for pod, load in decode),
     )
+
+
+def desired_pods(settings: RouterSettings, readings: Sequence[Reading]) -> dict[Role, int]:
+    """Empty while no decode pod answers, so that an autoscaler leaves the deployment as it is."""
+    answered = [each for each in readings if each.load.traffic]  # a draining pod's load is still offered
+    decode = [each.load for each in answered if each.pod.role == "decode"]
+    prefill = [each.load for each in answered if each.pod.role == "prefill"]
+    splits = any(each.pod.role == "prefill" for each in readings)
+    return sizing.desired_pods(settings, decode, prefill, splits=splits) if decode else {}

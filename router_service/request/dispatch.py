@@ -25,7 +25,7 @@ class Dispatcher:
         chunk_policies: ChunkPolicies,
         monitor: Monitor,
     ) -> None:
-        self._settings = settings
+        self.settings = settings
         self._registry = registry
         self._fleet = fleet
         self._chunk_policies = chunk_policies
@@ -68,9 +68,9 @@ class Dispatcher:
             start.known_tokens,
             decode_pods,
             prefill_pods,
+            self.settings,
             reads_cache=start.params.prompt_logprobs is None,
             cache_salt=start.params.cache_salt,
-            local_prefill_tokens=self._settings.local_prefill_tokens,
         )
         decode, stream = placement.decode, self._fleet.links[placement.decode].stream
         answer.runs_on(decode.address, placement.num_cached, placement.reason)
@@ -81,7 +81,9 @@ class Dispatcher:
             prefill_pods=tuple(pod.address for pod in (placement.prefill, placement.spare) if pod),
             timeout_s=None if origin.deadline is None else origin.deadline - time.monotonic(),
         )
-        return Attempt(attempt_id, placement, stream, start, self._on_progress)
+        attempt = Attempt(attempt_id, placement, stream, start, self._on_progress)
+        (placement.prefill or decode).expect_pages(attempt_id, placement.pages)
+        return attempt
 
     def _on_progress(self, attempt: Attempt) -> None:
         if attempt is self._suspect and (attempt.has_token or attempt.closed):

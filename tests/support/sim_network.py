@@ -61,7 +61,7 @@ class Call:
         self.ends, self._network, self._read = (channel.owner, channel.address), channel.network, read
         random, slowest = self._network.random, self._network.slowest[method]
         self._requests, self._responses = (Pipe(lambda: slowest * random.random() ** 3) for _ in range(2))
-        self._damages, self._is_cut, self._tasks = method == "Lease", False, []
+        self._carries_pages, self._is_cut, self._tasks = method == "Lease", False, []
         self._network.calls[self] = None
         if (handler := self._network.hosts.get(channel.address, {}).get(method)) is None:
             self.cut(0, 0)
@@ -89,11 +89,11 @@ class Call:
 
     async def write(self, message):
         data, random = bytearray(message.SerializeToString()), self._network.random
-        if self._damages and random.random() < self._network.damage_chance:
+        if self._carries_pages and random.random() < self._network.damage_chance:
             data[random.randrange(len(data))] ^= 1 << random.randrange(8)
         if not self._is_cut:
             self._responses.put(bytes(data))
-        await asyncio.sleep(0)
+        await asyncio.sleep(len(data) * self._network.frame_byte_s if self._carries_pages else 0)
 
     async def abort(self, code, details):
         raise status(code, details)
@@ -137,6 +137,7 @@ class Channel(contextlib.AbstractAsyncContextManager):
 class Network:
     def __init__(self, random, damage_chance=0.0):
         self.random, self.damage_chance = random, damage_chance
+        self.frame_byte_s = 0  # what a lease's link takes for each
         self.hosts = {}  # by address: the handlers, by method
         self.calls = {}  # in the order of their start
         self.slowest = {"Watch": random.choice([0.001, 0.5]), "Serve": 0.02, "Lease": 0.05}

@@ -76,7 +76,7 @@ class SimPod:
     def __init__(self, world, role, address):
         drafting = scripted_drafting(lambda prompt: fake_answer(prompt, 20)) if world.drafts else None
         self.driver = Driver.fake(
-            world.pool_tokens, world.page_size, "page", 6, world.num_states, drafting, world.windows
+            world.pool_tokens, world.page_size, "page", world.rows, world.num_states, drafting, world.windows
         )
         self.role, self.address, self._world = role, address, world
         runner, identity = (
@@ -97,7 +97,9 @@ class SimPod:
             stores.append(StateStore(torch.from_numpy(runner.states)[:, None], [StateField(0, 1, 0)], 0, 1))
         transport = InlineTransport(Shards(Shard(stores, Device())))
         self.pod = pod = Pod(role, model)
-        pod.engine._cost.record = lambda *_: None  # real time has no place here
+        # Real time has no place here, so the pod measures the time that the world gives each step.
+        self._step_ms, self._record = 0.0, pod.engine._cost.record
+        pod.engine._cost.record = lambda _, *counts: self._record(self._step_ms, *counts)
         pod.thread, self._has_commands, send = self, asyncio.Event(), pod.engine.send
         pod.engine.send = lambda command: (send(command), self._has_commands.set())
         self._task = world.tasks.create_task(pod.run())
@@ -112,15 +114,21 @@ class SimPod:
         """In place of the engine's thread."""
         while self.pod.engine.apply_commands(wait=False):
             self._has_commands.clear()
-            await (asyncio.sleep(0.01) if self.pod.engine.step() else self._has_commands.wait())
+            await (
+                asyncio.sleep(self._step_ms / 1000) if self.pod.engine.step() else self._has_commands.wait()
+            )
 
     def kill(self, notice_s):
         self._task.cancel()
         del self._world.network.hosts[self.address]
         self._world.network.cut(self.address, notice_s)
 
+    def compute(self, plan):
+        """How many ms the step takes, and its results."""
+        return 10, self.driver.runner.run(plan)
+
     def _forward(self, plan):
-        results = self.driver.runner.run(plan)
+        self._step_ms, results = self.compute(plan)
         for result in results:
             result.scores = tuple(
                 TokenLogprobs(token_id=at, logprob=0.0, top_token_ids=(), top_logprobs=())
@@ -130,6 +138,8 @@ class SimPod:
 
 
 class World:
+    pod_type, rows = SimPod, 6
+
     def __init__(
         self,
         tasks,
@@ -154,7 +164,7 @@ class World:
         self.pods, self.routers = {}, {}
 
     def start_pod(self, role, address):
-        self.pods[address] = SimPod(self, role, address)
+        self.pods[address] = self.pod_type(self, role, address)
 
     async def start_router(self, name, **settings):
         model = SimpleNamespace(checkpoint=SimpleNamespace(config_hash="config"))
@@ -199,6 +209,7 @@ class World:
         for pod in self.pods.values():
             load = pod.driver.scheduler.load()
             assert (load.running, load.waiting, load.pages.held, pod.pod._listeners) == (0, 0, 0, {})
+            assert not pod.pod.meters.jobs._open
             assert_only_snapshots_hold_states(pod.driver.scheduler.cache)
         for router in self.routers.values():
             assert (router.chunk_policies._prompts, router.dispatcher._suspects_turn.locked()) == ({}, False)
@@ -209,4 +220,5 @@ class World:
                     0,
                     0,
                 )
+                assert not view._coming
                 assert view.cached == self.pods[view.address].pod._cached

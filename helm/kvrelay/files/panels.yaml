@@ -47,6 +47,7 @@ panels:
     unit: short
     queries:
       "{{role}}": sum by (role) (min by (address, role) (kvrelay_router_pod_ready{OURS}))
+      "{{role}}, desired": max by (role) (kvrelay_router_desired_pods{OURS})
   - title: Step time, p99
     unit: s
     queries:

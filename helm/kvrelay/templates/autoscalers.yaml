@@ -15,10 +15,21 @@ spec:
   minReplicas: {{ .minReplicas }}
   maxReplicas: {{ .maxReplicas }}
   metrics:
+    {{- if eq (.follow | default "load") "desiredPods" }}
+    # The autoscaler adds up the series that match, so the adapter must serve their maximum over the routers.
+    - type: External
+      external:
+        metric:
+          name: kvrelay_router_desired_pods
+          selector:
+            matchLabels: { job: {{ $.Release.Name | quote }}, role: {{ $role }} }
+        target: { type: AverageValue, averageValue: "1" }
+    {{- else }}
     - type: Pods
       pods:
         metric: { name: {{ $metric }} }
         target: { type: AverageValue, averageValue: {{ round (mulf .target 1000) 0 | int64 }}m }
+    {{- end }}
   behavior:
     # A pod takes minutes to start, and leaves with its prefix cache.
     scaleUp:

@@ -79,6 +79,12 @@ spec:
             {{- range $podRoles }}
             - --{{ . }}=dns:///{{ $name }}-{{ . }}.{{ $.Release.Namespace }}.svc:50051
             {{- end }}
+            {{- with $.Values.ttftTargetMs }}
+            - --ttft-target-ms={{ . }}
+            {{- end }}
+            {{- with $.Values.itlTargetMs }}
+            - --itl-target-ms={{ . }}
+            {{- end }}
             {{- else }}
             - {{ include "kvrelay.localPath" (list $ $.Values.model) | quote }}
             {{- with $.Values.ngramTable }}

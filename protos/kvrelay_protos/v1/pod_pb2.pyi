@@ -152,6 +152,38 @@ class PageCounts(_message.Message):
 Global___PageCounts: _TypeAlias = PageCounts  # noqa: Y015
 
 @_typing.final
+class Traffic(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_AGES_MS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    STREAM_AGES_MS_FIELD_NUMBER: _builtins.int
+    STREAM_TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def prompt_ages_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def prompt_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def stream_ages_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def stream_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        prompt_ages_ms: _abc.Iterable[_builtins.float] | None = ...,
+        prompt_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        stream_ages_ms: _abc.Iterable[_builtins.float] | None = ...,
+        stream_tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_ages_ms", b"prompt_ages_ms", "prompt_tokens", b"prompt_tokens", "stream_ages_ms", b"stream_ages_ms", "stream_tokens", b"stream_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Traffic: _TypeAlias = Traffic  # noqa: Y015
+
+@_typing.final
 class Load(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -206,12 +238,17 @@ class Load(_message.Message):
     PREFILL_TOKEN_MS_FIELD_NUMBER: _builtins.int
     LANE_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
+    DECODE_ROW_MS_FIELD_NUMBER: _builtins.int
+    TRANSFER_TOKEN_MS_FIELD_NUMBER: _builtins.int
+    TRAFFIC_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     backlog_tokens: _builtins.int
     pauses: _builtins.int
     decode_step_ms: _builtins.float
     prefill_token_ms: _builtins.float
+    decode_row_ms: _builtins.float
+    transfer_token_ms: _builtins.float
     @_builtins.property
     def pages(self) -> Global___PageCounts: ...
     @_builtins.property
@@ -222,6 +259,8 @@ class Load(_message.Message):
     def lane(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
     def totals(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def traffic(self) -> Global___Traffic: ...
     def __init__(
         self,
         *,
@@ -236,10 +275,13 @@ class Load(_message.Message):
         prefill_token_ms: _builtins.float = ...,
         lane: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         totals: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        decode_row_ms: _builtins.float = ...,
+        transfer_token_ms: _builtins.float = ...,
+        traffic: Global___Traffic | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "decode_step_ms", b"decode_step_ms", "decoding_ids", b"decoding_ids", "lane", b"lane", "pages", b"pages", "pauses", b"pauses", "prefill_token_ms", b"prefill_token_ms", "request_ids", b"request_ids", "running", b"running", "totals", b"totals", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "decode_row_ms", b"decode_row_ms", "decode_step_ms", b"decode_step_ms", "decoding_ids", b"decoding_ids", "lane", b"lane", "pages", b"pages", "pauses", b"pauses", "prefill_token_ms", b"prefill_token_ms", "request_ids", b"request_ids", "running", b"running", "totals", b"totals", "traffic", b"traffic", "transfer_token_ms", b"transfer_token_ms", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """The HTTP routes that show how a router is doing: probes, status, metrics and the live page."""
 
+import asyncio
 import time
 from dataclasses import asdict
 from importlib import resources
@@ -9,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvrelay_core import http, metrics
-from router_service.fleet.survey import Reading, occupancy, survey
+from router_service.fleet.survey import Reading, desired_pods, occupancy, survey
 from router_service.request.monitor import RECENT_SECONDS
 from router_service.router import Router
 
@@ -42,12 +43,18 @@ def routes(router: Router) -> list[web.RouteDef]:
         pods = [({"address": each.pod.address, "role": each.pod.role}, each) for each in readings]
         is_ready = [(labels, each.problem is None) for labels, each in pods]
         sizes = [(labels, size) for labels, each in pods if (size := _chunk_size(router, each)) is not None]
+        desired = await asyncio.to_thread(desired_pods, router.dispatcher.settings, readings)
         return metrics.respond(
             [
                 *router.monitor.registry.collect(),
                 metrics.family("kvrelay_router_pod_ready", "1 if the pod is in use and answers.", is_ready),
                 metrics.family(
                     "kvrelay_router_chunk_size", "The chunk size that a new prompt would get.", sizes
+                ),
+                metrics.family(
+                    "kvrelay_router_desired_pods",
+                    "The pods that the last minute's load needs to meet the targets.",
+                    [({"role": role}, count) for role, count in desired.items()],
                 ),
                 *metrics.load_metrics([(labels, each.load) for labels, each in pods if each.problem is None]),
                 *metrics.gateway_metrics(router.model_info().name, occupancy(readings)),
