@@ -86,14 +86,14 @@ class Pod:
         self.meters.jobs.end(job_id)
         self._send(lambda scheduler: scheduler.cancel(job_id))
 
-    def load_with_counters(self) -> Load:
+    def load_with_counters(self, *, with_traffic: bool = False) -> Load:
         lane = self.context.side_input.counters()
         return replace(
             self.load,
             request_ids=tuple(self._job_ids),
             lane=lane | vars(self._draft_counts),
             totals=dict(self.meters.totals),
-            traffic=self.meters.jobs.traffic(),
+            traffic=self.meters.jobs.traffic() if with_traffic else None,
         )
 
     async def caught_up(self) -> None:

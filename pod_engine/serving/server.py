@@ -30,7 +30,7 @@ class PodServicer(pod_pb2_grpc.PodServicer):
     async def GetLoad(self, request: pod_pb2.GetLoadRequest, context: rpc.Context) -> pod_pb2.Load:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._pod.caught_up(), _LOAD_WAIT_S)
-        return to_proto(pod_pb2.Load, self._pod.load_with_counters())
+        return to_proto(pod_pb2.Load, self._pod.load_with_counters(with_traffic=request.with_traffic))
 
 
 def http_app(pod: Pod) -> web.Application:

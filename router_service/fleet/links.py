@@ -52,8 +52,9 @@ class PodLink:
             finally:
                 self.stream.fail(Loss(f"left the decode pod {self._pod.address}", orderly=True))
 
-    async def current_load(self) -> Load:
-        call = self._stub.GetLoad(pod_pb2.GetLoadRequest(), timeout=_LOAD_TIMEOUT_S, metadata=self._metadata)
+    async def current_load(self, *, with_traffic: bool = False) -> Load:
+        request = pod_pb2.GetLoadRequest(with_traffic=with_traffic)
+        call = self._stub.GetLoad(request, timeout=_LOAD_TIMEOUT_S, metadata=self._metadata)
         try:
             return from_proto(Load, await call)
         except grpc.aio.AioRpcError as error:

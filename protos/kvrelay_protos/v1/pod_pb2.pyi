@@ -40,12 +40,16 @@ Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
 class GetLoadRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    WITH_TRAFFIC_FIELD_NUMBER: _builtins.int
+    with_traffic: _builtins.bool
     def __init__(
         self,
+        *,
+        with_traffic: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["with_traffic", b"with_traffic"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
