@@ -73,7 +73,7 @@ class Load:
     request_ids: tuple[str, ...] = ()
     lane: Mapping[str, int] = field(default_factory=dict)
     totals: Mapping[str, float] = field(default_factory=dict)
-    traffic: Traffic | None = None
+    traffic: Traffic | None = None  # has to be asked for by name
 
     def step_ms(self, num_rows: float) -> float:
         """A step with no chunk. One without rows still reads the weights."""

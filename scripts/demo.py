@@ -11,7 +11,6 @@ from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.errors import SetupError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Longer than --local-prefill-tokens, so that it goes to the prefill pod.
 QUESTION = (
     "I keep a small vegetable garden behind my house, with tomatoes, beans, lettuce and a few herbs. "
     "The summers here are hot and dry, the soil is sandy, and I can only water in the evening after work. "
@@ -51,6 +50,7 @@ def main() -> None:
     except SetupError as error:
         sys.exit(str(error))
     command = [sys.executable, "-m", "kvrelay", "serve", MODEL, "--port=0", "--http-port=0"]
+    command.append("--local-prefill-tokens=0")  # so that the prompt goes through the prefill pod
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert server.stderr

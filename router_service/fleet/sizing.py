@@ -22,9 +22,7 @@ _MAX_REPLAYED = 4096
 _MIN_SPARE_SHARE = 0.05  # even a full decode pod computes a small chunk in each step
 
 _Arrival = tuple[float, int]  # when, in ms from now, and how many tokens
-_Timing = Callable[
-    [int], float
-]  # from a prompt's tokens to a pod's ms, which are infinite if it won't get it
+_Timing = Callable[[int], float]  # a pod's ms for so many tokens; infinite if it would not get them
 
 
 def desired_pods(

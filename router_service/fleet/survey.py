@@ -1,6 +1,8 @@
 """Asks every pod for its load now, because its last report may be a step old and has no counters."""
 
 import asyncio
+import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +14,8 @@ from router_service.fleet import sizing
 from router_service.fleet.links import PodLink
 from router_service.fleet.registry import PodView
 
+_SIZING_PERIOD_S = 1.0
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -20,10 +24,11 @@ class Reading:
     problem: str | None
 
 
-async def survey(links: Mapping[PodView, PodLink]) -> list[Reading]:
+async def survey(links: Mapping[PodView, PodLink], *, with_traffic: bool = False) -> list[Reading]:
     async def read(pod: PodView, link: PodLink) -> Reading:
         try:
-            return Reading(pod, await link.current_load() if pod.info else pod.load, pod.problem)
+            load = await link.current_load(with_traffic=with_traffic) if pod.info else pod.load
+            return Reading(pod, load, pod.problem)
         except UnavailableError as error:
             return Reading(pod, pod.load, str(error))
 
@@ -53,3 +58,21 @@ def desired_pods(settings: RouterSettings, readings: Sequence[Reading]) -> dict[
     prefill = [each.load for each in answered if each.pod.role == "prefill"]
     splits = any(each.pod.role == "prefill" for each in readings)
     return sizing.desired_pods(settings, decode, prefill, splits=splits) if decode else {}
+
+
+class Sizer:
+    """Gateways scrape many times a second, so one answer of `desired_pods` serves for a while."""
+
+    def __init__(self, settings: RouterSettings, links: Mapping[PodView, PodLink]) -> None:
+        self._settings, self._links = settings, links
+        self._turn = asyncio.Lock()
+        self._counts: dict[Role, int] = {}
+        self._expiry = -math.inf
+
+    async def counts(self) -> dict[Role, int]:
+        async with self._turn:
+            if time.monotonic() >= self._expiry:
+                readings = await survey(self._links, with_traffic=True)
+                self._counts = await asyncio.to_thread(desired_pods, self._settings, readings)
+                self._expiry = time.monotonic() + _SIZING_PERIOD_S
+            return self._counts

@@ -180,6 +180,7 @@ class Cluster(contextlib.AsyncExitStack):
 
     async def router(self, *pods, folder=None, guard=None, secret=None, **settings):
         model = ServedModel(open_checkpoint(str(folder or self.folder), weights=False))
+        settings = {"local_prefill_tokens": 64} | settings  # placement by cost would depend on measured times
         router, started = Router(model, RouterSettings(**settings), rpc.Dialer(secret)), asyncio.Future()
 
         async def serve():

@@ -115,7 +115,8 @@ class Processes(contextlib.ExitStack):
     def _environment(extra):
         own = {name: value for name, value in os.environ.items() if not name.startswith(("KVRELAY", "LLAMA"))}
         no_gpu = {"KVRELAY_DEVICE": "cpu"} if torch.cuda.is_available() else {}  # unless a flag asks for it
-        return own | no_gpu | (extra or {})
+        pinned = {"KVRELAY_LOCAL_PREFILL_TOKENS": "64"}  # placement by cost would depend on measured times
+        return own | no_gpu | pinned | (extra or {})
 
     @staticmethod
     def _kill(process):

@@ -139,7 +139,7 @@ async def _scenario(tasks, turns, counts, settings):
     requests = [tasks.create_task(_send(router, turn)) for turn in turns]
     await asyncio.sleep(max(turn.at_s for turn in turns) + 0.01)
     readings = [
-        Reading(view, world.pods[view.address].pod.load_with_counters(), None)
+        Reading(view, world.pods[view.address].pod.load_with_counters(with_traffic=True), None)
         for view in router.registry.pods
     ]
     desired = desired_pods(router.dispatcher.settings, readings)

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvrelay_core import http, metrics
-from router_service.fleet.survey import Reading, desired_pods, occupancy, survey
+from router_service.fleet.survey import Reading, Sizer, occupancy, survey
 from router_service.request.monitor import RECENT_SECONDS
 from router_service.router import Router
 
@@ -29,6 +29,8 @@ _PAGE_HEADERS = {
 
 
 def routes(router: Router) -> list[web.RouteDef]:
+    sizer = Sizer(router.dispatcher.settings, router.fleet.links)
+
     async def ready(request: web.Request) -> web.Response:
         if router.ready:
             return await http.say_ok(request)
@@ -39,11 +41,10 @@ def routes(router: Router) -> list[web.RouteDef]:
         return web.json_response({"model": router.model_info().name, "ready": router.ready, "pods": pods})
 
     async def export(request: web.Request) -> web.Response:
-        readings = await survey(router.fleet.links)
+        readings, desired = await asyncio.gather(survey(router.fleet.links), sizer.counts())
         pods = [({"address": each.pod.address, "role": each.pod.role}, each) for each in readings]
         is_ready = [(labels, each.problem is None) for labels, each in pods]
         sizes = [(labels, size) for labels, each in pods if (size := _chunk_size(router, each)) is not None]
-        desired = await asyncio.to_thread(desired_pods, router.dispatcher.settings, readings)
         return metrics.respond(
             [
                 *router.monitor.registry.collect(),
