@@ -64,6 +64,7 @@ class Load:
     pages: PageCounts = PageCounts()
     pauses: int = 0  # since the pod started
     decoding_ids: tuple[str, ...] = ()  # ids, so that a router can leave a request out of its own contention
+    decode_rows: int = 0  # one for each choice of those
     # What the pod has measured. Each is 0 until it has.
     decode_step_ms: float = 0.0  # a step with one row
     decode_row_ms: float = 0.0  # what each further row adds

@@ -129,7 +129,7 @@ class Scheduler:
         return events
 
     def load(self) -> Load:
-        decoding = (each.job for each in self._running if each.prompt_done and each.job.kind != "export")
+        decoding = [each.job for each in self._running if each.prompt_done and each.job.kind != "export"]
         return Load(
             running=len(self._running),
             waiting=self._waiting.num_sequences,
@@ -138,6 +138,7 @@ class Scheduler:
             pages=self.cache.counts(),
             pauses=self._num_preemptions,
             decoding_ids=tuple(dict.fromkeys(job.id for job in decoding)),
+            decode_rows=len(decoding),
         )
 
     def _advance(self, span: Span, result: SpanResult) -> None:

@@ -245,6 +245,7 @@ class Load(_message.Message):
     DECODE_ROW_MS_FIELD_NUMBER: _builtins.int
     TRANSFER_TOKEN_MS_FIELD_NUMBER: _builtins.int
     TRAFFIC_FIELD_NUMBER: _builtins.int
+    DECODE_ROWS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     backlog_tokens: _builtins.int
@@ -253,6 +254,7 @@ class Load(_message.Message):
     prefill_token_ms: _builtins.float
     decode_row_ms: _builtins.float
     transfer_token_ms: _builtins.float
+    decode_rows: _builtins.int
     @_builtins.property
     def pages(self) -> Global___PageCounts: ...
     @_builtins.property
@@ -282,10 +284,11 @@ class Load(_message.Message):
         decode_row_ms: _builtins.float = ...,
         transfer_token_ms: _builtins.float = ...,
         traffic: Global___Traffic | None = ...,
+        decode_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "decode_row_ms", b"decode_row_ms", "decode_step_ms", b"decode_step_ms", "decoding_ids", b"decoding_ids", "lane", b"lane", "pages", b"pages", "pauses", b"pauses", "prefill_token_ms", b"prefill_token_ms", "request_ids", b"request_ids", "running", b"running", "totals", b"totals", "traffic", b"traffic", "transfer_token_ms", b"transfer_token_ms", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "decode_row_ms", b"decode_row_ms", "decode_rows", b"decode_rows", "decode_step_ms", b"decode_step_ms", "decoding_ids", b"decoding_ids", "lane", b"lane", "pages", b"pages", "pauses", b"pauses", "prefill_token_ms", b"prefill_token_ms", "request_ids", b"request_ids", "running", b"running", "totals", b"totals", "traffic", b"traffic", "transfer_token_ms", b"transfer_token_ms", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
