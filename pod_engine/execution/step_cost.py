@@ -9,7 +9,7 @@ _EVEN_WEIGHT_TOKENS = 256
 
 
 class StepCost:
-    """A step with one row takes `step.reported` ms. Each further row adds `row`, and each prefill token `token`."""
+    """A step with one row takes `step` ms. Each further row adds `row`, and each prefill token `token`."""
 
     def __init__(self) -> None:
         self.step, self.row, self.token = _Average(), _Average(), _Average()

@@ -22,7 +22,7 @@ def choose_chunk_policy(settings: RouterSettings, load: Load, *, contended: bool
     contended_size = CONTENDED_CHUNK
     if settings.itl_target_ms is not None and load.prefill_token_ms > 0:
         affordable = min(
-            (settings.itl_target_ms - load.step_ms(load.running)) / load.prefill_token_ms, contended_size
+            (settings.itl_target_ms - load.step_ms(load.decode_rows)) / load.prefill_token_ms, contended_size
         )
         contended_size = max(_GRAIN, int(affordable) // _GRAIN * _GRAIN)
     return ChunkPolicy(contended_size if contended else IDLE_CHUNK, contended_size)

@@ -92,6 +92,6 @@ def _half_step_ms(decode: Candidate) -> float:
 
 
 def _tokens_ahead(pod: Candidate, chunk: float) -> float:
-    """Short prompts go first. So beyond the running chunk, no other delays this one by more than its length."""
+    """Short prompts go first, so past the running chunk none delays this one by more than its length."""
     num_prompts = max(1, pod.num_sequences - pod.num_streams)
     return min(pod.backlog_tokens, chunk + num_prompts * pod.num_uncached)

@@ -86,7 +86,7 @@ class _Replay:
     def _timings(self, num_rows: float) -> tuple[_Timing, _Timing]:
         """Of a prefill pod and of a decode pod, while decode pods have so many rows."""
         decode, pinned = (
-            replace(self._decode, running=math.ceil(num_rows)),
+            replace(self._decode, running=math.ceil(num_rows), decode_rows=math.ceil(num_rows)),
             self._settings.local_prefill_tokens,
         )
         chunk = cost.chunk_size(self._settings, decode, contended=True)
