@@ -45,7 +45,7 @@ class RouterPolicy(SharedPolicy):
         if policy != self.current:
             self.current = policy
             for transfer in self.transfers:
-                transfer.revise(policy)
+                transfer.revise(policy.for_prefill_pods())
 
 
 class Request:
@@ -211,7 +211,7 @@ class Request:
 
     async def _receive(self, transfer: Transfer) -> None:
         meters, started, addresses = self._pod.meters, time.monotonic(), self._start.prefill_pods
-        transfer.revise(self._policy.current)
+        transfer.revise(self._policy.current.for_prefill_pods())
         self._policy.transfers.append(transfer)
         try:
             for address, following in zip(addresses, [*addresses[1:], None], strict=True):

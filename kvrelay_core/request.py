@@ -43,6 +43,11 @@ class ChunkPolicy:
     # A decode pod sees a stream go live one step before the router can revise `size`. So that this step
     # is no stall, the pod itself keeps to the contended size beside decode rows.
     contended_size: int
+    # Set while `size` has shrunk for a gap target. A prefill pod has no streams, and small chunks slow it.
+    remote_size: int = 0
+
+    def for_prefill_pods(self) -> "ChunkPolicy":
+        return ChunkPolicy(self.remote_size, self.remote_size) if self.remote_size else self
 
 
 @dataclass(frozen=True)

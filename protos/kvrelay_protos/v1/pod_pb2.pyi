@@ -445,17 +445,20 @@ class ChunkPolicy(_message.Message):
 
     SIZE_FIELD_NUMBER: _builtins.int
     CONTENDED_SIZE_FIELD_NUMBER: _builtins.int
+    REMOTE_SIZE_FIELD_NUMBER: _builtins.int
     size: _builtins.int
     contended_size: _builtins.int
+    remote_size: _builtins.int
     def __init__(
         self,
         *,
         size: _builtins.int = ...,
         contended_size: _builtins.int = ...,
+        remote_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["contended_size", b"contended_size", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contended_size", b"contended_size", "remote_size", b"remote_size", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
