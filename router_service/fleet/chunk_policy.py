@@ -25,7 +25,11 @@ def choose_chunk_policy(settings: RouterSettings, load: Load, *, contended: bool
             (settings.itl_target_ms - load.step_ms(load.decode_rows)) / load.prefill_token_ms, contended_size
         )
         contended_size = max(_GRAIN, int(affordable) // _GRAIN * _GRAIN)
-    return ChunkPolicy(contended_size if contended else IDLE_CHUNK, contended_size)
+    if not contended:
+        return ChunkPolicy(IDLE_CHUNK, contended_size)
+    return ChunkPolicy(
+        contended_size, contended_size, CONTENDED_CHUNK if contended_size < CONTENDED_CHUNK else 0
+    )
 
 
 @dataclass

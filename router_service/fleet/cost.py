@@ -48,6 +48,10 @@ def chunk_size(settings: RouterSettings, decode: Load, *, contended: bool) -> fl
     return choose_chunk_policy(settings, decode, contended=contended).size or math.inf
 
 
+def remote_chunk_size(settings: RouterSettings, decode: Load, *, contended: bool) -> float:
+    return choose_chunk_policy(settings, decode, contended=contended).for_prefill_pods().size or math.inf
+
+
 def prefill_ms(load: Load, num_tokens: float, chunk: float, num_rows: float = 0) -> float:
     """Each chunk is a step, which carries `num_rows` decode rows too."""
     num_steps = max(1, math.ceil(num_tokens / chunk)) if num_tokens else 0
@@ -70,14 +74,15 @@ def predict_local(settings: RouterSettings, decode: Candidate) -> Prediction:
 
 def predict_remote(settings: RouterSettings, decode: Candidate, prefill: Candidate) -> Prediction:
     """The decode pod has two turns: it reserves the pages, and it computes the last token."""
-    load, chunk = prefill.load, chunk_size(settings, decode.load, contended=bool(decode.num_streams))
+    load, chunk = prefill.load, remote_chunk_size(settings, decode.load, contended=bool(decode.num_streams))
     # Pages travel while the next chunk computes, so a quick link delays only the last chunk's.
     compute_ms = prefill_ms(load, _tokens_ahead(prefill, chunk) + prefill.num_uncached, chunk)
     arrival_ms = max(
         compute_ms + min(decode.num_uncached, chunk) * load.transfer_token_ms,
         decode.num_uncached * load.transfer_token_ms,
     )
-    own_chunk_ms = min(decode.backlog_tokens, chunk) * decode.load.prefill_token_ms
+    own_chunk = chunk_size(settings, decode.load, contended=bool(decode.num_streams))
+    own_chunk_ms = min(decode.backlog_tokens, own_chunk) * decode.load.prefill_token_ms
     return Prediction(
         first_token_ms=2 * _half_step_ms(decode)
         + max(own_chunk_ms / 2 + arrival_ms, own_chunk_ms)

@@ -34,15 +34,7 @@ def desired_pods(
     num_decode = _fewest(lambda count: replay.is_in_time(plenty, count), replay.fewest_for_streams, plenty)
     if not splits:
         return {"prefill": 0, "decode": num_decode}
-
-    def prefill_pods_beside(num_decode: int) -> int:
-        return _fewest(lambda count: replay.is_in_time(count, num_decode), 1, plenty)
-
-    # Decode pods with time to spare allow larger chunks, so one more may save several prefill pods.
-    num_prefill = prefill_pods_beside(num_decode)
-    while num_prefill > 2 and replay.is_in_time(num_prefill - 2, num_decode + 1):
-        num_decode += 1
-        num_prefill = prefill_pods_beside(num_decode)
+    num_prefill = _fewest(lambda count: replay.is_in_time(count, num_decode), 1, plenty)
     return {"prefill": num_prefill, "decode": num_decode}
 
 
@@ -89,7 +81,7 @@ class _Replay:
             replace(self._decode, running=math.ceil(num_rows), decode_rows=math.ceil(num_rows)),
             self._settings.local_prefill_tokens,
         )
-        chunk = cost.chunk_size(self._settings, decode, contended=True)
+        chunk = cost.remote_chunk_size(self._settings, decode, contended=True)
         most_local = cost.harmless_tokens(self._settings, decode) if pinned is None else pinned
         busy_share = decode.step_ms(num_rows) / self._gap_ms if self._gap_ms else 0
         local_token_ms = decode.prefill_token_ms / max(1 - busy_share, _MIN_SPARE_SHARE)
