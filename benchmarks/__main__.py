@@ -13,6 +13,8 @@ from benchmarks import (
     lane,
     limits,
     overhead,
+    placement,
+    predictions,
     router,
     serving,
     split,
@@ -38,6 +40,8 @@ BENCHMARKS = {
     "lane": lane.run,
     "router": router.run,
     "bursts": bursts.run,
+    "placement": placement.run,
+    "predictions": predictions.run,
     "chaos": chaos.run,
 }
 
@@ -51,7 +55,7 @@ def main() -> None:
         "--experts-model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="for experts"
     )
     parser.add_argument("--threads", type=int, default=2, help="everything runs on this many cores")
-    parser.add_argument("--seed", type=int, default=0, help="for chaos")
+    parser.add_argument("--seed", type=int, default=0, help="for chaos and placement")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--llama-cpp", type=Path, default=Path("build/llama.cpp"), help="built here if absent"

@@ -25,10 +25,11 @@ class Server:
     process: psutil.Process
     start_seconds: float
 
-    def metric(self, name: str) -> float:
+    def metric(self, name: str, **labels: str) -> float:
         with _DIRECT.open(f"{self.url}/metrics") as reply:
             families = text_string_to_metric_families(reply.read().decode())
-        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def memory_bytes(self) -> int:
         """Of all its processes. It is their PSS, so a page that several map counts once."""

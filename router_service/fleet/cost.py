@@ -9,6 +9,8 @@ from router_service.fleet.chunk_policy import IDLE_CHUNK, choose_chunk_policy
 
 # So few tokens are not worth a transfer, unless their decode pod is busy.
 SHORT_PROMPT_TOKENS = 64
+# A delay to one live stream counts so much beside the same delay to a first token.
+_STREAM_DELAY_WEIGHT = 0.5
 # Without --itl-target-ms, a gap may be as long as so many steps of one row.
 _DEFAULT_GAP_STEPS = 5
 
@@ -27,7 +29,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Prediction:
     first_token_ms: float
-    work_ms: float  # the pod's time that it takes, which later prompts may have to wait for
+    work_ms: float  # the pod's time that it takes, weighted by the streams that wait for it
     keeps_gap: bool = True  # of the decode pod's other streams
 
 
@@ -67,7 +69,7 @@ def predict_local(settings: RouterSettings, decode: Candidate) -> Prediction:
     return Prediction(
         first_token_ms=_half_step_ms(decode)
         + prefill_ms(load, _tokens_ahead(decode, chunk) + decode.num_uncached, chunk, num_rows),
-        work_ms=decode.num_uncached * load.prefill_token_ms,
+        work_ms=decode.num_uncached * load.prefill_token_ms * (1 + _STREAM_DELAY_WEIGHT * num_rows),
         keeps_gap=not has_streams or num_tokens <= harmless_tokens(settings, load),
     )
 

@@ -60,8 +60,10 @@ def place(
     def prefill_cost(pod: PodView) -> tuple[int, int]:
         return uncached[pod] + pod.backlog_tokens, pod.num_assigned
 
-    def decode_cost(pod: PodView) -> tuple[int, int]:
-        return uncached[pod] + pod.backlog_tokens + _TOKENS_PER_SEQUENCE * pod.num_sequences, pod.num_assigned
+    def decode_cost(pod: PodView) -> tuple[bool, int, int]:
+        tokens = uncached[pod] + pod.backlog_tokens + _TOKENS_PER_SEQUENCE * pod.num_sequences
+        target = settings.itl_target_ms
+        return bool(target and pod.load.step_ms(pod.num_sequences + 1) > target), tokens, pod.num_assigned
 
     decode = min(decode_pods, key=decode_cost)
     prefill, spare, *_ = [*heapq.nsmallest(2, prefill_pods, key=prefill_cost), None, None]
