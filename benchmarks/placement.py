@@ -15,21 +15,33 @@ _ENOUGH = 0.9  # a fleet meets the targets if this share of its requests do
 
 
 def run(args: argparse.Namespace) -> None:
+    names = _traffic().WORKLOADS
+    cases = [measure(name, count, args.seed) for count in _SECONDS for name in names]
+    headings = ["On target", "Requests", "By cost", *map(str, _THRESHOLDS), "Cost over the best"]
+    print_table(headings, [goodput for goodput, _ in cases])
+    headings = ["Load", "Desired", "On target there", "Best with two pods fewer", "Verdict"]
+    print_table(headings, [fleet for _, fleet in cases])
+
+
+def measure(name: str, count: int, seed: int) -> tuple[list[str], list[str]]:
+    """A row of each table, for a workload that about fills `count` pods of each role."""
+    workload, title = _traffic().WORKLOADS[name], f"{name}, {count}+{count}"
+    turns = workload.turns(count, _SECONDS[count], seed)
+    serve = functools.cache(functools.partial(_traffic().serve, workload, turns))
+    by_cost = serve(count, count)
+    fixed = [serve(count, count, threshold).on_target for threshold in _THRESHOLDS]
+    shares = [f"{share:.1%}" for share in (by_cost.on_target, *fixed)]
+    return (
+        [title, str(len(turns)), *shares, f"{by_cost.on_target / max(fixed):.2f}"],
+        [title, *_judge_fleet(serve, *by_cost.desired)],
+    )
+
+
+@functools.cache
+def _traffic() -> Any:
+    """The simulation lives with the tests."""
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    traffic = importlib.import_module("support.sim_traffic")
-    goodputs, fleets = [], []
-    for count, seconds in _SECONDS.items():
-        for name, workload in traffic.WORKLOADS.items():
-            turns, title = workload.turns(count, seconds, args.seed), f"{name}, {count}+{count}"
-            serve = functools.cache(functools.partial(traffic.serve, workload, turns))
-            by_cost = serve(count, count)
-            fixed = [serve(count, count, threshold).on_target for threshold in _THRESHOLDS]
-            shares = [f"{share:.1%}" for share in (by_cost.on_target, *fixed)]
-            goodputs.append([title, len(turns), *shares, f"{by_cost.on_target / max(fixed):.2f}"])
-            fleets.append([title, *_judge_fleet(serve, *by_cost.desired)])
-            print(goodputs[-1], fleets[-1], file=sys.stderr)
-    print_table(["On target", "Requests", "By cost", *map(str, _THRESHOLDS), "Cost over the best"], goodputs)
-    print_table(["Load", "Desired", "On target there", "Best with two pods fewer", "Verdict"], fleets)
+    return importlib.import_module("support.sim_traffic")
 
 
 def _judge_fleet(serve: Any, num_prefill: int, num_decode: int) -> list[str]:

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from router_service.request import attempt, dispatch
+from support.sim_traffic import WORKLOADS, serve
 from support.sim_world import World, simulate
 
 
@@ -172,3 +173,12 @@ def test_at_200_pods_the_load_is_even_and_a_placement_costs_a_few_calls_a_pod(mo
         counts = collections.Counter(getattr(trace, role) for trace in traces)
         assert len(counts) == 100
         assert max(counts.values()) <= 1.5 * 2000 / 100, role
+
+
+def test_by_cost_long_documents_use_the_decode_pods_spare_time_and_the_desired_pods_suffice():
+    workload = WORKLOADS["documents"]
+    turns = workload.turns(2, 20)
+    by_cost = serve(workload, turns, 2, 2)
+    assert all(by_cost.on_target > serve(workload, turns, 2, 2, pinned).on_target for pinned in (64, 1024))
+    starved = serve(workload, turns, 1, 1)
+    assert starved.on_target < 0.9 <= serve(workload, turns, *starved.desired).on_target

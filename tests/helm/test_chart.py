@@ -74,6 +74,21 @@ def test_each_role_gets_its_own_ranks_and_gpus_and_both_the_transport():
         assert peer["podSelector"]["matchLabels"]["app.kubernetes.io/component"] == other
 
 
+def test_routers_get_the_targets_and_an_autoscaler_can_follow_the_pods_that_they_desire():
+    scaling = {"autoscaling": {"enabled": True, "follow": "desiredPods"}}
+    objects = render(values=MODEL | {"ttftTargetMs": 900, "itlTargetMs": 40.5, "decode": scaling})
+    (router,) = objects["Deployment", "kvrelay-router"]["spec"]["template"]["spec"]["containers"]
+    assert {"--ttft-target-ms=900", "--itl-target-ms=40.5"} <= set(router["args"])
+    (metric,) = objects["HorizontalPodAutoscaler", "kvrelay-decode"]["spec"]["metrics"]
+    assert metric["external"] == {
+        "metric": {
+            "name": "kvrelay_router_desired_pods",
+            "selector": {"matchLabels": {"job": "kvrelay", "role": "decode"}},
+        },
+        "target": {"type": "AverageValue", "averageValue": "1"},
+    }
+
+
 def test_only_routers_reach_a_decode_pod_and_only_they_and_decode_pods_a_prefill_pod():
     objects = render(values=MODEL)
     pods = {name: each["spec"]["template"] for (kind, name), each in objects.items() if kind == "Deployment"}

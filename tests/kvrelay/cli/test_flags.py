@@ -45,6 +45,7 @@ def test_pods_come_from_repeated_flags_or_from_lists(router_gets):
     ("arguments", "env", "message"),
     [
         ([], {"KVRELAY_PREFILL_CHUNK": "-1"}, "KVRELAY_PREFILL_CHUNK must be from 0"),
+        (["--ttft-target-ms=0"], {}, "--ttft-target-ms must be a number above 0"),
         (["--itl-target-ms=nan"], {}, "--itl-target-ms must be a number above 0"),
         (["--prefill=nowhere"], {}, "--prefill takes HOST:PORT"),
         (["--prefill=a:1"], {}, "a:1 is given more than once"),

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from kvrelay_core.report import Load
@@ -29,3 +31,15 @@ def test_sizes(settings, idle, contended):
         (idle, contended),
         (contended,) * 2,
     ]
+
+
+@pytest.mark.parametrize(("pinned", "size"), [(None, 512), (16, 16)])
+def test_a_gap_target_does_not_shrink_a_prefill_pods_chunks(pinned, size):
+    policy = choose_chunk_policy(RouterSettings(pinned, itl_target_ms=5), LOAD, contended=True)
+    assert (policy.size, policy.for_prefill_pods().size) == (16, size)
+
+
+@pytest.mark.parametrize(("running", "rows", "size"), [(1, 1, 176), (9, 9, 48), (5, 1, 112), (99, 1, 112)])
+def test_a_chunk_leaves_time_for_the_rows_and_for_a_few_that_may_join(running, rows, size):
+    load = replace(LOAD, decode_row_ms=8, running=running, decode_rows=rows)
+    assert choose_chunk_policy(RouterSettings(itl_target_ms=100), load, contended=True).size == size

@@ -2,11 +2,15 @@ import pytest
 
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.report import Identity, Load, PodInfo, Report
+from kvrelay_core.settings import RouterSettings
 from router_service.fleet.placement import place
 from router_service.fleet.registry import Registry
 from support.checkpoints import random_prompt
 
 PROMPT = random_prompt(1000)
+TIMES = {"decode_step_ms": 10, "decode_row_ms": 1, "prefill_token_ms": 0.5}
+LIVE = {"running": 4, "decode_rows": 4, "decoding_ids": tuple("abcd")}
+QUEUE = {"running": 8, "backlog_tokens": 8000}
 
 
 @pytest.fixture
@@ -23,9 +27,10 @@ def add(registry, role, cached_tokens=0, max_tokens=4096, **load):
     return pod
 
 
-def placed(registry, prompt=PROMPT, reads_cache=True):
+def placed(registry, prompt=PROMPT, reads_cache=True, local_prefill_tokens=64, **targets):
     pods = registry.ready("decode"), registry.ready("prefill")
-    return place(prompt, *pods, reads_cache=reads_cache, local_prefill_tokens=64)
+    settings = RouterSettings(local_prefill_tokens=local_prefill_tokens, **targets)
+    return place(prompt, *pods, settings, reads_cache=reads_cache)
 
 
 @pytest.mark.parametrize(
@@ -76,3 +81,41 @@ def test_an_evicted_page_ends_the_match(registry):
     assert placed(registry).num_cached == 800
     assert registry.apply(pod, Report(1, Load(), evicted=evicted))
     assert placed(registry).num_cached == 48
+
+
+@pytest.mark.parametrize(
+    ("length", "on_prefill", "on_decode", "targets", "remote", "why"),
+    [
+        (30, TIMES, TIMES, {}, False, "the prompt is short"),
+        (1000, TIMES, TIMES, {}, True, "the prompt is long"),
+        (1000, {}, {}, {}, True, "the prompt is long"),
+        (1000, TIMES | {"prefill_token_ms": 5}, TIMES, {}, True, "the prompt is long"),
+        (1000, TIMES | QUEUE, TIMES, {}, False, "costs less"),
+        (1000, TIMES | {"transfer_token_ms": 1}, TIMES, {}, False, "costs less"),
+        (1000, TIMES | QUEUE, TIMES | LIVE, {}, True, "would stall"),
+        (1000, QUEUE, LIVE, {}, True, "would stall"),
+        (1000, TIMES | QUEUE, TIMES | LIVE, {"itl_target_ms": 100}, False, "costs less"),
+        (1000, TIMES | {"transfer_token_ms": 0.1}, TIMES, {"ttft_target_ms": 550}, False, "--ttft-target-ms"),
+        (1000, TIMES | QUEUE, TIMES | {"cached_tokens": 1000} | LIVE, {}, False, "costs less"),
+    ],
+)
+def test_by_cost(registry, length, on_prefill, on_decode, targets, remote, why):
+    prefill, _ = add(registry, "prefill", **on_prefill), add(registry, "decode", **on_decode)
+    placement = placed(registry, PROMPT[:length], local_prefill_tokens=None, **targets)
+    assert placement.prefill is (prefill if remote else None)
+    assert why in placement.reason
+
+
+def test_a_cached_prefix_does_not_draw_a_stream_that_would_break_the_gap_target(registry):
+    empty, warm = add(registry, "decode", **TIMES), add(registry, "decode", 992, **TIMES, running=3)
+    assert [placed(registry, itl_target_ms=ms).decode for ms in (13, 12)] == [warm, empty]
+
+
+def test_a_prompt_follows_one_that_is_computing_its_prefix(registry):
+    add(registry, "decode")
+    _, busy = add(registry, "prefill"), add(registry, "prefill")
+    busy.assign("first", 500)
+    busy.expect_pages("first", placed(registry).pages)
+    assert placed(registry).prefill is busy
+    busy.unassign("first")
+    assert placed(registry).prefill is not busy
