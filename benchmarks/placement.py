@@ -11,7 +11,7 @@ from benchmarks.race import print_table
 
 _THRESHOLDS = (0, 64, 256, 1024)
 _SECONDS = {1: 60, 4: 30, 16: 20}  # of simulated traffic, by the pods of each role
-_ENOUGH = 0.9  # a fleet meets the targets if this share of its requests do
+_ENOUGH = 0.95  # a fleet meets the targets if this share of its requests do, which is what sizing aims for
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,8 +1,7 @@
 """Estimates what a step costs, so that a router can place prompts and size chunks by it."""
 
-# Fewer prefill tokens or rows than these say more about a step's fixed cost than about their own.
+# Fewer prefill tokens than this say more about a step's fixed cost than about their own.
 _MIN_PREFILL_TOKENS = 8
-_MIN_ROWS = 4
 _STEP_WEIGHT = 0.1
 # A chunk of this many tokens counts as much as all chunks before it.
 _EVEN_WEIGHT_TOKENS = 256
@@ -20,11 +19,9 @@ class StepCost:
         if num_prefill >= _MIN_PREFILL_TOKENS:
             token_ms = max(elapsed_ms - self.step.value - rows_ms, floor_ms) / num_prefill
             self.token.add(token_ms, num_prefill / (num_prefill + _EVEN_WEIGHT_TOKENS))
-            if not self.row.value:  # a row has a prefill token's arithmetic
-                self.row.add(token_ms, 1)
         elif num_prefill:
             return
-        elif num_rows >= _MIN_ROWS and elapsed_ms > self.step.value:
+        elif num_rows > 1 and elapsed_ms > self.step.value:
             self.row.add((elapsed_ms - self.step.value) / (num_rows - 1), _STEP_WEIGHT)
         else:
             self.step.add(max(elapsed_ms - rows_ms, floor_ms), _STEP_WEIGHT)
@@ -35,8 +32,10 @@ class _Average:
 
     def __init__(self) -> None:
         self.value = self.reported = 0.0
+        self._num_samples = 0
 
     def add(self, sample: float, weight: float) -> None:
-        self.value += (weight if self.value else 1) * (sample - self.value)
+        self._num_samples += 1
+        self.value += max(weight, 1 / self._num_samples) * (sample - self.value)
         if abs(self.value - self.reported) > 0.1 * self.reported:
             self.reported = self.value

@@ -14,7 +14,7 @@ CONTENDED_CHUNK = 512
 # A size from --itl-target-ms is a multiple of this, so that noise in the step cost seldom revises it.
 _GRAIN = 16
 # It leaves time for so many more rows, because prompts may finish before the next revision.
-_JOINING_ROWS = 4
+JOINING_ROWS = 4
 
 
 def choose_chunk_policy(settings: RouterSettings, load: Load, *, contended: bool) -> ChunkPolicy:
@@ -23,7 +23,7 @@ def choose_chunk_policy(settings: RouterSettings, load: Load, *, contended: bool
         return ChunkPolicy(settings.chunk_size, settings.chunk_size)
     contended_size = CONTENDED_CHUNK
     if settings.itl_target_ms is not None and load.prefill_token_ms > 0:
-        step_ms = load.step_ms(min(load.running, load.decode_rows + _JOINING_ROWS))
+        step_ms = load.step_ms(min(load.running, load.decode_rows + JOINING_ROWS))
         affordable = min((settings.itl_target_ms - step_ms) / load.prefill_token_ms, contended_size)
         contended_size = max(_GRAIN, int(affordable) // _GRAIN * _GRAIN)
     if not contended:

@@ -7,19 +7,19 @@ import bisect
 import heapq
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from kvrelay_core.report import Load
 from kvrelay_core.settings import Role, RouterSettings
 from router_service.fleet import cost
+from router_service.fleet.chunk_policy import JOINING_ROWS
 
 _LATE_SHARE = 0.05  # of first tokens, and of streams that find their pod too full
 # Without --ttft-target-ms, or if a prompt alone takes longer than that, it may wait so long for its turn.
 _DEFAULT_WAIT_MS = 1000
 # Of more prompts than this, every nth is replayed on an nth of the pods, which bounds a scrape's work.
 _MAX_REPLAYED = 4096
-_MIN_SPARE_SHARE = 0.05  # even a full decode pod computes a small chunk in each step
 
 _Arrival = tuple[float, int]  # when, in ms from now, and how many tokens
 _Timing = Callable[[int], float]  # a pod's ms for so many tokens; infinite if it would not get them
@@ -77,14 +77,12 @@ class _Replay:
 
     def _timings(self, num_rows: float) -> tuple[_Timing, _Timing]:
         """Of a prefill pod and of a decode pod, while decode pods have so many rows."""
-        decode, pinned = (
-            replace(self._decode, running=math.ceil(num_rows), decode_rows=math.ceil(num_rows)),
-            self._settings.local_prefill_tokens,
-        )
+        rows, pinned = math.ceil(num_rows), self._settings.local_prefill_tokens
+        decode = replace(self._decode, running=rows + JOINING_ROWS, decode_rows=rows)
         chunk = cost.remote_chunk_size(self._settings, decode, contended=True)
         most_local = cost.harmless_tokens(self._settings, decode) if pinned is None else pinned
-        busy_share = decode.step_ms(num_rows) / self._gap_ms if self._gap_ms else 0
-        local_token_ms = decode.prefill_token_ms / max(1 - busy_share, _MIN_SPARE_SHARE)
+        local_chunk = cost.chunk_size(self._settings, decode, contended=True)
+        local_token_ms = decode.prefill_token_ms + decode.step_ms(num_rows) / local_chunk
 
         def remote(num_tokens: int) -> float:
             return (
@@ -112,11 +110,15 @@ def _fewest(is_enough: Callable[[int], bool], least: int, most: int) -> int:
 
 
 def _typical(loads: Sequence[Load]) -> Load:
-    """The median of each time."""
+    """The median of each time, over the pods that have measured it."""
+
+    def median(times: Iterable[float]) -> float:
+        return statistics.median([ms for ms in times if ms] or [0])
+
     return Load(
-        decode_step_ms=statistics.median(load.decode_step_ms for load in loads),
-        decode_row_ms=statistics.median(load.decode_row_ms for load in loads),
-        prefill_token_ms=statistics.median(load.prefill_token_ms for load in loads),
+        decode_step_ms=median(load.decode_step_ms for load in loads),
+        decode_row_ms=median(load.decode_row_ms for load in loads),
+        prefill_token_ms=median(load.prefill_token_ms for load in loads),
     )
 
 

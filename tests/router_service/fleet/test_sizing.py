@@ -46,3 +46,8 @@ def test_targets_that_no_fleet_could_meet_do_not_ask_for_endless_pods():
     busy = replace(POD, traffic=Traffic(*evenly(1, 500), *evenly(1, 100)))
     settings = RouterSettings(ttft_target_ms=1, itl_target_ms=1)
     assert desired_pods(settings, [busy], [POD], splits=True) == {"prefill": 1, "decode": 1}
+
+
+def test_pods_that_have_never_had_two_rows_do_not_make_rows_look_free():
+    busy, idle = replace(POD, traffic=Traffic((), (), *evenly(5, 100))), replace(POD, decode_row_ms=0)
+    assert desired_pods(TARGETS, [busy, idle, idle], [POD], splits=True)["decode"] == 3
