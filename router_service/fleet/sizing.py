@@ -81,13 +81,13 @@ class _Replay:
         decode = replace(self._decode, running=rows + JOINING_ROWS, decode_rows=rows)
         chunk = cost.remote_chunk_size(self._settings, decode, contended=True)
         most_local = cost.harmless_tokens(self._settings, decode) if pinned is None else pinned
+        # Prompts in a queue share their steps, so a token bears only its part of one.
+        remote_token_ms = self._prefill.prefill_token_ms + self._prefill.decode_step_ms / chunk
         local_chunk = cost.chunk_size(self._settings, decode, contended=True)
         local_token_ms = decode.prefill_token_ms + decode.step_ms(num_rows) / local_chunk
 
         def remote(num_tokens: int) -> float:
-            return (
-                cost.prefill_ms(self._prefill, num_tokens, chunk) if num_tokens > (pinned or 0) else math.inf
-            )
+            return num_tokens * remote_token_ms if num_tokens > (pinned or 0) else math.inf
 
         def local(num_tokens: int) -> float:
             return num_tokens * local_token_ms if num_tokens <= most_local else math.inf
