@@ -36,6 +36,7 @@ class PodInfo:
     max_tokens: int  # the longest sequence: the model's context, or the pool if that is smaller
     # A prefix is a hit if the entries of its last so many pages are cached, with any gaps before. 0 is all.
     lookback: int = 0
+    shares_cores: bool = False  # with the other pods of its `serve`
 
 
 @dataclass(frozen=True)

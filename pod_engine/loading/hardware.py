@@ -42,6 +42,7 @@ class Hardware:
     rows_per_read: int = 8  # rows that it computes in the time that it takes to read their weights once
     max_chunk: int = 2**31
     gpu_share: float = 0.0
+    shares_cores: bool = False  # it has fewer while another pod works
     warm_up_rows: int = 32
     arena: Arena = field(default_factory=Arena)  # of the back end's packed weights
 
@@ -120,7 +121,12 @@ def _native(settings: PodSettings, dtype: str, rank: int, *, exports: bool) -> H
     isa = None if settings.isa == "auto" else settings.isa
     backend = NativeBackend(threads, isa, device=device, arena=arena, ledger=ledger)
     sharing = ", weights and cores in shared memory (memfd, not /dev/shm)" * bool(ledger)
-    return Hardware(backend, dtype, _describe(backend, threads) + sharing, arena=arena)
+    shares_cores = (
+        bool(ledger) and threads * settings.tensor_parallel * settings.pod_count > machine.num_usable_cores()
+    )
+    return Hardware(
+        backend, dtype, _describe(backend, threads) + sharing, arena=arena, shares_cores=shares_cores
+    )
 
 
 def _open_ledger(descriptor: int, settings: PodSettings) -> CoreLedger:

@@ -35,6 +35,7 @@ class LoadedModel:
     warm_up_rows: int
     stall_limits: StallLimits
     description: str
+    shares_cores: bool
 
 
 def load_model(
@@ -90,6 +91,7 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
         warm_up_rows=min(hardware.warm_up_rows, num_sequences),
         stall_limits=StallLimits.of(on_gpu=context.device.is_gpu, has_lane=bool(side_input.description)),
         description=", ".join(notes),
+        shares_cores=hardware.shares_cores,
     )
 
 

@@ -26,7 +26,12 @@ _MAX_UNREAD_REPORTS = 4096
 class Pod:
     def __init__(self, role: Role, model: LoadedModel) -> None:
         self.info = PodInfo(
-            role, uuid.uuid4().hex, model.identity, model.max_tokens, model.scheduler.cache.lookback
+            role,
+            uuid.uuid4().hex,
+            model.identity,
+            model.max_tokens,
+            model.scheduler.cache.lookback,
+            model.shares_cores,
         )
         self.context = model.runner.context
         self._draft_counts = model.scheduler.drafting.counts

@@ -90,6 +90,7 @@ class SimPod:
             identity=identity,
             max_tokens=999 if all(world.windows) else world.pool_tokens,
             vocab_size=len(LETTERS),
+            shares_cores=False,
             **dict.fromkeys(("checkpoint", "warm_up_rows", "stall_limits")),
         )
         stores = [SimStore(pool) for pool in runner.pools]

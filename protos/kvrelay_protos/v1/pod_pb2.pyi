@@ -104,10 +104,12 @@ class PodInfo(_message.Message):
     IDENTITY_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     LOOKBACK_FIELD_NUMBER: _builtins.int
+    SHARES_CORES_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     boot_id: _builtins.str
     max_tokens: _builtins.int
     lookback: _builtins.int
+    shares_cores: _builtins.bool
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     def __init__(
@@ -118,10 +120,11 @@ class PodInfo(_message.Message):
         identity: Global___Identity | None = ...,
         max_tokens: _builtins.int = ...,
         lookback: _builtins.int = ...,
+        shares_cores: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "identity", b"identity", "lookback", b"lookback", "max_tokens", b"max_tokens", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "identity", b"identity", "lookback", b"lookback", "max_tokens", b"max_tokens", "role", b"role", "shares_cores", b"shares_cores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
