@@ -24,6 +24,7 @@ class Candidate:
     backlog_tokens: int = 0
     num_sequences: int = 0
     num_streams: int = 0  # those of them that decode
+    shares_cores: bool = False
 
 
 @dataclass(frozen=True)

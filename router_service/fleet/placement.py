@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.report import Identity
 from kvrelay_core.settings import RouterSettings
+from router_service.fleet.chunk_policy import CONTENDED_CHUNK
 from router_service.fleet.cost import (
     SHORT_PROMPT_TOKENS,
     Candidate,
@@ -22,6 +23,8 @@ _TOKENS_PER_SEQUENCE = 256
 # Two ways are close if they differ by less than this time, plus this share of the prompt's own work.
 _CLOSE_MS = 50
 _CLOSE_SHARE = 0.25
+# A stream that begins during a burst waits for its chunks, so a decode pod takes no more than this of one.
+_MAX_BURST_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,8 @@ def choose_way(settings: RouterSettings, decode: Candidate, prefill: Candidate) 
     """Whether the prefill pod should compute the prompt, and why."""
     if decode.num_uncached == 1:
         return False, "the decode pod has the whole prompt"
+    if decode.shares_cores and prefill.shares_cores and _joins_burst(decode):
+        return False, "it joins a burst, on pods that share their cores and have no stream to protect"
     local, remote = predict_local(settings, decode), predict_remote(settings, decode, prefill)
     hoped = remote if prefill.num_sequences else predict_remote(settings, decode, _at_best(prefill, decode))
     is_remote, why = _weigh(settings, local, hoped, is_long=decode.num_uncached > SHORT_PROMPT_TOKENS)
@@ -113,6 +118,12 @@ def _weigh(
     return is_long, f"the two ways are close, and the prompt is {'long' if is_long else 'short'}"
 
 
+def _joins_burst(decode: Candidate) -> bool:
+    """Kept on one pod, a burst's first answers ride along in its chunks, and need no steps of their own."""
+    has_room = decode.num_uncached <= CONTENDED_CHUNK and decode.backlog_tokens < _MAX_BURST_TOKENS
+    return has_room and decode.num_sequences > 0 and not decode.num_streams
+
+
 def _at_best(prefill: Candidate, decode: Candidate) -> Candidate:
     """An idle prefill pod is taken to be no slower than the decode pod.
 
@@ -127,4 +138,7 @@ def _at_best(prefill: Candidate, decode: Candidate) -> Candidate:
 
 
 def _candidate(pod: PodView, num_uncached: int) -> Candidate:
-    return Candidate(pod.load, num_uncached, pod.backlog_tokens, pod.num_sequences, pod.num_streams)
+    shares_cores = bool(pod.info and pod.info.shares_cores)
+    return Candidate(
+        pod.load, num_uncached, pod.backlog_tokens, pod.num_sequences, pod.num_streams, shares_cores
+    )

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from kvrelay_core.page_hash import PageHashes
@@ -18,9 +20,10 @@ def registry():
     return Registry("config")
 
 
-def add(registry, role, cached_tokens=0, max_tokens=4096, **load):
+def add(registry, role, cached_tokens=0, max_tokens=4096, shares_cores=False, **load):
     pod, hashes = registry.add(role, f"pod:{len(registry.pods)}"), PageHashes(PROMPT, 16)
     info = PodInfo(role, pod.address, Identity("config", "float32", "none", 16, "", "", ""), max_tokens)
+    info = replace(info, shares_cores=shares_cores)
     registry.apply(
         pod, Report(0, Load(**load), tuple(hashes[p] for p in range(cached_tokens // 16)), info=info)
     )
@@ -119,3 +122,22 @@ def test_a_prompt_follows_one_that_is_computing_its_prefix(registry):
     assert placed(registry).prefill is busy
     busy.unassign("first")
     assert placed(registry).prefill is not busy
+
+
+@pytest.mark.parametrize(
+    ("shares_cores", "length", "on_decode", "remote"),
+    [
+        (True, 256, {}, False),
+        (False, 256, {}, True),
+        (True, 1000, {}, True),
+        (True, 256, LIVE, True),
+        (True, 256, {"backlog_tokens": 9000}, True),
+    ],
+)
+def test_on_shared_cores_a_burst_of_short_prompts_stays_on_the_decode_pod(
+    registry, shares_cores, length, on_decode, remote
+):
+    add(registry, "prefill", shares_cores=shares_cores, **TIMES)
+    load = TIMES | {"running": 12, "backlog_tokens": 3000} | on_decode
+    add(registry, "decode", shares_cores=shares_cores, **load)
+    assert bool(placed(registry, PROMPT[:length], local_prefill_tokens=None).prefill) == remote
