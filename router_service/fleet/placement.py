@@ -69,7 +69,8 @@ def place(
         return bool(target and pod.load.step_ms(pod.num_sequences + 1) > target), tokens, pod.num_assigned
 
     decode = min(decode_pods, key=decode_cost)
-    prefill, spare, *_ = [*heapq.nsmallest(2, prefill_pods, key=prefill_cost), None, None]
+    quickest = iter(heapq.nsmallest(2, prefill_pods, key=prefill_cost))
+    prefill, spare = next(quickest, None), next(quickest, None)
     num_cached = size * decode.num_cached_pages(depths, hashes)
     if prefill is None:
         is_remote, reason = False, "no prefill pod can take it"
