@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 from typing import Any
 
+from kvrelay_core import output
 from kvrelay_core.settings import LogSettings
 
 _OWN_PACKAGES = ("kvrelay", "router_service", "prefill_service", "decode_service", "kvtransfer")
@@ -23,8 +24,17 @@ def about(request_id: str, **fields: object) -> dict[str, Any]:
 
 
 def set_up(service: str, settings: LogSettings) -> None:
+    """From here on, no write to stdout or stderr waits. So leave by `output.exit_now`, not `os._exit`."""
+    formatter = (_Json if settings.log_format == "json" else _Text)(service)
+
+    def describe_gap(num_lines: int) -> str:
+        message = "Dropped log lines that could not be written in time"
+        record = {"levelname": "WARNING", "msg": message, "fields": {"lines": num_lines}}
+        return formatter.format(logging.makeLogRecord(record))
+
+    output.never_block(describe_gap)
     handler = logging.StreamHandler()
-    handler.setFormatter((_Json if settings.log_format == "json" else _Text)(service))
+    handler.setFormatter(formatter)
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING))  # libraries chatter below it
     logging.captureWarnings(True)

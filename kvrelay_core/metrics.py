@@ -28,6 +28,7 @@ TOTALS = {
     "transfer_receive_seconds": "Time from the start of each transfer to its end, prefill included.",
     "transfers": "Transfers that arrived whole.",
     "transfer_failures": "Transfers that failed.",
+    "dropped_log_lines": "Log lines that could not be written in time.",
 }
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import socket
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from dataclasses import asdict, dataclass
 
 import psutil
 
+from kvrelay_core import output
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.ranks import Link, Ranks
 from kvrelay_core.settings import LogSettings, PodSettings, Role
@@ -46,7 +46,7 @@ class Followers:
                     rank,
                     "is frozen" if code is None else f"ended, {ending(code)}",
                 )
-                os._exit(1)
+                output.exit_now(1)
 
         for rank, process in enumerate(self.processes, 1):
             threading.Thread(target=watch, args=[rank, process], name="rank watch", daemon=True).start()

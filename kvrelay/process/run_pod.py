@@ -15,7 +15,7 @@ from functools import partial
 from kvrelay.process.event_loop import run_until_signal
 from kvrelay.process.followers import start_followers
 from kvrelay.process.ports import Ports
-from kvrelay_core import http
+from kvrelay_core import http, output
 from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Ranks
@@ -97,7 +97,7 @@ def _load_and_serve(
         if pod.thread.is_running:
             if error := sys.exception():
                 log.error("%s", error)
-            os._exit(bool(error))
+            output.exit_now(bool(error))
 
 
 def run_supervised_pod(

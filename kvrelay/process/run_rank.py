@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import logging
-import os
 import signal
 import sys
 import threading
@@ -11,7 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from kvrelay_core import logs
+from kvrelay_core import logs, output
 from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Link, RankGoneError, Ranks
@@ -64,7 +63,7 @@ def _exit_after(work: Callable[[], None], link: Link) -> None:
         log.error("%s", error)
     except BaseException:
         log.exception("This rank has failed")
-    os._exit(1)
+    output.exit_now(1)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import grpc
 from aiohttp import web
 
-from kvrelay_core import metrics, rpc
+from kvrelay_core import metrics, output, rpc
 from kvrelay_core.access import Guard
+from kvrelay_core.report import Load
 from kvrelay_core.wire import to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from pod_engine.serving.pod import Pod
@@ -30,12 +32,17 @@ class PodServicer(pod_pb2_grpc.PodServicer):
     async def GetLoad(self, request: pod_pb2.GetLoadRequest, context: rpc.Context) -> pod_pb2.Load:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._pod.caught_up(), _LOAD_WAIT_S)
-        return to_proto(pod_pb2.Load, self._pod.load_with_counters())
+        return to_proto(pod_pb2.Load, _current_load(self._pod))
+
+
+def _current_load(pod: Pod) -> Load:
+    load = pod.load_with_counters()
+    return replace(load, totals={**load.totals, "dropped_log_lines": output.num_dropped_lines()})
 
 
 def http_app(pod: Pod) -> web.Application:
     async def export(request: web.Request) -> web.Response:
-        load, page_size = pod.load_with_counters(), pod.info.identity.page_size
+        load, page_size = _current_load(pod), pod.info.identity.page_size
         occupancy = metrics.Occupancy(
             load.running, load.waiting, load.pages.held * page_size, load.pages.total * page_size
         )
