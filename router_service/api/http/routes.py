@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvrelay_core import http, metrics
+from kvrelay_core import http, metrics, output
 from router_service.fleet.survey import Reading, occupancy, survey
 from router_service.request.monitor import RECENT_SECONDS
 from router_service.router import Router
@@ -51,6 +51,11 @@ def routes(router: Router) -> list[web.RouteDef]:
                 ),
                 *metrics.load_metrics([(labels, each.load) for labels, each in pods if each.problem is None]),
                 *metrics.gateway_metrics(router.model_info().name, occupancy(readings)),
+                metrics.family(
+                    "kvrelay_router_dropped_log_lines_total",
+                    metrics.TOTALS["dropped_log_lines"],
+                    [({}, output.num_dropped_lines())],
+                ),
             ]
         )
 
