@@ -12,7 +12,7 @@ import grpc
 from kvrelay_core.errors import SetupError
 
 # Probes and reflection tell nothing that the project's own source doesn't.
-_OPEN_METHODS = ("/grpc.health.", "/grpc.reflection.", "/vllm.grpc.engine.VllmEngine/HealthCheck")
+OPEN_METHODS = ("/grpc.health.", "/grpc.reflection.", "/vllm.grpc.engine.VllmEngine/HealthCheck")
 
 
 def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
@@ -75,7 +75,7 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
         details: grpc.HandlerCallDetails,
     ) -> Any:
         authorization = str(dict(details.invocation_metadata or ()).get("authorization", ""))
-        if details.method.startswith(_OPEN_METHODS) or self._guard.accepts_bearer(authorization):
+        if details.method.startswith(OPEN_METHODS) or self._guard.accepts_bearer(authorization):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(
             self._refuse

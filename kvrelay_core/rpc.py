@@ -1,18 +1,22 @@
 """The gRPC set-up of every server and channel."""
 
 import asyncio
+import inspect
 import socket
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Generic, TypeAlias, TypeVar
+from urllib.parse import unquote
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvrelay_core import access
+from kvrelay_core.descriptors import Reserve, peer_of
 from kvrelay_core.errors import SetupError
 
 POD_MESSAGE_BYTES = 1 << 30
+_CALL_KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -104,6 +108,37 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
         raise SetupError(f"cannot listen on {join_address(host, port)} (--host, {flag}): {reason}") from None
 
 
+class _ReserveCheck(grpc.aio.ServerInterceptor):
+    """Refuses the calls of connections in the reserve. Probes pass: a failed one would end every stream."""
+
+    def __init__(self, reserve: Reserve) -> None:
+        self._reserve = reserve
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        handler, refused = await continuation(details), self._reserve.peers()
+        if not refused or handler is None or details.method.startswith(access.OPEN_METHODS):
+            return handler
+        kind = next(kind for kind in _CALL_KINDS if getattr(handler, kind))
+
+        async def checked(request: object, context: Context) -> Any:
+            """Only a handler learns who is calling, as in ipv6:%5B::1%5D:5000."""
+            host, _, port = unquote(context.peer()).partition(":")[2].rpartition(":")
+            if host and peer_of(host.strip("[]"), int(port)) in refused:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, self._reserve.refuse())
+            reply = getattr(handler, kind)(request, context)
+            if not inspect.isasyncgen(reply):
+                return await reply
+            async for message in reply:
+                await context.write(message)
+            return None
+
+        return handler._replace(**{kind: checked})
+
+
 class Server:
     """A bound gRPC server with health checks and reflection. Add services to `grpc`, then start it."""
 
@@ -120,7 +155,10 @@ class Server:
             ("grpc.http2.max_ping_strikes", 0),
             *(_pings(60_000, 60_000) if public else _pings(_PING_PERIOD_MS, _PING_TIMEOUT_MS)),
         ]
-        self.grpc = grpc.aio.server(options=options, interceptors=guard.interceptors())
+        self._reserve = Reserve()
+        self._clearing: asyncio.Task[None] | None = None
+        interceptors = [*guard.interceptors(), _ReserveCheck(self._reserve)]
+        self.grpc = grpc.aio.server(options=options, interceptors=interceptors)
         address, credentials = join_address(host, port), guard.tls.grpc_credentials() if guard.tls else None
         try:
             port = (
@@ -130,7 +168,7 @@ class Server:
             )
         except RuntimeError:
             raise SetupError(f"cannot listen on {address} (--host, --port)") from None
-        self.address = join_address(host, port)
+        self.address, self._reserve.port = join_address(host, port), port
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
 
@@ -142,6 +180,7 @@ class Server:
         await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
         await self.set_ready(ready)
         await self.grpc.start()
+        self._clearing = asyncio.create_task(self._reserve.keep_clear())
 
     async def set_ready(self, ready: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
@@ -149,5 +188,7 @@ class Server:
             await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
 
     async def stop(self, grace_s: float | None = None) -> None:
+        if self._clearing:
+            self._clearing.cancel()
         await self._health.enter_graceful_shutdown()
         await self.grpc.stop(grace_s)

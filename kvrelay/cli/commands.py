@@ -17,7 +17,7 @@ from kvrelay.cli import flags
 from kvrelay.cli.flags import option
 from kvrelay.client import DEFAULT_ADDRESS, RequestError
 from kvrelay.process.ports import Ports
-from kvrelay_core import logs
+from kvrelay_core import descriptors, logs
 from kvrelay_core.api import Sampling
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import DRAIN_SECONDS, LogSettings, PodSettings, Role, RouterSettings
@@ -268,6 +268,7 @@ def main() -> None:
         del os.environ[name]
     # A container's first process ignores SIGTERM unless it has a handler, and the server's comes later.
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+    descriptors.raise_limit()
     try:
         app(prog_name="kvrelay")
     except (SetupError, RequestError) as error:
