@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer: text to token ids, and each token id to its bytes."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ import tokenizers
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
+from kvrelay_core.token_count import count_in_pieces
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -16,6 +18,10 @@ _UNREAD_FILES = ("tekken.json", "tokenizer.model")
 
 # These are text even where a tokenizer calls them special, so a raw completion shows them.
 _ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+_SHORT_TEXT_BYTES = 1 << 17
+_PIECE_LENGTH = 1 << 15
+_MIN_LOOKAHEAD = 1 << 10
 
 
 class Tokenizer:
@@ -33,7 +39,7 @@ class Tokenizer:
             raise SetupError(f"cannot read the tokenizer {path}: {error}") from None
         inner.no_truncation()
         inner.no_padding()
-        self.longest_token = max(map(len, inner.get_vocab()), default=1)  # in characters
+        self._lookahead = max(_MIN_LOOKAHEAD, 4 * max(map(len, inner.get_vocab()), default=0))
         added = inner.get_added_tokens_decoder().items()
         self._special_ids = {
             id_ for id_, token in added if token.special and token.content not in _ALWAYS_TEXT
@@ -46,6 +52,16 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch form lets go of the GIL.
         return list(self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def is_far_over(self, text: str, limit: int) -> bool:
+        """Whether a long text has over `limit` tokens, found in little memory and without reading past them.
+
+        False for a text that is short or only just over, which `encode` can count at no unusual cost.
+        """
+        if len(text) <= _SHORT_TEXT_BYTES and len(text.encode()) <= _SHORT_TEXT_BYTES:
+            return False
+        counts = count_in_pieces(self._inner, text, _PIECE_LENGTH, self._lookahead)
+        return any(total > limit for total in itertools.accumulate(counts))
 
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._inner.token_to_id(token)

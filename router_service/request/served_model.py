@@ -52,13 +52,14 @@ class ServedModel:
         )
 
     def tokenize(self, prompt: str | Chat) -> list[int]:
-        return self._read(prompt)[0]
+        """It need not fit the context, since a client may want to know how much to cut."""
+        return self._read(prompt, max(self.info.context_length, _MAX_ENTRIES))[0]
 
     def prepare(self, prompt: Prompt, sampling: Sampling, context_length: int) -> Request:
         """Fill in every default, and raise InvalidRequestError if the request is wrong."""
         _check_stop_strings(sampling.stop)
         token_ids, reply_format = (
-            self._read(prompt) if isinstance(prompt, str | Chat) else (prompt, ReplyFormat())
+            self._read(prompt, context_length) if isinstance(prompt, str | Chat) else (prompt, ReplyFormat())
         )
         reply_format = reply_format.with_structure(read_structure(sampling))
         stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.info.eos_token_ids)}
@@ -73,14 +74,15 @@ class ServedModel:
             )
         return Request(tuple(token_ids), params, sampling.stop, reply_format)
 
-    def _read(self, prompt: str | Chat) -> tuple[list[int], ReplyFormat]:
+    def _read(self, prompt: str | Chat, limit: int) -> tuple[list[int], ReplyFormat]:
         text, reply_format = (
             self.dialect.render(prompt) if isinstance(prompt, Chat) else (prompt, ReplyFormat())
         )
-        limit = self.info.context_length
-        if len(text) > limit * self.tokenizer.longest_token:  # spares the memory and time to count them
+        if self.tokenizer.is_far_over(text, limit):
+            own = self.info.context_length
             raise ContextLengthError(
-                f"prompt has {len(text)} characters, which is more than a context of {limit} tokens can hold"
+                f"prompt has {len(text)} characters, which come to more than the limit of {limit} tokens"
+                + (f" (the model's own context is {own} tokens)" if own != limit else "")
             )
         # A template writes its own special tokens.
         return self.tokenizer.encode(
