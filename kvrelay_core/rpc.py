@@ -75,6 +75,21 @@ async def try_write(context: Context, message: object) -> bool:
     return True
 
 
+async def abort(
+    context: Context, code: grpc.StatusCode, details: str, metadata: tuple[tuple[str, str], ...]
+) -> None:
+    """As `context.abort`, whose error would keep the request in memory until a garbage collection."""
+
+    def forget_frames(error: BaseException) -> None:
+        error.__traceback__ = error.__context__ = None
+
+    try:
+        await context.abort(code, details, metadata)
+    except grpc.aio.AbortError as error:
+        asyncio.get_running_loop().call_soon(forget_frames, error)  # once it has left the handler
+        raise
+
+
 class Outbox(Generic[T]):
     """The messages of a client's stream. Any task may put one, which is not true of a call's `write`."""
 

@@ -56,4 +56,4 @@ async def errors_as_status(context: rpc.Context) -> AsyncIterator[None]:
             if isinstance(error, OverloadedError)
             else []
         )
-        await context.abort(code, str(error)[:2000], tuple(hint))  # headers have a size limit
+        await rpc.abort(context, code, str(error)[:2000], tuple(hint))  # headers have a size limit
