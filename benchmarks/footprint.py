@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     for workload, flags in _CASES:
         with servers.kvrelay("serve", args.model, *flags) as server:
             elapsed = uvloop.run(seconds_for(server.url, workload))
-            peak = max(_peak_bytes(pod.pid) for pod in server.process.children())
+            peak = max(peak_bytes(pod.pid) for pod in server.process.children())
             kv_bytes = (
                 token_bytes
                 * server.metric("kvrelay_pod_prompt_tokens_total")
@@ -67,6 +67,6 @@ def run(args: argparse.Namespace) -> None:
     )
 
 
-def _peak_bytes(pid: int) -> int:
+def peak_bytes(pid: int) -> int:
     (kib,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     return 1024 * int(kib)

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _MAX_RESERVE = 128
-_GRACE_S = 0.25
+_GRACE_S = 0.5
 _WARNING_PERIOD_S = 10.0
 
 log = logging.getLogger("kvrelay.descriptors")

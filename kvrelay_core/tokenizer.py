@@ -19,8 +19,7 @@ _UNREAD_FILES = ("tekken.json", "tokenizer.model")
 # These are text even where a tokenizer calls them special, so a raw completion shows them.
 _ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
-_SHORT_TEXT_BYTES = 1 << 17
-_PIECE_LENGTH = 1 << 15
+_PIECE_LENGTH = 1 << 13
 _MIN_LOOKAHEAD = 1 << 10
 
 
@@ -54,12 +53,10 @@ class Tokenizer:
         return list(self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def is_far_over(self, text: str, limit: int) -> bool:
-        """Whether a long text has over `limit` tokens, found in little memory and without reading past them.
+        """Whether the text has over `limit` tokens, found in little memory and without reading past them.
 
-        False for a text that is short or only just over, which `encode` can count at no unusual cost.
+        It may be False for a text that is only just over, which costs `encode` no more than one that fits.
         """
-        if len(text) <= _SHORT_TEXT_BYTES and len(text.encode()) <= _SHORT_TEXT_BYTES:
-            return False
         counts = count_in_pieces(self._inner, text, _PIECE_LENGTH, self._lookahead)
         return any(total > limit for total in itertools.accumulate(counts))
 

@@ -54,7 +54,7 @@ class Process(psutil.Popen):
     def __init__(self, command, log_path, **options):
         self._log_path = log_path
         with log_path.open("w") as log:
-            super().__init__(command, stdout=log, stderr=log, start_new_session=True, **options)
+            super().__init__(command, start_new_session=True, **{"stdout": log, "stderr": log} | options)
 
     def log(self):
         return self._log_path.read_text()
@@ -87,15 +87,15 @@ class Processes(contextlib.ExitStack):
         self._folder = folder
         self._count = 0
 
-    def start(self, command, *arguments, env=None):
+    def start(self, command, *arguments, env=None, **options):
         """Servers take free ports, unless the arguments say otherwise."""
         ports = ["--port=0"] + ["--http-port=0"] * (command in ("serve", "router"))
-        return self.start_other(self.program, command, *ports, *arguments, env=env)
+        return self.start_other(self.program, command, *ports, *arguments, env=env, **options)
 
-    def start_other(self, *command, env=None):
+    def start_other(self, *command, env=None, **options):
         self._count += 1
         words, log = list(map(str, command)), self._folder / f"process-{self._count}.log"
-        process = Process(words, log, cwd=self._folder, env=self._environment(env))
+        process = Process(words, log, cwd=self._folder, env=self._environment(env), **options)
         self.callback(self._kill, process)
         return process
 
