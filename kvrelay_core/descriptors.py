@@ -14,7 +14,8 @@ from collections.abc import Hashable, Iterator
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _MAX_RESERVE = 128
-_GRACE_S = 0.5
+_GRACE_S = 1.0
+_LOOK_PERIOD_S = 0.25
 _WARNING_PERIOD_S = 10.0
 
 log = logging.getLogger("kvrelay.descriptors")
@@ -66,11 +67,13 @@ class Reserve:
 
     async def keep_clear(self) -> None:
         """Until cancelled, hang up on those clients, once they have had a moment to ask and be refused."""
+        first_seen: dict[Hashable, float] = {}
         while True:
-            lingering = self.peers()
-            await asyncio.sleep(_GRACE_S)
+            await asyncio.sleep(_LOOK_PERIOD_S)
+            now, before, first_seen = time.monotonic(), first_seen, {}
             for peer, connection in self._connections():
-                if peer in lingering:
+                first_seen[peer] = before.get(peer, now)
+                if now - first_seen[peer] >= _GRACE_S:
                     self.refuse()
                     with contextlib.suppress(OSError):
                         connection.shutdown(socket.SHUT_RDWR)  # its owner sees that, and closes it

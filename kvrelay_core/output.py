@@ -103,9 +103,9 @@ def never_block(describe_gap: Callable[[int], str]) -> None:
 
     `describe_gap` gives the line that stands in for so many dropped ones.
     """
-    if sys.stdout and sys.stdout is sys.__stdout__:
+    if sys.stdout is sys.__stdout__ and sys.stdout:
         sys.stdout = _lossy(sys.stdout, describe_gap)
-    if sys.stderr and sys.stderr is sys.__stderr__:
+    if sys.stderr is sys.__stderr__ and sys.stderr:
         sys.stderr = _lossy(sys.stderr, describe_gap)
     atexit.register(_finish)
 
