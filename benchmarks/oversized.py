@@ -72,7 +72,6 @@ def ways_to_send(url: str, address: str, text: str) -> dict[str, Callable[[], st
         "1000 messages": partial(post, "chat/completions", messages=turns),
         "Generate": partial(call, lambda client: client.generate(text)),
         "Generate a chat": partial(call, lambda client: client.generate(chat)),
-        "Tokenize": partial(call, lambda client: client.tokenize(text)),
     }
 
 

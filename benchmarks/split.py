@@ -31,7 +31,11 @@ def run(args: argparse.Namespace) -> None:
     rows.append(
         ["Beside long prompts, p99 gap in idle steps", *(_stall(outcome, name) for name in starts), ""]
     )
-    for when, index in {"once warm": 0, "after those three workloads": len(workloads), "at the end": -1}.items():
+    for when, index in {
+        "once warm": 0,
+        "after those three workloads": len(workloads),
+        "at the end": -1,
+    }.items():
         colocated, split = (outcome.memory_bytes[name][index] / 1e6 for name in starts)
         rows.append([f"PSS {when}, MB", colocated, split, f"{split / colocated:.2f}x"])
     print_table(["Workload", "Colocated", "Split", "Ratio"], rows)

@@ -38,7 +38,8 @@ class Tokenizer:
             raise SetupError(f"cannot read the tokenizer {path}: {error}") from None
         inner.no_truncation()
         inner.no_padding()
-        self._lookahead = max(_MIN_LOOKAHEAD, 4 * max(map(len, inner.get_vocab()), default=0))
+        self.longest_token = max(map(len, inner.get_vocab()), default=1)  # in characters
+        self._lookahead = max(_MIN_LOOKAHEAD, 4 * self.longest_token)
         added = inner.get_added_tokens_decoder().items()
         self._special_ids = {
             id_ for id_, token in added if token.special and token.content not in _ALWAYS_TEXT

@@ -24,7 +24,6 @@ _MAX_STOP_STRINGS = 32
 _MAX_STOP_LENGTH = 256
 # A longer text is tokenized only once a count in pieces has shown that it may fit the context.
 _UNCOUNTED_PROMPT_BYTES = 1 << 17
-_UNCOUNTED_TOKENIZE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -55,16 +54,14 @@ class ServedModel:
         )
 
     def tokenize(self, prompt: str | Chat) -> list[int]:
-        """Up to a size it need not fit the context, since a client may want to know how much to cut."""
-        return self._read(prompt, self.info.context_length, _UNCOUNTED_TOKENIZE_BYTES)[0]
+        """It need not fit the context, since a client may want to know how much to cut."""
+        return self._read(prompt, None)[0]
 
     def prepare(self, prompt: Prompt, sampling: Sampling, context_length: int) -> Request:
         """Fill in every default, and raise InvalidRequestError if the request is wrong."""
         _check_stop_strings(sampling.stop)
         token_ids, reply_format = (
-            self._read(prompt, context_length, _UNCOUNTED_PROMPT_BYTES)
-            if isinstance(prompt, str | Chat)
-            else (prompt, ReplyFormat())
+            self._read(prompt, context_length) if isinstance(prompt, str | Chat) else (prompt, ReplyFormat())
         )
         reply_format = reply_format.with_structure(read_structure(sampling))
         stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.info.eos_token_ids)}
@@ -79,13 +76,16 @@ class ServedModel:
             )
         return Request(tuple(token_ids), params, sampling.stop, reply_format)
 
-    def _read(self, prompt: str | Chat, limit: int, uncounted_bytes: int) -> tuple[list[int], ReplyFormat]:
+    def _read(self, prompt: str | Chat, limit: int | None) -> tuple[list[int], ReplyFormat]:
         text, reply_format = (
             self.dialect.render(prompt) if isinstance(prompt, Chat) else (prompt, ReplyFormat())
         )
-        is_long = len(text) > uncounted_bytes or len(text.encode()) > uncounted_bytes
-        if is_long and self.tokenizer.is_far_over(text, limit):
-            own = self.info.context_length
+        own = self.info.context_length
+        if len(text) > own * self.tokenizer.longest_token:  # spares the memory and time to count them
+            raise ContextLengthError(
+                f"prompt has {len(text)} characters, which is more than a context of {own} tokens can hold"
+            )
+        if limit and len(text.encode()) > _UNCOUNTED_PROMPT_BYTES and self.tokenizer.is_far_over(text, limit):
             raise ContextLengthError(
                 f"prompt has {len(text)} characters, which come to more than the limit of {limit} tokens"
                 + (f" (the model's own context is {own} tokens)" if own != limit else "")
