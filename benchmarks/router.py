@@ -3,16 +3,24 @@
 import argparse
 import asyncio
 import contextlib
+import functools
+import json
 import statistics
 import tempfile
 import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
+import aiohttp
+import grpc
 import uvloop
+from smg_grpc_proto.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
 
 from benchmarks import engine, servers, tiny
 from benchmarks.race import print_table
-from kvrelay.bench import targets
+from kvrelay import AsyncClient, Sampling
+from kvrelay_core import rpc
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.report import Identity, Load, PodInfo, Report
 from kvrelay_core.settings import Role
@@ -20,34 +28,76 @@ from router_service.fleet.placement import place
 from router_service.fleet.registry import Registry
 
 _STREAMS, _TOKENS = 128, 200
+_SAMPLING: dict[str, Any] = {"max_tokens": _TOKENS, "temperature": 0, "ignore_eos": True}
+
+# Streams the answer to a prompt, and returns the number of messages that brought its tokens.
+_Ask = Callable[[str], Awaitable[int]]
+_Connect = Callable[[servers.Server], contextlib.AbstractAsyncContextManager[_Ask]]
 
 
 def run(args: argparse.Namespace) -> None:
+    apis: dict[str, _Connect] = {
+        "gRPC": _grpc,
+        "OpenAI completions": functools.partial(_openai, chat=False),
+        "OpenAI chat": functools.partial(_openai, chat=True),
+        "vLLM's gRPC": _vllm,
+    }
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
-        model = str(tiny.make_tiny(Path(folder)))
-        with servers.kvrelay("serve", model, "--prefill-pods=0", "--threads=1") as router:
-            rows = [
-                [name, statistics.median(uvloop.run(_rate(router, name)) for _ in range(args.rounds))]
-                for name in ("gRPC", "HTTP")
-            ]
-    print_table([f"{_STREAMS} streams", "Tokens for each second of the router's CPU time"], rows)
+        model = tiny.make_tiny(Path(folder))
+        (model / "chat_template.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}")
+        with servers.kvrelay("serve", str(model), "--prefill-pods=0", "--threads=1") as router:
+            rounds = [[uvloop.run(_rate(router, api)) for api in apis.values()] for _ in range(args.rounds)]
+    print_table(
+        [f"{_STREAMS} streams", "Tokens for each second of the router's CPU time"],
+        [[name, statistics.median(rates)] for name, *rates in zip(apis, *rounds, strict=True)],
+    )
     print_table(
         ["Pods", "Microseconds to place a 2048-token prompt"], [[n, _placing_us(n)] for n in (2, 20, 200)]
     )
 
 
-async def _rate(router: servers.Server, api: str) -> float:
-    connect: contextlib.AbstractAsyncContextManager[targets.Target]
-    connect = targets.over_grpc(router.address) if api == "gRPC" else targets.over_http(router.url)
-    async with connect as target:
-        records, before = [targets.Record() for _ in range(_STREAMS)], sum(router.process.cpu_times()[:2])
-        await asyncio.gather(
-            *(target.complete(f"Stream {at}", _TOKENS, own) for at, own in enumerate(records))
-        )
+async def _rate(router: servers.Server, connect: _Connect) -> float:
+    async with connect(router) as ask:
+        before = sum(router.process.cpu_times()[:2])
+        counts = await asyncio.gather(*(ask(f"Stream {at}") for at in range(_STREAMS)))
     seconds: float = sum(router.process.cpu_times()[:2]) - before
-    if errors := [record.error for record in records if record.error]:
-        raise RuntimeError(errors[0])
-    return sum(record.output_tokens for record in records) / seconds
+    if set(counts) != {_TOKENS}:
+        raise RuntimeError(f"streams of {_TOKENS} tokens came in {min(counts)} to {max(counts)} messages")
+    return sum(counts) / seconds
+
+
+@contextlib.asynccontextmanager
+async def _grpc(router: servers.Server) -> AsyncIterator[_Ask]:
+    async def ask(prompt: str) -> int:
+        return len([delta async for delta in client.stream(prompt, Sampling(**_SAMPLING), timeout=600)])
+
+    async with AsyncClient(router.address) as client:
+        yield ask
+
+
+@contextlib.asynccontextmanager
+async def _openai(router: servers.Server, *, chat: bool) -> AsyncIterator[_Ask]:
+    async def ask(prompt: str) -> int:
+        body = _SAMPLING | {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+        async with session.post(f"/v1{'/chat' * chat}/completions", json=body) as response:
+            events = [json.loads(line[5:]) async for line in response.content if line.startswith(b"data: {")]
+        return sum(len(event["choices"]) for event in events)
+
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(router.url, connector=connector, raise_for_status=True) as session:
+        yield ask
+
+
+@contextlib.asynccontextmanager
+async def _vllm(router: servers.Server) -> AsyncIterator[_Ask]:
+    async def ask(prompt: str) -> int:
+        request = vllm_engine_pb2.GenerateRequest(text=prompt, sampling_params=_SAMPLING, stream=True)
+        return sum([response.HasField("chunk") async for response in stub.Generate(request, timeout=600)])
+
+    async with grpc.aio.insecure_channel(router.address, rpc.CHANNEL_OPTIONS) as channel:
+        stub = vllm_engine_pb2_grpc.VllmEngineStub(channel)
+        yield ask
 
 
 def _placing_us(num_pods: int) -> float:
