@@ -182,6 +182,7 @@ def generate(
     address: flags.Address = DEFAULT_ADDRESS,
     max_tokens: flags.MaxTokens = None,
     temperature: flags.Temperature = None,
+    priority: flags.Priority = None,
     raw: Annotated[bool, option("--raw", "Continue PROMPT as it stands, with no chat template.")] = False,
     as_json: Annotated[bool, option("--json", "Print one JSON object, with usage and trace.")] = False,
     api_key: flags.ApiKey = None,
@@ -194,7 +195,7 @@ def generate(
     print_answer(
         Endpoint(flags.check_address("--address", address), _first(api_key), tls_ca or tls),
         prompt if raw or not prompt else [{"role": "user", "content": prompt}],
-        Sampling(max_tokens=max_tokens, temperature=temperature),
+        Sampling(max_tokens=max_tokens, temperature=temperature, priority=priority),
         as_json=as_json,
     )
 
@@ -205,6 +206,7 @@ def chat(
     system: Annotated[str | None, option("--system", "A system message to start with.")] = None,
     max_tokens: flags.MaxTokens = None,
     temperature: flags.Temperature = None,
+    priority: flags.Priority = None,
     api_key: flags.ApiKey = None,
     tls: flags.UseTls = False,
     tls_ca: flags.TlsCa = None,
@@ -215,7 +217,7 @@ def chat(
     converse(
         Endpoint(flags.check_address("--address", address), _first(api_key), tls_ca or tls),
         system,
-        Sampling(max_tokens=max_tokens, temperature=temperature),
+        Sampling(max_tokens=max_tokens, temperature=temperature, priority=priority),
     )
 
 

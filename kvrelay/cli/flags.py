@@ -91,6 +91,7 @@ TlsCa = Annotated[
 Address = Annotated[str, option("--address", "The router's gRPC address.")]
 MaxTokens = Annotated[int | None, option("--max-tokens", "Default: the rest of the context.")]
 Temperature = Annotated[float | None, option("--temperature", "0 is greedy. Default: the model's.")]
+Priority = Annotated[int | None, option("--priority", "Lower goes first on a busy server. Default: 0.")]
 PrefillPods = Annotated[int, count("--prefill-pods", "0 has decode pods compute every prompt.", 0, 256)]
 DecodePods = Annotated[int, count("--decode-pods", "How many decode pods to start.", 1, 256)]
 

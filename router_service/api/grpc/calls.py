@@ -41,8 +41,13 @@ def parse(message_type: type[M], data: bytes) -> M:
 
 def origin_of(context: rpc.Context, api: str, client_id: str = "") -> Origin:
     remaining = context.time_remaining()
-    client_id = client_id or str(dict(context.invocation_metadata() or ()).get("x-request-id", ""))
+    client_id = client_id or metadata_value(context, "x-request-id") or ""
     return Origin(api, client_id, None if remaining is None else time.monotonic() + remaining)
+
+
+def metadata_value(context: rpc.Context, key: str) -> str | None:
+    value = dict(context.invocation_metadata() or ()).get(key)
+    return None if value is None else str(value)
 
 
 @contextlib.asynccontextmanager

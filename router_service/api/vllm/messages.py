@@ -1,7 +1,7 @@
 """Translates the messages of VllmEngine.Generate to and from the router's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
@@ -10,6 +10,9 @@ from kvrelay_core.api import Delta, Sampling, TokenLogprobs
 from kvrelay_core.errors import InvalidRequestError
 from router_service.request.answer import Answer
 from router_service.request.served_model import Prompt, check_lengths
+
+# The contract has no field for a priority. This is the header in which vLLM's HTTP server takes one.
+PRIORITY_KEY = "x-vllm-priority"
 
 _REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
 _SAME_NAME = {
@@ -34,12 +37,20 @@ _HARMLESS = {
 }
 
 
-def read_request(request: pb.GenerateRequest) -> tuple[Prompt, Sampling]:
+def read_request(request: pb.GenerateRequest, priority: str | None) -> tuple[Prompt, Sampling]:
+    """`priority` is the call's metadata under PRIORITY_KEY."""
     for descriptor, value in request.ListFields():
         if descriptor.name not in _REQUEST_FIELDS and (descriptor.name, value) != ("data_parallel_rank", 0):
             raise InvalidRequestError(f"{descriptor.name} is not supported")
     prompt = request.tokenized.input_ids if request.HasField("tokenized") else request.text
-    return prompt, _sampling(request.sampling_params)
+    return prompt, replace(_sampling(request.sampling_params), priority=_priority(priority))
+
+
+def _priority(text: str | None) -> int | None:
+    try:
+        return None if text is None else int(text)
+    except ValueError:
+        raise InvalidRequestError(f"{PRIORITY_KEY} must be a whole number, not {text!r:.40}") from None
 
 
 def _sampling(params: pb.SamplingParams) -> Sampling:

@@ -22,8 +22,8 @@ from kvrelay_core import rpc
 from kvrelay_core.checkpoint import TEXT_FILES
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.families import FAMILIES
-from router_service.api.grpc.calls import errors_as_status, origin_of, parse
-from router_service.api.vllm.messages import Responses, read_request
+from router_service.api.grpc.calls import errors_as_status, metadata_value, origin_of, parse
+from router_service.api.vllm.messages import PRIORITY_KEY, Responses, read_request
 from router_service.fleet.survey import occupancy, survey
 from router_service.request.monitor import Origin
 from router_service.router import Router
@@ -63,7 +63,7 @@ class Servicer:
 
     async def _relay(self, request: pb.GenerateRequest, origin: Origin, context: rpc.Context) -> None:
         outbox = _Outbox()
-        task = asyncio.create_task(self._run(request, origin, outbox))
+        task = asyncio.create_task(self._run(request, metadata_value(context, PRIORITY_KEY), origin, outbox))
         task.add_done_callback(lambda _: outbox.put_nowait(None))
         self._running[task] = request.request_id
         try:
@@ -80,10 +80,12 @@ class Servicer:
             task.cancel()
             del self._running[task]
 
-    async def _run(self, request: pb.GenerateRequest, origin: Origin, outbox: _Outbox) -> None:
+    async def _run(
+        self, request: pb.GenerateRequest, priority: str | None, origin: Origin, outbox: _Outbox
+    ) -> None:
         router = self._router
         with router.monitor.refusals(origin):
-            answer = await router.accept(*read_request(request))
+            answer = await router.accept(*read_request(request, priority))
         responses = Responses(answer, router.model.info.eos_token_ids, stream=request.stream)
         try:
             async with contextlib.aclosing(router.generate(answer, origin)) as deltas:
