@@ -67,7 +67,7 @@ class Client:
         try:
             with _request_errors():
                 for response in call:
-                    yield from_proto(Delta, response)
+                    yield from _deltas(response)
         finally:
             call.cancel()
 
@@ -125,7 +125,8 @@ class AsyncClient:
         try:
             with _request_errors():
                 async for response in call:
-                    yield from_proto(Delta, response)
+                    for delta in _deltas(response):
+                        yield delta
         finally:
             call.cancel()
 
@@ -164,11 +165,15 @@ def _generate_request(prompt: Prompt, sampling: Sampling | None) -> pb.GenerateR
     if not isinstance(sampling, Sampling | None):
         raise TypeError(f"sampling must be a kvrelay.Sampling, not a {type(sampling).__name__}")
     with _encoding("prompt"):
-        request = pb.GenerateRequest(**_prompt_field(prompt))
+        request = pb.GenerateRequest(**_prompt_field(prompt), accepts_batches=True)
     for name, value in vars(sampling or Sampling()).items():
         with _encoding(name):
             request.sampling.MergeFrom(pb.Sampling(**{name: value}))
     return request
+
+
+def _deltas(response: pb.GenerateResponse) -> list[Delta]:
+    return [from_proto(Delta, each) for each in (response, *response.following)]
 
 
 def _tokenize_request(prompt: str | Messages) -> pb.TokenizeRequest:

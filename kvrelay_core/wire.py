@@ -7,10 +7,14 @@ from dataclasses import is_dataclass
 from types import MappingProxyType, NoneType, UnionType
 from typing import Any, TypeVar
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
+
+_Reader = Callable[[Any], Any]
 
 _SCALARS = frozenset({int, float, bool, str, bytes})
 
@@ -22,12 +26,7 @@ def to_proto(message_type: type[M], value: object) -> M:
 
 def from_proto(value_type: type[T], message: Message) -> T:
     """An unset field becomes None if the dataclass allows it."""
-    readers, unset = _fields(value_type, type(message))  # type: ignore[arg-type]
-    values = unset.copy()
-    for field, value in message.ListFields():
-        if read := readers.get(name := field.name):
-            values[name] = read(value)
-    return value_type(**values)
+    return _message_reader(value_type, type(message))(message)  # type: ignore[arg-type, no-any-return]
 
 
 def _plain(value: Any) -> Any:
@@ -43,29 +42,41 @@ def _plain(value: Any) -> Any:
 
 
 @functools.cache
-def _fields(
-    value_type: type, message_type: type[Message]
-) -> tuple[dict[str, Callable[[Any], Any]], dict[str, Any]]:
-    """How to read each field, and its value when it is unset. Every token passes here several times."""
-    readers, unset = {}, {}
+def _message_reader(value_type: type, message_type: type[Message]) -> _Reader:
+    """Every token passes through these readers, so all that can be is worked out beforehand."""
+    blank, readers, unset = message_type(), {}, {}
     for name, hint in typing.get_type_hints(value_type).items():
         optional = isinstance(hint, UnionType)
         if optional:
             (hint,) = (member for member in typing.get_args(hint) if member is not NoneType)
-        readers[name] = _reader(hint)
-        unset[name] = None if optional else readers[name](getattr(message_type(), name))
-        if readers[name] is dict:
+        field = blank.DESCRIPTOR.fields_by_name[name]
+        read = _reader(hint, field)
+        readers[field] = name, read
+        unset[name] = None if optional else read(getattr(blank, name))
+        if read is dict:
             unset[name] = MappingProxyType({})  # all messages share it
-    return readers, unset
+
+    def read_message(message: Message) -> object:
+        # As pickle does, this skips __init__, which in a frozen dataclass costs a call for each field.
+        result: object = object.__new__(value_type)
+        values = result.__dict__
+        values.update(unset)
+        for field, value in message.ListFields():
+            if field in readers:
+                name, read = readers[field]
+                values[name] = read(value)
+        return result
+
+    return read_message
 
 
-def _reader(hint: Any) -> Callable[[Any], Any]:
+def _reader(hint: Any, field: FieldDescriptor) -> _Reader:
     origin = typing.get_origin(hint)
     if origin is Mapping:
         return dict
     if origin in (tuple, Sequence):
-        read_item = _reader(typing.get_args(hint)[0])
-        return lambda items: tuple(map(read_item, items))
+        read_item = _reader(typing.get_args(hint)[0], field)
+        return tuple if read_item in _SCALARS else lambda items: tuple(map(read_item, items))
     if isinstance(hint, type) and is_dataclass(hint):
-        return functools.partial(from_proto, hint)
-    return typing.cast(Callable[[Any], Any], hint)  # int, float, bool, str or bytes
+        return _message_reader(hint, GetMessageClass(field.message_type))
+    return typing.cast(_Reader, hint)  # int, float, bool, str or bytes

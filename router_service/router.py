@@ -9,6 +9,8 @@ from dataclasses import replace
 from kvrelay_core import rpc
 from kvrelay_core.api import Chat, Delta, ModelInfo, Sampling
 from kvrelay_core.deep_stack import DeepStack
+from kvrelay_core.errors import DeadlineError, GenerationError, InvalidRequestError
+from kvrelay_core.request import Failure
 from kvrelay_core.settings import RouterSettings
 from router_service.fleet.chunk_policy import ChunkPolicies
 from router_service.fleet.pods import Fleet
@@ -82,23 +84,37 @@ class Router:
         return Answer(self.registry.mint_request_id(), request, self.model.tokenizer.token_bytes)
 
     async def generate(self, answer: Answer, origin: Origin) -> AsyncGenerator[Delta, None]:
-        """Closing the generator cancels the request on its pods."""
+        """The deltas of `generate_batches`, one by one."""
+        async with contextlib.aclosing(self.generate_batches(answer, origin)) as batches:
+            async for deltas in batches:
+                for delta in deltas:
+                    yield delta
+
+    async def generate_batches(self, answer: Answer, origin: Origin) -> AsyncGenerator[list[Delta], None]:
+        """Yield the deltas that have arrived, without waiting for more.
+
+        So the busier the router, the more tokens share each wake-up and each write. Closing the generator
+        cancels the request on its pods.
+        """
         retries, identity = Retries(), None
-        with self.monitor.watching(answer, origin) as on_delta:
+        with self.monitor.watching(answer, origin) as on_deltas:
             for number in itertools.count():
                 attempt_id = f"{answer.id}.{number}" if number else answer.id
                 attempt = await self.dispatcher.start(
                     attempt_id, answer, origin, identity, alone=retries.is_suspect
                 )
                 with contextlib.closing(attempt):
-                    while not answer.finished and (output := await attempt.next_output()):
-                        if delta := answer.add(output):
-                            if delta.matched_stop:
-                                attempt.stop_choice(delta.index)
-                            on_delta(delta)
-                            yield delta
+                    while not answer.finished and (outputs := await attempt.next_outputs()):
+                        if deltas := list(filter(None, map(answer.add, outputs))):
+                            for delta in deltas:
+                                if delta.matched_stop:
+                                    attempt.stop_choice(delta.index)
+                            on_deltas(deltas)
+                            yield deltas
                 if answer.finished:
                     return
+                if attempt.failure:
+                    raise _as_error(attempt.failure)
                 retries.record(attempt.loss, had_token=attempt.has_token)
                 if answer.has_begun:  # the rest must come from a pod with the same weights
                     identity = attempt.placement.identity
@@ -112,3 +128,8 @@ class Router:
         return self._settings.max_requests or _REQUESTS_PER_DECODE_POD * max(
             1, len(self.registry.ready("decode"))
         )
+
+
+def _as_error(failure: Failure) -> Exception:
+    kind = DeadlineError if failure.expired else InvalidRequestError if failure.invalid else GenerationError
+    return kind(failure.message)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from kvrelay_core.api import Delta, Trace, Usage
-from kvrelay_core.errors import DeadlineError, GenerationError, InvalidRequestError
 from kvrelay_core.request import ChunkPolicy, Output, PromptReport, ResumedChoice, Start, Token
 from router_service.chat.reply import Reply
 from router_service.request.served_model import Request
@@ -66,15 +65,6 @@ class Answer:
             self._expected_cached = num_cached
 
     def add(self, output: Output) -> Delta | None:
-        if failure := output.failure:
-            kind = (
-                DeadlineError
-                if failure.expired
-                else InvalidRequestError
-                if failure.invalid
-                else GenerationError
-            )
-            raise kind(failure.message)
         if output.prompt and not self._prompt:
             self._prompt = prompt = output.prompt
             if self.migrations:  # pages cached by this request's own lost attempts don't count as hits

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Callable
 
-from kvrelay_core.request import Command, Output, Start
+from kvrelay_core.request import Command, Failure, Output, Start
 from router_service.fleet.links import DecodeStream, Loss
 from router_service.fleet.placement import Placement
 
 # A request whose client is this far behind leaves its pod, and is resumed once the client has caught up.
 MAX_UNREAD_OUTPUTS = 4096
 _CHOICES_PER_ALLOWANCE = 8  # the limit above is for this many choices, and grows with more
+_MAX_BATCH = 64  # outputs that are read at once, which bounds one request's turn on the event loop
 
 
 class Attempt:
@@ -31,18 +32,26 @@ class Attempt:
         self.has_token = self.closed = False
         self.in_prompt = True
         self.loss: Loss | None = None
+        self.failure: Failure | None = None
         self._max_unread = MAX_UNREAD_OUTPUTS * -(-start.params.n // _CHOICES_PER_ALLOWANCE)
         self._stream = stream
         self._on_progress = on_progress
-        self._unread: asyncio.Queue[Output | None] = asyncio.Queue()
+        self._unread: list[Output] = []
+        self._loop = asyncio.get_running_loop()
+        self._wakeup: asyncio.Future[None] | None = None  # asyncio's Queue and Event cost several times more
         placement.decode.assign(attempt_id, 0 if placement.prefill else placement.num_prefill)
         if placement.prefill:
             placement.prefill.assign(attempt_id, placement.num_prefill)
         stream.start(attempt_id, start, self._hear)
 
-    async def next_output(self) -> Output | None:
-        """The next output, or None once the attempt is closed and all of its outputs are read."""
-        return await self._unread.get()
+    async def next_outputs(self) -> list[Output]:
+        """The outputs that have arrived. Empty once the attempt is closed and all of them are read."""
+        if not self._unread and not self.closed:
+            self._wakeup = self._loop.create_future()
+            await self._wakeup
+        outputs = self._unread[:_MAX_BATCH]
+        del self._unread[:_MAX_BATCH]
+        return outputs
 
     def stop_choice(self, choice: int) -> None:
         if not self.closed:
@@ -53,7 +62,7 @@ class Attempt:
             self.closed = True
             self._stream.release(self.id)
             self.placement.decode.unassign(self.id)
-            self._unread.put_nowait(None)
+            self._wake_reader()
             self._end_prompt()
 
     def _hear(self, news: Output | Loss) -> None:
@@ -61,7 +70,12 @@ class Attempt:
             self.loss = news
             self.close()
             return
-        self._unread.put_nowait(news)
+        if news.failure:
+            self.failure = news.failure
+            self.close()
+            return
+        self._unread.append(news)
+        self._wake_reader()
         if news.prompt:
             self.placement.decode.streaming.add(self.id)
             self._end_prompt()
@@ -69,8 +83,12 @@ class Attempt:
             self.has_token = True
             self._on_progress(self)
         # A slow client loses its pod only after the first token. Any earlier, the prompt would start over.
-        if self.has_token and self._unread.qsize() >= self._max_unread:
+        if self.has_token and len(self._unread) >= self._max_unread:
             self.close()
+
+    def _wake_reader(self) -> None:
+        if self._wakeup and not self._wakeup.done():
+            self._wakeup.set_result(None)
 
     def _end_prompt(self) -> None:
         if self.in_prompt and self.placement.prefill:

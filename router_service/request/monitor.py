@@ -117,27 +117,28 @@ class Monitor:
             raise
 
     @contextlib.contextmanager
-    def watching(self, answer: Answer, origin: Origin) -> Iterator[Callable[[Delta], None]]:
-        """Record a request from start to end. Yields the function to call with each of its deltas."""
+    def watching(self, answer: Answer, origin: Origin) -> Iterator[Callable[[list[Delta]], None]]:
+        """Record a request from start to end. Yields the function to call with each batch of deltas."""
         first: float | None = None
         last_times: dict[int, float] = {}
 
-        def on_delta(delta: Delta) -> None:
+        def on_deltas(deltas: list[Delta]) -> None:
             nonlocal first
-            if not delta.token_ids:
-                return
             now = time.monotonic()
-            if first is None:
-                first = self._last_first_token_s = now - origin.arrival
-                self.first_token.observe(now, first)
-            elif delta.index in last_times:
-                self.token_gap.observe(now, now - last_times[delta.index])
-            last_times[delta.index] = now
+            for delta in deltas:
+                if not delta.token_ids:
+                    continue
+                if first is None:
+                    first = self._last_first_token_s = now - origin.arrival
+                    self.first_token.observe(now, first)
+                elif delta.index in last_times:
+                    self.token_gap.observe(now, now - last_times[delta.index])
+                last_times[delta.index] = now
             if answer.finished:  # now, so that a client that has its answer finds it counted
                 self._ended(answer, origin, first, None)
 
         try:
-            yield on_delta
+            yield on_deltas
         except BaseException as error:
             if not answer.finished:
                 self._ended(answer, origin, first, error)

@@ -14,12 +14,17 @@ class TextStream:
     def __init__(self, stop: Sequence[str]) -> None:
         self.matched: str | None = None  # the stop string that ended the text
         self._stop = stop
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished = b""  # the first bytes of a character
         self._held = ""
 
     def push(self, data: bytes, *, may_stop: bool = True, last: bool = False) -> str:
         """Return the text that is now certain."""
-        text = self._held + self._decoder.decode(data, final=last)
+        data = self._unfinished + data
+        text, num_decoded = codecs.utf_8_decode(data, "replace", last)
+        self._unfinished = data[num_decoded:]
+        if not self._stop:
+            return text
+        text = self._held + text
         # A match must end in the new text. An earlier one was passed over for min_tokens.
         if may_stop and (match := first_match(text, self._stop, after=len(self._held))):
             start, self.matched = match

@@ -19,12 +19,17 @@ def add_service(router: Router, server: grpc.aio.Server) -> str:
         async with errors_as_status(context):
             with router.admit(origin):
                 with router.monitor.refusals(origin):
-                    answer = await router.accept(*await router.workers.read(data, _read_request))
-                async with contextlib.aclosing(router.generate(answer, origin)) as deltas:
-                    async for delta in deltas:
-                        response = to_proto(pb.GenerateResponse, delta)
-                        if not await rpc.try_write(context, response.SerializeToString()):
-                            return
+                    prompt, sampling, accepts_batches = await router.workers.read(data, _read_request)
+                    answer = await router.accept(prompt, sampling)
+                async with contextlib.aclosing(router.generate_batches(answer, origin)) as batches:
+                    async for deltas in batches:
+                        responses = [to_proto(pb.GenerateResponse, delta) for delta in deltas]
+                        if accepts_batches:
+                            responses[0].following.extend(responses[1:])
+                            del responses[1:]
+                        for response in responses:
+                            if not await rpc.try_write(context, response.SerializeToString()):
+                                return
 
     async def tokenize(data: bytes, context: rpc.Context) -> bytes:
         async with errors_as_status(context):
@@ -47,10 +52,10 @@ def add_service(router: Router, server: grpc.aio.Server) -> str:
     return name
 
 
-def _read_request(data: bytes) -> tuple[Prompt, Sampling]:
+def _read_request(data: bytes) -> tuple[Prompt, Sampling, bool]:
     request = parse(pb.GenerateRequest, data)
     prompt = request.token_ids.ids if request.HasField("token_ids") else _text_or_chat(request)
-    return prompt, _sampling(request.sampling)
+    return prompt, _sampling(request.sampling), request.accepts_batches
 
 
 def _sampling(given: pb.Sampling) -> Sampling:

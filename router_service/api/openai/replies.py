@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import pydantic_core
+
 from kvrelay_core.api import Delta, TokenLogprobs, ToolCall
 from kvrelay_core.completion import Choice, join_deltas
 from kvrelay_core.tokenizer import Tokenizer
@@ -56,21 +58,25 @@ class Replies:
             **self._trace(self._prompts[0]),
         }
 
-    def chunks(self, number: int, delta: Delta) -> list[JsonObject]:
+    def event(self, number: int, delta: Delta) -> bytes:
         """Every token gets a chunk, even if it adds no text yet, so that a client can time them."""
-        prompt, options = self._prompts[number], self._body.stream_options
-        prompt.scores.extend(delta.prompt_logprobs)
+        prompt = self._prompts[number]
         if not delta.token_ids:
-            return []
-        chunk = self._head | (self._about_prompt(prompt) if self._is_chat and not self._num_calls else {})
-        chunk["choices"] = [self._choice(prompt, delta.index, delta)]
-        if options.include_usage:
-            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-        return [chunk | (self._trace(prompt) if delta.trace else {})]
+            prompt.scores.extend(delta.prompt_logprobs)
+            return b""
+        return as_event(self._chunk(prompt, delta))
 
     def closing_chunks(self) -> list[JsonObject]:
         wanted = self._body.stream_options.include_usage
         return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
+
+    def _chunk(self, prompt: _Prompt, delta: Delta) -> JsonObject:
+        options = self._body.stream_options
+        chunk = self._head | (self._about_prompt(prompt) if self._is_chat and not self._num_calls else {})
+        chunk["choices"] = [self._choice(prompt, delta.index, delta)]
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk | self._trace(prompt) if delta.trace else chunk
 
     def _index(self, prompt: _Prompt, choice: int) -> int:
         return prompt.number * prompt.answer.request.params.n + choice
@@ -163,3 +169,8 @@ class Replies:
             "total_tokens": num_prompt + num_generated,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
         }
+
+
+def as_event(chunk: JsonObject) -> bytes:
+    # In ASCII, because some clients would take U+2028 or U+0085 for the end of a line.
+    return b"data: %b\n\n" % pydantic_core.to_json(chunk, ensure_ascii=True)

@@ -22,13 +22,13 @@ from kvrelay_core.errors import (
 from router_service.api.http.drain import IS_STRAGGLER
 from router_service.api.openai import requests
 from router_service.api.openai.bodies import BodyError, ChatBody, CompletionBody, JsonObject
-from router_service.api.openai.replies import Replies
+from router_service.api.openai.replies import Replies, as_event
 from router_service.request.answer import Answer
 from router_service.request.monitor import Origin
 from router_service.router import Router
 
 _ERRORS = (InvalidRequestError, UnavailableError, GenerationError, OverloadedError)
-_MAX_QUEUED_DELTAS = 256
+_MAX_QUEUED_BATCHES = 16
 _BODY_TIMEOUT_S = 60
 # The last header stops nginx from collecting the events into larger pieces.
 _STREAM_HEADERS = {
@@ -36,6 +36,9 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+
+# Deltas that arrived together, with the number of their prompt in the body's list.
+_Batches = AsyncGenerator[tuple[int, list[Delta]], None]
 
 
 class _UnknownModelError(BodyError):
@@ -119,9 +122,8 @@ async def _answer(
         if body.stream:
             return await _stream(request, headers, replies, batches)
         deltas: list[list[Delta]] = [[] for _ in answers]
-        async for batch in batches:
-            for number, delta in batch:
-                deltas[number].append(delta)
+        async for number, batch in batches:
+            deltas[number] += batch
     # Log-probabilities can make a reply so large that building it here would hold up every stream.
     is_large = sampling.logprobs is not None or sampling.prompt_logprobs is not None
     response = _json(await asyncio.to_thread(replies.whole, deltas) if is_large else replies.whole(deltas))
@@ -136,50 +138,51 @@ async def _stream(
     request: web.Request,
     headers: dict[str, str],
     replies: Replies,
-    batches: AsyncGenerator[list[tuple[int, Delta]], None],
+    batches: _Batches,
 ) -> web.StreamResponse:
     """Nothing goes out before the first token, so until then an error still has its status."""
     response = web.StreamResponse(headers=_STREAM_HEADERS | headers)
     with contextlib.suppress(ConnectionError):
         try:
-            async for batch in batches:
-                if chunks := [chunk for number, delta in batch for chunk in replies.chunks(number, delta)]:
-                    await response.prepare(request)
-                    await response.write(_events(chunks))
+            async for number, deltas in batches:
+                if events := b"".join([replies.event(number, delta) for delta in deltas]):
+                    if not response.prepared:
+                        await response.prepare(request)
+                    await response.write(events)
             closing = replies.closing_chunks()
         except _ERRORS as error:
             if not response.prepared:
                 raise
             closing = [_describe(error)[1]]
-        await response.write_eof(_events(closing) + b"data: [DONE]\n\n")
+        await response.write_eof(b"".join(map(as_event, closing)) + b"data: [DONE]\n\n")
     return response
 
 
-async def _generate_all(
-    router: Router, answers: Sequence[Answer], origin: Origin
-) -> AsyncGenerator[list[tuple[int, Delta]], None]:
-    """Yield whatever has come, each delta with its prompt's number. One prompt's error ends them all."""
-    arrived: asyncio.Queue[tuple[int, Delta | Exception]] = asyncio.Queue(_MAX_QUEUED_DELTAS)
+async def _generate_all(router: Router, answers: Sequence[Answer], origin: Origin) -> _Batches:
+    """One prompt's error ends them all."""
+    if len(answers) == 1:  # the usual case is spared a task and a queue
+        async with contextlib.aclosing(router.generate_batches(answers[0], origin)) as batches:
+            async for deltas in batches:
+                yield 0, deltas
+        return
+    arrived: asyncio.Queue[tuple[int, list[Delta]] | Exception] = asyncio.Queue(_MAX_QUEUED_BATCHES)
 
     async def run(number: int, answer: Answer) -> None:
         try:
-            async with contextlib.aclosing(router.generate(answer, origin)) as deltas:
-                async for delta in deltas:
-                    await arrived.put((number, delta))
+            async with contextlib.aclosing(router.generate_batches(answer, origin)) as batches:
+                async for deltas in batches:
+                    await arrived.put((number, deltas))
         except Exception as error:
-            await arrived.put((number, error))
+            await arrived.put(error)
 
     tasks, num_open = [asyncio.create_task(run(*each)) for each in enumerate(answers)], len(answers)
     try:
         while num_open:
-            items = [await arrived.get()]
-            items += (arrived.get_nowait() for _ in range(arrived.qsize()))
-            batch = [(number, item) for number, item in items if isinstance(item, Delta)]
-            num_open -= sum(delta.usage is not None for _, delta in batch)
-            yield batch
-            for _, item in items:
-                if isinstance(item, Exception):
-                    raise item
+            if isinstance(item := await arrived.get(), Exception):
+                raise item
+            number, deltas = item
+            num_open -= deltas[-1].usage is not None
+            yield number, deltas
     finally:
         for task in tasks:
             task.cancel()
@@ -224,8 +227,3 @@ def _describe(error: Exception) -> tuple[int, JsonObject]:
 
 def _json(value: JsonObject, status: int = 200) -> web.Response:
     return web.Response(body=pydantic_core.to_json(value), status=status, content_type="application/json")
-
-
-def _events(chunks: list[JsonObject]) -> bytes:
-    # In ASCII, because some clients would take U+2028 or U+0085 for the end of a line.
-    return b"".join(b"data: %b\n\n" % pydantic_core.to_json(chunk, ensure_ascii=True) for chunk in chunks)
