@@ -1,5 +1,6 @@
 """Writes answers as OpenAI's objects: one for the whole reply, or a chunk for each delta."""
 
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,6 +16,10 @@ from router_service.api.openai.bodies import ChatBody, CompletionBody, JsonObjec
 from router_service.request.answer import Answer
 
 Piece = Delta | Choice  # a part of a choice, or all of it
+
+_BLANK = "\0"  # marks the place of the text in an event. No id or model name can be this
+# In ASCII, because some clients would take U+2028 or U+0085 for the end of a line.
+_encode = functools.partial(pydantic_core.to_json, ensure_ascii=True)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,9 @@ class Replies:
         # By the index of each choice that has begun.
         self._num_calls: dict[int, int] = {}
         self._logprobs: dict[int, logprobs.CompletionLogprobs] = {}
+        # Events cut at their text, by prompt, choice and kind of text. These options make every event differ.
+        self._patterns: dict[tuple[int, int, bool, bool], list[bytes]] = {}
+        self._has_patterns = not (body.return_token_ids or body.stream_options.continuous_usage_stats)
 
     def whole(self, deltas: Sequence[Sequence[Delta]]) -> JsonObject:
         """`deltas` has one list for each prompt."""
@@ -64,7 +72,17 @@ class Replies:
         if not delta.token_ids:
             prompt.scores.extend(delta.prompt_logprobs)
             return b""
-        return as_event(self._chunk(prompt, delta))
+        is_plain = not (
+            delta.finish_reason or delta.logprobs or delta.tool_calls or (delta.text and delta.reasoning)
+        )
+        if not (is_plain and self._has_patterns and self._index(prompt, delta.index) in self._num_calls):
+            return as_event(self._chunk(prompt, delta))
+        # Most of a choice's events differ only in their text, so the rest is encoded once.
+        key = number, delta.index, bool(delta.text), bool(delta.reasoning)
+        if key not in self._patterns:
+            blank = replace(delta, text=delta.text and _BLANK, reasoning=delta.reasoning and _BLANK)
+            self._patterns[key] = as_event(self._chunk(prompt, blank)).split(_encode(_BLANK))
+        return _encode(delta.text or delta.reasoning).join(self._patterns[key])
 
     def closing_chunks(self) -> list[JsonObject]:
         wanted = self._body.stream_options.include_usage
@@ -172,5 +190,4 @@ class Replies:
 
 
 def as_event(chunk: JsonObject) -> bytes:
-    # In ASCII, because some clients would take U+2028 or U+0085 for the end of a line.
-    return b"data: %b\n\n" % pydantic_core.to_json(chunk, ensure_ascii=True)
+    return b"data: %b\n\n" % _encode(chunk)
