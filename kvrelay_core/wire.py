@@ -29,6 +29,16 @@ def from_proto(value_type: type[T], message: Message) -> T:
     return _message_reader(value_type, type(message))(message)  # type: ignore[arg-type, no-any-return]
 
 
+def assemble(value_type: type[T], values: Mapping[str, Any]) -> T:
+    """Make a dataclass as pickle does, without __init__, which in a frozen one costs a call for each field.
+
+    A field that is left out reads as its default, which must not come from a factory.
+    """
+    value = object.__new__(value_type)
+    value.__dict__.update(values)
+    return value
+
+
 def _plain(value: Any) -> Any:
     if hasattr(value, "__dataclass_fields__"):
         return {
@@ -57,15 +67,12 @@ def _message_reader(value_type: type, message_type: type[Message]) -> _Reader:
             unset[name] = MappingProxyType({})  # all messages share it
 
     def read_message(message: Message) -> object:
-        # As pickle does, this skips __init__, which in a frozen dataclass costs a call for each field.
-        result: object = object.__new__(value_type)
-        values = result.__dict__
-        values.update(unset)
+        values = unset.copy()
         for field, value in message.ListFields():
             if field in readers:
                 name, read = readers[field]
                 values[name] = read(value)
-        return result
+        return assemble(value_type, values)
 
     return read_message
 

@@ -13,6 +13,7 @@ from kvrelay_core.request import Command, Output, Start
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from router_service.fleet.registry import PodView, Registry
+from router_service.fleet.wakeups import Wakeups
 
 _RETRY_S = 0.1
 _LOAD_TIMEOUT_S = 2.0
@@ -101,6 +102,7 @@ class DecodeStream:
     """Carries all of the router's requests to one decode pod, for as long as one connection lasts."""
 
     def __init__(self) -> None:
+        self.wakeups = Wakeups()
         self._listeners: dict[str, Listener] = {}
         self._outbox = rpc.Outbox[pod_pb2.Command]()
         self._used = asyncio.Event()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from kvrelay_core.api import Delta, Trace, Usage
 from kvrelay_core.request import ChunkPolicy, Output, PromptReport, ResumedChoice, Start, Token
+from kvrelay_core.wire import assemble
 from router_service.chat.reply import Reply
 from router_service.request.served_model import Request
 from router_service.request.text_stream import TextStream
@@ -127,6 +128,8 @@ class Answer:
         ended_itself = token.finish_reason == "stop" and not (marker or self._token_bytes(token.token_id))
         if ended_itself and choice.reply and choice.reply.has_calls and not choice.text.matched:
             reason = "tool_calls"
+        if not (reason or reasoning or calls or token.logprobs):  # nearly every token
+            return assemble(Delta, {"index": token.choice, "text": text, "token_ids": (token.token_id,)})
         return Delta(
             index=token.choice,
             text=text,

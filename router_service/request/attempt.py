@@ -38,7 +38,7 @@ class Attempt:
         self._on_progress = on_progress
         self._unread: list[Output] = []
         self._loop = asyncio.get_running_loop()
-        self._wakeup: asyncio.Future[None] | None = None  # asyncio's Queue and Event cost several times more
+        self._wakeup: asyncio.Future[None] | None = None  # while the reader waits for an output
         placement.decode.assign(attempt_id, 0 if placement.prefill else placement.num_prefill)
         if placement.prefill:
             placement.prefill.assign(attempt_id, placement.num_prefill)
@@ -87,8 +87,9 @@ class Attempt:
             self.close()
 
     def _wake_reader(self) -> None:
-        if self._wakeup and not self._wakeup.done():
-            self._wakeup.set_result(None)
+        if self._wakeup:
+            self._stream.wakeups.add(self._wakeup)
+            self._wakeup = None
 
     def _end_prompt(self) -> None:
         if self.in_prompt and self.placement.prefill:

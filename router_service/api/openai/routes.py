@@ -120,7 +120,8 @@ async def _answer(
 
     async with contextlib.aclosing(_generate_all(router, answers, origin)) as batches:
         if body.stream:
-            return await _stream(request, headers, replies, batches)
+            # In a task of its own, or every token would resume each middleware's coroutine too.
+            return await asyncio.create_task(_stream(request, headers, replies, batches))
         deltas: list[list[Delta]] = [[] for _ in answers]
         async for number, batch in batches:
             deltas[number] += batch

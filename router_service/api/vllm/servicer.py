@@ -30,7 +30,7 @@ from router_service.router import Router
 
 _ARCHIVE_CHUNK_BYTES = 1 << 20
 
-_Outbox = asyncio.Queue[pb.GenerateResponse | None]
+_Outbox = asyncio.Queue[list[pb.GenerateResponse] | None]
 
 
 class Servicer:
@@ -67,9 +67,10 @@ class Servicer:
         task.add_done_callback(lambda _: outbox.put_nowait(None))
         self._running[task] = request.request_id
         try:
-            while (response := await outbox.get()) is not None:
-                if not await rpc.try_write(context, response.SerializeToString()):
-                    return
+            while (responses := await outbox.get()) is not None:
+                for response in responses:
+                    if not await rpc.try_write(context, response.SerializeToString()):
+                        return
                 outbox.task_done()
             if task.cancelled():  # it was aborted before the router had accepted it
                 aborted = pb.GenerateResponse(complete={"finish_reason": "abort"})
@@ -88,14 +89,13 @@ class Servicer:
             answer = await router.accept(*read_request(request, priority))
         responses = Responses(answer, router.model.info.eos_token_ids, stream=request.stream)
         try:
-            async with contextlib.aclosing(router.generate(answer, origin)) as deltas:
-                async for delta in deltas:
-                    for response in responses.add(delta):
-                        outbox.put_nowait(response)
-                    await outbox.join()  # so that a client that doesn't read holds its request back
+            async with contextlib.aclosing(router.generate_batches(answer, origin)) as batches:
+                async for deltas in batches:
+                    if ready := [response for delta in deltas for response in responses.add(delta)]:
+                        outbox.put_nowait(ready)
+                        await outbox.join()  # so that a client that doesn't read holds its request back
         except asyncio.CancelledError:
-            for response in responses.abort():
-                outbox.put_nowait(response)
+            outbox.put_nowait(responses.abort())
 
     async def _abort(self, request: pb.AbortRequest) -> Message:
         request_ids = set(request.request_ids)
