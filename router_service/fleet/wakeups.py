@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-WAKEUPS_PER_ITERATION = 16
+WAKEUPS_PER_ITERATION = 2
 
 
 class Wakeups:

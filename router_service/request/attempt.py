@@ -46,9 +46,10 @@ class Attempt:
 
     async def next_outputs(self) -> list[Output]:
         """The outputs that have arrived. Empty once the attempt is closed and all of them are read."""
-        if not self._unread and not self.closed:
-            self._wakeup = self._loop.create_future()
-            await self._wakeup
+        self._wakeup = wakeup = self._loop.create_future()
+        if self._unread or self.closed:
+            self._wake_reader()  # it still waits for its turn
+        await wakeup
         outputs = self._unread[:_MAX_BATCH]
         del self._unread[:_MAX_BATCH]
         return outputs
