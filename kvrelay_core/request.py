@@ -80,7 +80,7 @@ class Command:
     release: bool | None = None  # every request's last command; it cancels whatever is left
 
 
-@dataclass(frozen=True)
+@dataclass  # like Output, it is made for every token, and a frozen one takes five times as long
 class Token:
     choice: int
     token_id: int
@@ -115,7 +115,7 @@ class Failure:
     expired: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Output:
     """From a decode pod to a router. One kind is set."""
 

@@ -29,13 +29,13 @@ def from_proto(value_type: type[T], message: Message) -> T:
     return _message_reader(value_type, type(message))(message)  # type: ignore[arg-type, no-any-return]
 
 
-def assemble(value_type: type[T], values: Mapping[str, Any]) -> T:
+def assemble(value_type: type[T], values: dict[str, Any]) -> T:
     """Make a dataclass as pickle does, without __init__, which in a frozen one costs a call for each field.
 
-    A field that is left out reads as its default, which must not come from a factory.
+    It keeps `values`. A field that is left out reads as its default, which must not come from a factory.
     """
     value = object.__new__(value_type)
-    value.__dict__.update(values)
+    object.__setattr__(value, "__dict__", values)
     return value
 
 

@@ -3,7 +3,9 @@
 import asyncio
 from collections import deque
 
-WAKEUPS_PER_ITERATION = 2
+_PER_ITERATION = 2
+# So many more for the time that an iteration took, so that other work on the loop can't slow the line much.
+_PER_SECOND = 4000
 
 
 class Wakeups:
@@ -19,12 +21,14 @@ class Wakeups:
 
     def add(self, wakeup: asyncio.Future[None]) -> None:
         if not self._due:
-            wakeup.get_loop().call_soon(self._wake_some)
+            loop = wakeup.get_loop()
+            loop.call_soon(self._wake_some, loop, loop.time())
         self._due.append(wakeup)
 
-    def _wake_some(self) -> None:
-        for _ in range(min(len(self._due), WAKEUPS_PER_ITERATION)):
+    def _wake_some(self, loop: asyncio.AbstractEventLoop, since: float) -> None:
+        now = loop.time()
+        for _ in range(min(len(self._due), _PER_ITERATION + int((now - since) * _PER_SECOND))):
             if not (wakeup := self._due.popleft()).cancelled():
                 wakeup.set_result(None)
         if self._due:
-            self._due[0].get_loop().call_soon(self._wake_some)
+            loop.call_soon(self._wake_some, loop, now)

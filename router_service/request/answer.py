@@ -66,6 +66,12 @@ class Answer:
             self._expected_cached = num_cached
 
     def add(self, output: Output) -> Delta | None:
+        if token := output.token:
+            # A pod runs on for a step or two before it hears of a stop string. Those tokens are dropped.
+            if token.choice not in self._open_choices:
+                return None
+            delta = self._add_token(token)
+            return delta if self._open_choices else replace(delta, usage=self.usage(), trace=self.trace())
         if output.prompt and not self._prompt:
             self._prompt = prompt = output.prompt
             if self.migrations:  # pages cached by this request's own lost attempts don't count as hits
@@ -77,10 +83,6 @@ class Answer:
             self._num_repeated_scores -= len(output.scores.logprobs) - len(new)
             self._num_scores += len(new)
             return Delta(prompt_logprobs=new) if new else None
-        # A pod runs on for a step or two before it hears of a stop string. Those tokens are dropped.
-        if output.token and output.token.choice in self._open_choices:
-            delta = self._add_token(output.token)
-            return replace(delta, usage=self.usage(), trace=self.trace()) if self.finished else delta
         return None
 
     def usage(self) -> Usage:

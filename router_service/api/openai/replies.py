@@ -72,17 +72,17 @@ class Replies:
         if not delta.token_ids:
             prompt.scores.extend(delta.prompt_logprobs)
             return b""
-        is_plain = not (
-            delta.finish_reason or delta.logprobs or delta.tool_calls or (delta.text and delta.reasoning)
-        )
-        if not (is_plain and self._has_patterns and self._index(prompt, delta.index) in self._num_calls):
+        text, reasoning = delta.text, delta.reasoning
+        if delta.finish_reason or delta.logprobs or delta.tool_calls or (text and reasoning):
             return as_event(self._chunk(prompt, delta))
-        # Most of a choice's events differ only in their text, so the rest is encoded once.
-        key = number, delta.index, bool(delta.text), bool(delta.reasoning)
+        # After a choice's first event, the others differ only in their text, so the rest is encoded once.
+        key = number, delta.index, bool(text), bool(reasoning)
         if key not in self._patterns:
-            blank = replace(delta, text=delta.text and _BLANK, reasoning=delta.reasoning and _BLANK)
+            if not self._has_patterns or self._index(prompt, delta.index) not in self._num_calls:
+                return as_event(self._chunk(prompt, delta))
+            blank = replace(delta, text=text and _BLANK, reasoning=reasoning and _BLANK)
             self._patterns[key] = as_event(self._chunk(prompt, blank)).split(_encode(_BLANK))
-        return _encode(delta.text or delta.reasoning).join(self._patterns[key])
+        return _encode(text or reasoning).join(self._patterns[key])
 
     def closing_chunks(self) -> list[JsonObject]:
         wanted = self._body.stream_options.include_usage
