@@ -3,9 +3,9 @@
 import asyncio
 from collections import deque
 
-_PER_ITERATION = 2
+_PER_ITERATION = 1
 # So many more for the time that an iteration took, so that other work on the loop can't slow the line much.
-_PER_SECOND = 4000
+_PER_SECOND = 2000
 
 
 class Wakeups:

@@ -17,9 +17,9 @@ PAIRS = [(api.Delta, inference_pb2.GenerateResponse)] + [
 
 @pytest.mark.parametrize(("value_type", "message_type"), PAIRS)
 def test_each_dataclass_has_the_fields_of_its_message(value_type, message_type):
-    assert {field.name for field in dataclasses.fields(value_type)} == set(
-        message_type.DESCRIPTOR.fields_by_name
-    )
+    names = {field.name for field in dataclasses.fields(value_type)}
+    names |= {"following"} if value_type is api.Delta else set()  # the client unpacks these into Deltas
+    assert names == set(message_type.DESCRIPTOR.fields_by_name)
 
 
 @pytest.mark.parametrize(
