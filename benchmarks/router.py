@@ -30,7 +30,7 @@ from router_service.fleet.placement import place
 from router_service.fleet.registry import Registry
 
 _STREAMS, _TOKENS = 128, 200
-_OFFERED_RATE = 30_000  # tokens a second, from the paced pod
+_OFFERED_RATE = 60_000  # tokens a second from the paced pod, which is more than a router can carry
 _SAMPLING: dict[str, Any] = {"max_tokens": _TOKENS, "temperature": 0, "ignore_eos": True}
 
 # Streams the answer to a prompt, and returns the number of tokens that came one by one.

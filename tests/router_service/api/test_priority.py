@@ -1,6 +1,7 @@
 """A request's priority, from each kind of client to the schedulers of both pods."""
 
 import asyncio
+import itertools
 
 import grpc
 import openai
@@ -11,6 +12,9 @@ from typer.testing import CliRunner
 from kvrelay import AsyncClient, RequestError, Sampling
 from kvrelay.cli.commands import app
 from kvrelay_core import rpc
+from support.cluster import until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI calls its completions route so
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 REFUSALS = (RequestError, openai.BadRequestError, grpc.aio.AioRpcError)
@@ -89,3 +93,22 @@ async def test_a_priority_that_is_no_whole_number_is_named(cluster, ask):
     for priority in ("high", 1.5, ""):
         with pytest.raises(REFUSALS, match=r"priority (is not valid|must be|should be)"):
             await ask(router.addresses, "a", priority)
+
+
+@pytest.mark.parametrize("ask", [python_client, openai_completions, openai_chat, vllm, generate_command])
+async def test_only_a_lower_priority_takes_the_pages_of_a_running_request(cluster, ask):
+    decode = await cluster.pod("decode", kv_cache_tokens=256, draft_tokens=0)
+    router, sampling = await cluster.router(decode), Sampling(max_tokens=8, temperature=0, ignore_eos=True)
+    answers = []
+    for letter, priority, expected in [("a", 1, [0, 1]), ("b", -1, [0, -1, 0])]:
+        gate, steps = decode.hold_at(2), []
+        running = asyncio.create_task(router.client.generate([5] * 200, sampling))
+        await until(lambda: decode.is_held)
+        decode.before_step = lambda plan, steps=steps: steps.extend(s.sequence.priority for s in plan.spans)
+        newcomer = asyncio.create_task(ask(router.addresses, letter * 100, priority))
+        await until(lambda: len(decode.pod._listeners) == 2)
+        gate.set()
+        answers.append((await asyncio.gather(running, newcomer))[0].token_ids)
+        await cluster.idle()
+        assert [value for value, _ in itertools.groupby(steps)] == expected
+    assert answers[0] == answers[1]
