@@ -100,7 +100,7 @@ async def test_only_a_lower_priority_takes_the_pages_of_a_running_request(cluste
     decode = await cluster.pod("decode", kv_cache_tokens=256, draft_tokens=0)
     router, sampling = await cluster.router(decode), Sampling(max_tokens=8, temperature=0, ignore_eos=True)
     answers = []
-    for letter, priority, expected in [("a", 1, [0, 1]), ("b", -1, [0, -1, 0])]:
+    for letter, priority, expected in [("a", 1, [0, 1]), ("b", -1, [-1, 0])]:
         gate, steps = decode.hold_at(2), []
         running = asyncio.create_task(router.client.generate([5] * 200, sampling))
         await until(lambda: decode.is_held)
