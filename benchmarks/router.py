@@ -126,7 +126,7 @@ async def _vllm(router: servers.Server) -> AsyncIterator[_Ask]:
         return sum([response.HasField("chunk") async for response in stub.Generate(request, timeout=600)])
 
     async with grpc.aio.insecure_channel(router.address, rpc.CHANNEL_OPTIONS) as channel:
-        stub = vllm_engine_pb2_grpc.VllmEngineStub(channel)
+        stub = vllm_engine_pb2_grpc.VllmEngineStub(channel)  # type: ignore[no-untyped-call]
         yield ask
 
 

@@ -7,7 +7,6 @@ from dataclasses import is_dataclass
 from types import MappingProxyType, NoneType, UnionType
 from typing import Any, TypeVar
 
-from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
@@ -60,7 +59,7 @@ def _message_reader(value_type: type, message_type: type[Message]) -> _Reader:
         if optional:
             (hint,) = (member for member in typing.get_args(hint) if member is not NoneType)
         field = blank.DESCRIPTOR.fields_by_name[name]
-        read = _reader(hint, field)
+        read = _reader(hint, field.message_type)
         readers[field] = name, read
         unset[name] = None if optional else read(getattr(blank, name))
         if read is dict:
@@ -77,13 +76,14 @@ def _message_reader(value_type: type, message_type: type[Message]) -> _Reader:
     return read_message
 
 
-def _reader(hint: Any, field: FieldDescriptor) -> _Reader:
+def _reader(hint: Any, descriptor: Any) -> _Reader:
+    """`descriptor` is that of the field's message type, if it has one."""
     origin = typing.get_origin(hint)
     if origin is Mapping:
         return dict
     if origin in (tuple, Sequence):
-        read_item = _reader(typing.get_args(hint)[0], field)
+        read_item = _reader(typing.get_args(hint)[0], descriptor)
         return tuple if read_item in _SCALARS else lambda items: tuple(map(read_item, items))
     if isinstance(hint, type) and is_dataclass(hint):
-        return _message_reader(hint, GetMessageClass(field.message_type))
+        return _message_reader(hint, GetMessageClass(descriptor))  # type: ignore[arg-type]
     return typing.cast(_Reader, hint)  # int, float, bool, str or bytes
