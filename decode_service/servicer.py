@@ -24,6 +24,8 @@ class DecodeServicer(pod_pb2_grpc.DecodeServicer):
     async def Serve(  # type: ignore[override]
         self, commands: AsyncIterator[pod_pb2.Command], context: rpc.Context
     ) -> None:
+        # If the first write carried them, a call that ends during that write would send them twice.
+        await context.send_initial_metadata(())
         caller = _Caller(self._shared)
         writing = asyncio.create_task(_write(caller.outputs, context))
         try:

@@ -87,8 +87,9 @@ def test_the_work_of_a_refusal_does_not_grow_with_the_prompt(tiny):
             model.prepare(text, Sampling(), CONTEXT)
         return sum(lengths)
 
+    model.tokenizer.longest_token = 10_000  # or its length alone would refuse the longer text
     model.tokenizer._inner = SimpleNamespace(encode_batch=encode_batch)
-    assert characters_read(ENGLISH * 200) == characters_read(ENGLISH * 600) < 4 * CONTEXT
+    assert characters_read(ENGLISH * 200) == characters_read(ENGLISH * 4000) < 4 * CONTEXT
 
 
 def test_tokenize_takes_a_text_that_is_several_times_the_context(tiny):

@@ -16,6 +16,7 @@ from kvrelay import RequestError, Sampling
 from kvrelay_protos.v1 import inference_pb2, inference_pb2_grpc
 from router_service.api.openai.bodies import ChatBody
 from router_service.chat.reply_format import ReplyFormat
+from router_service.fleet.chunk_policy import ChunkPolicies
 from router_service.request import attempt
 from router_service.request.monitor import Origin
 from support.chats import CHAT, TEXT
@@ -192,12 +193,12 @@ async def test_dropping_a_long_queue_takes_work_in_proportion(cluster, monkeypat
     router, gate, calls = await cluster.router(decode), decode.hold_at(0), []
     asking = asyncio.create_task(router.post(TEXT, prompt=["a"] * 1000, max_tokens=1))
     await until(lambda: len(router.view(decode).assignments) == 1000)
-    policy = router.router.chunk_policy
-    monkeypatch.setattr(router.router, "chunk_policy", lambda *given: calls.append(1) or policy(*given))
+    current = ChunkPolicies.current
+    monkeypatch.setattr(ChunkPolicies, "current", lambda *given: calls.append(1) or current(*given))
     asking.cancel()
     await until(lambda: not router.view(decode).assignments)
     gate.set()
-    assert len(calls) < 5000
+    assert 0 < len(calls) < 5000
     await cluster.idle()
 
 
