@@ -4,20 +4,20 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from kvrelay_core.deep_stack import DeepStack
-from kvrelay_core.errors import InvalidRequestError
+from decode_service.grammars import Grammars, OpenGrammar
+from kvrelay_core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from kvrelay_core.logs import about
 from kvrelay_core.request import ChunkPolicy, Failure, Output, PromptReport, Scores, Start, Token
 from kvtransfer.messages import LeaseStart
 from kvtransfer.receiver import Channels, Transfer
 from kvtransfer.transport import TransferError, Transport
-from pod_engine.sampling.grammar import GrammarCompiler, GrammarMatcher
+from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.scheduler.plan import Event, Recalled, Reserved
-from pod_engine.scheduler.sequence import Job, Progress, SharedPolicy
+from pod_engine.scheduler.sequence import Job, SharedPolicy
 from pod_engine.serving.pod import Pod
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,7 @@ class Shared:
     pod: Pod
     transport: Transport
     channels: Channels
-    compiler: GrammarCompiler
-    deep_stack: DeepStack = field(default_factory=DeepStack)
+    grammars: Grammars
 
 
 class RouterPolicy(SharedPolicy):
@@ -68,6 +67,7 @@ class Request:
         self._transfer: Transfer | None = None
         self._prefill_pod = ""
         self._submitted = False
+        self._grammar: OpenGrammar | None = None
         self._compiling: asyncio.Task[None] | None = None
         self._receiving: asyncio.Task[None] | None = None
         self._arrival = time.monotonic()
@@ -77,7 +77,8 @@ class Request:
         if start.timeout_s is not None:
             self._expiry = asyncio.get_running_loop().call_later(start.timeout_s, self._expire)
         if start.params.grammar:
-            self._compiling = self._start_task(self._compile())
+            self._grammar = shared.grammars.acquire(start.batch_id or request_id, start.params)
+            self._compiling = self._start_task(self._submit_once_compiled(self._grammar))
         else:
             self._submit(self._job(None))
 
@@ -102,9 +103,20 @@ class Request:
                 pending.cancel()  # first: the slots may be another request's from the release on
         was_submitted, self._submitted = self._submitted, False
         if was_submitted and self._transfer:
-            self._transfer.after_writes(partial(self._pod.release, self._id))
+            self._transfer.after_writes(self._release_job)
         elif was_submitted:
-            self._pod.release(self._id)
+            self._release_job()
+        elif not self._transfer:  # with one, the job's release may be still to come
+            self._release_grammar()
+
+    def _release_job(self) -> None:
+        self._pod.release(self._id)
+        self._release_grammar()
+
+    def _release_grammar(self) -> None:
+        grammar, self._grammar = self._grammar, None
+        if grammar:
+            self._shared.grammars.release(grammar)
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """An error that nobody expected must still end the request."""
@@ -123,27 +135,22 @@ class Request:
         self._stop()
         self._on_event(Failure("the request's deadline has passed", expired=True))
 
-    async def _compile(self) -> None:
-        compiler, grammar = self._shared.compiler, self._start.params.grammar
+    async def _submit_once_compiled(self, grammar: OpenGrammar) -> None:
         try:
-            self._submit(await self._shared.deep_stack.run(lambda: self._job(compiler.compile(grammar))))
-        except InvalidRequestError as error:
-            self._on_event(Failure(str(error), invalid=True))
+            self._submit(self._job(await grammar.compiled()))
+        except (InvalidRequestError, OverloadedError, UnavailableError) as error:
+            self._on_event(Failure(str(error), invalid=isinstance(error, InvalidRequestError)))
 
-    def _job(self, matcher: GrammarMatcher | None) -> Job:
+    def _job(self, grammar: RemoteGrammar | None) -> Job:
         start = self._start
-        resumed = {
-            each.choice: Progress(each.token_ids, matcher and matcher.after(each.token_ids))
-            for each in start.resumed
-        }
         kind: Literal["receive", "generate"] = "receive" if start.prefill_pods else "generate"
         return Job(
             self._id,
             start.token_ids,
             start.params,
             kind,
-            matcher=matcher,
-            resumed=resumed,
+            grammar=grammar,
+            resumed={each.choice: each.token_ids for each in start.resumed},
             batch_id=start.batch_id,
         )
 

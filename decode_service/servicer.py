@@ -5,15 +5,14 @@ from collections.abc import AsyncIterator
 
 import grpc
 
+from decode_service.grammars import Grammars
 from decode_service.request import Request, RouterPolicy, Shared
 from kvrelay_core import rpc
 from kvrelay_core.request import Command, Failure, Output
-from kvrelay_core.tokenizer import Tokenizer
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from kvtransfer.receiver import Channels
 from kvtransfer.transport import Transport
-from pod_engine.sampling.grammar import GrammarCompiler
 from pod_engine.serving.pod import Pod
 
 
@@ -75,8 +74,6 @@ async def _write(outputs: asyncio.Queue[Output], context: rpc.Context) -> None:
 
 
 def add_service(pod: Pod, server: grpc.aio.Server, transport: Transport, secret: str | None = None) -> str:
-    # Built now, because it would hold the GIL, and so every stream, for up to seconds.
-    compiler = GrammarCompiler(Tokenizer(pod.checkpoint), pod.checkpoint.vocab_size)
-    shared = Shared(pod, transport, Channels(rpc.Dialer(secret)), compiler)
+    shared = Shared(pod, transport, Channels(rpc.Dialer(secret)), Grammars(pod))
     pod_pb2_grpc.add_DecodeServicer_to_server(DecodeServicer(shared), server)
     return str(pod_pb2.DESCRIPTOR.services_by_name["Decode"].full_name)

@@ -9,6 +9,7 @@ from pod_engine.execution.forward import Forward
 from pod_engine.models.context import ForwardContext
 from pod_engine.models.side_input import SideInputError
 from pod_engine.sampling import sampler
+from pod_engine.sampling.masks import fetch_masks
 from pod_engine.scheduler.plan import Plan, Span, SpanResult
 
 # A row of logits is as long as the vocabulary, so a prompt is scored a slice at a time.
@@ -43,7 +44,7 @@ class Runner:
         return self.forward.launch(token_ids, stores_only=not needs_logits)
 
     def choose_tokens(self, plan: Plan, hidden: Tensor) -> Callable[[], list[SpanResult]]:
-        """Start to score and to sample. The function returned has the step's only wait.
+        """Start to score and to sample. The function returned has the step's only wait for the device.
 
         Every row draws its token as if the drafts before it were right. They are, if they were drawn.
         """
@@ -58,7 +59,9 @@ class Runner:
         if rows:
             are_first = picked[-1] == len(picked) - 1
             hidden = hidden[: len(picked)] if are_first else self._backend.pick_rows(hidden, picked)
-            draws = sampler.sample(self._backend, self.forward.logits(hidden), rows)
+            logits = self.forward.logits(hidden)
+            fetch_masks(plan.spans)
+            draws = sampler.sample(self._backend, logits, rows)
 
         def collect() -> list[SpanResult]:
             try:
@@ -99,6 +102,8 @@ def _verify(spans: list[Span], draws: list[sampler.Draw], faults: dict[int, str]
         sound_end = min((at for at in faults if row <= at < end), default=end) if faults else end
         if sound_end < first_draft:
             result.failure = faults[sound_end]
+        elif span.decodes and span.sequence.matcher and not span.sequence.matcher.is_answered:
+            result.lacks_mask = True
         elif span.decodes:
             for index, (token_id, logprobs) in enumerate(draws[draw : draw + 1 + sound_end - first_draft]):
                 if token_id < 0:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from pod_engine.execution.runner import Runner
+from pod_engine.sampling.masks import fetch_drafts
 from pod_engine.scheduler.plan import Plan
 from pod_engine.scheduler.scheduler import Scheduler
 
@@ -16,6 +17,8 @@ def run_steps(
     A page that an advance frees may still be read by the running step. That is safe, because until the last
     step has ended, pages go only to later steps on the same stream.
     """
+    if fetch_drafts(plan.spans):
+        scheduler.add_grammar_drafts(plan)
     if not runner.forward.runs_beside_host:
         scheduler.advance(plan, runner.run(plan))
         yield plan, False

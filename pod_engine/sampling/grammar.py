@@ -1,6 +1,6 @@
 """Follows a sequence through its grammar, and says which tokens may come next."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import llguidance
 import numpy as np
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.tokenizer import Tokenizer
+
+SUBJECT = "the schema, regex, choice or tools"  # a pod can't tell which of them a grammar came from
 
 
 class GrammarMatcher:
@@ -24,16 +26,10 @@ class GrammarMatcher:
         reason = self._matcher.get_error().partition("\n")[0][:300]
         if reason.startswith("NoExtension"):
             reason = "no text can match it from here"
-        return f"the schema, regex, choice or tools can't be enforced: {reason}"
+        return f"{SUBJECT} can't be enforced: {reason}"
 
     def copy(self) -> "GrammarMatcher":
         return GrammarMatcher(self._matcher.deep_copy(), self._vocab_size)
-
-    def after(self, token_ids: Sequence[int]) -> "GrammarMatcher":
-        matcher = self.copy()
-        for token_id in token_ids:
-            matcher.advance(token_id)
-        return matcher
 
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
@@ -68,7 +64,7 @@ class GrammarCompiler:
         self._vocabulary = llguidance.LLTokenizer(wrapper)
 
     def compile(self, grammar: str) -> GrammarMatcher:
-        """May take seconds and recurse deeply, without the GIL."""
+        """May take minutes, and recurse deeply."""
         # An optional property or a tool takes a few items in a row, and the usual 2000 are too few.
         limits = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
         inner = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)

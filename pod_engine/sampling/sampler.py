@@ -81,10 +81,9 @@ def _adjust(backend: Backend, logits: Tensor, rows: list[Row]) -> None:
             counted.append(
                 _Edit(row, seen, addends=-params.presence_penalty - params.frequency_penalty * counts)
             )
-        may_stop = num_generated >= params.min_tokens
         if sequence.matcher:
-            allowed[row] = sequence.matcher.allowed(drafts, params.stop_token_ids, may_stop=may_stop)
-        elif not may_stop and params.stop_token_ids:
+            allowed[row] = sequence.matcher.allowed(len(drafts), logits.shape[1])
+        elif num_generated < params.min_tokens and params.stop_token_ids:
             stops.append(_Edit(row, params.stop_token_ids, addends=-np.inf))
     for edits in filter(None, kinds):
         cells = [edit.row * logits.shape[1] + np.asarray(edit.token_ids, np.int64) for edit in edits]

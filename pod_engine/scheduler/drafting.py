@@ -45,12 +45,21 @@ class Drafting:
         for span in (span for span in spans if not span.num_prefill):
             sequence = span.sequence
             limit = min(self._max_tokens, sequence.num_tokens_left - 1, rows_left)
-            span.drafts = self._drafter(sequence).propose(limit, min_chance)
+            guesses = self._drafter(sequence).propose(limit, min_chance)
             if sequence.matcher:
-                span.drafts = sequence.matcher.improve_drafts(span.drafts)[:limit]
-            rows_left -= len(span.drafts)
-            if self._prefetch and span.drafts:
-                self._prefetch(sequence.token_ids, span.drafts)
+                span.guesses, span.max_drafts = guesses, limit
+            else:
+                rows_left -= self._take(span, guesses)
+
+    def adopt(self, spans: list[Span]) -> list[Span]:
+        """Give rows the drafts that their grammars have answered with, and return those that got any."""
+        rows_left, changed = MAX_DRAFT_ROWS - sum(len(span.drafts) for span in spans), []
+        for span in spans:
+            matcher = span.sequence.matcher
+            if matcher and (drafts := matcher.drafts[: min(span.max_drafts, rows_left)]):
+                rows_left -= self._take(span, drafts)
+                changed.append(span)
+        return changed
 
     def may_propose(self, spans: list[Span], token_ids: list[int]) -> bool:
         """Whether any span may have drafts in the step after the one that drew these tokens for them."""
@@ -68,6 +77,12 @@ class Drafting:
         self.counts.draft_windows_matched += num_accepted > 0
         self.counts.drafted_tokens += num_drafted
         self.counts.accepted_tokens += num_accepted
+
+    def _take(self, span: Span, drafts: list[int]) -> int:
+        span.drafts = drafts
+        if self._prefetch and drafts:
+            self._prefetch(span.sequence.token_ids, drafts)
+        return len(drafts)
 
     def _min_chance(self, spans: list[Span]) -> float | None:
         """None if no draft can be worth its row."""

@@ -18,6 +18,9 @@ class Span:
     num_prefill: int
     decodes: bool
     drafts: list[int] = field(default_factory=list)  # rows after the decode row
+    # Of a row with a grammar, which has the last word on drafts: the drafter's, and how many there may be.
+    guesses: list[int] = field(default_factory=list)
+    max_drafts: int = 0
     states: dict[int, int] = field(default_factory=dict)  # where to save the state after so many tokens
     coming_state: int = NO_STATE  # of a span planned ahead: where the running forward saves its state
 
@@ -58,6 +61,7 @@ class SpanResult:
     tokens: list[tuple[int, TokenLogprobs | None]] = field(default_factory=list)
     failure: str | None = None
     scores: tuple[TokenLogprobs, ...] = ()
+    lacks_mask: bool = False  # its grammar was late, so the span has to run again
 
 
 @dataclass(frozen=True)

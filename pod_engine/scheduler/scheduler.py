@@ -10,6 +10,7 @@ from kvrelay_core.request import Failure, PromptReport, Scores, Token
 from pod_engine.cache.changes import Changes
 from pod_engine.cache.group import Copy
 from pod_engine.cache.manager import Allocation, CacheManager
+from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.scheduler import fairness
 from pod_engine.scheduler.chunking import cut_chunks
 from pod_engine.scheduler.drafting import Drafting
@@ -66,6 +67,12 @@ class Scheduler:
             if choice in (None, sequence.choice):
                 self._finish(sequence)
 
+    def wake(self, grammar: RemoteGrammar) -> None:
+        """The rows that sat out for this grammar take part again."""
+        for sequence in self._running:
+            if sequence.job.grammar is grammar:
+                sequence.awaits_mask = False
+
     def plan(self) -> Plan:
         self._grow()
         for sequence in self._running:
@@ -74,12 +81,17 @@ class Scheduler:
         copies = self._admit()
         spans = self._pick()
         self.drafting.propose(spans)
-        for span in spans:
-            if span.drafts and not span.sequence.allocation.grow(span.end):
-                span.drafts = []
-        if self._recurrence:
-            self._recurrence.assign(spans, self._running)
+        self._make_room(spans)
         return Plan(spans, copies)
+
+    def add_grammar_drafts(self, plan: Plan) -> None:
+        """Before the plan runs, once its grammars have been asked for their drafts."""
+        spans = self.drafting.adopt(plan.spans)
+        if self._recurrence:  # their states are chosen again
+            self._recurrence.end_forward(spans)
+            for span in spans:
+                span.states.clear()
+        self._make_room(spans)
 
     def plan_ahead(self, current: Plan) -> Plan | None:
         """While `current` runs: the same decode rows one token on, if nothing else is known to be due.
@@ -91,7 +103,7 @@ class Scheduler:
             any(
                 span.num_prefill or span.drafts or span.sequence.num_tokens_left < 2 for span in current.spans
             )
-            or len(sequences) < sum(sequence.state is State.RUNNING for sequence in self._running)
+            or len(sequences) < sum(sequence.can_run for sequence in self._running)
             or not all(span.sequence.allocation.grow(span.end + 1) for span in current.spans)
         ):
             return None
@@ -104,7 +116,7 @@ class Scheduler:
         """The tokens of its rows, or None if these results call for another plan."""
         token_ids = []
         for span, result in zip(ahead.spans, results, strict=True):
-            if result.failure or result.tokens[0][0] in span.sequence.job.params.stop_token_ids:
+            if not result.tokens or result.tokens[0][0] in span.sequence.job.params.stop_token_ids:
                 return None
             token_ids.append(result.tokens[0][0])
         return None if self.drafting.may_propose(ahead.spans, token_ids) else token_ids
@@ -117,7 +129,9 @@ class Scheduler:
         for span, result in zip(plan.spans, results, strict=True):
             if span.sequence.state is State.FINISHED:  # another of its job's choices has just failed
                 continue
-            if result.failure:
+            if result.lacks_mask:
+                span.sequence.awaits_mask = True
+            elif result.failure:
                 self._fail(span.sequence, result.failure)
             else:
                 self._advance(span, result)
@@ -164,9 +178,7 @@ class Scheduler:
             self._finish(sequence)
 
     def _fail(self, sequence: Sequence, message: str) -> None:
-        # A grammar that allows no further token is the request's own fault.
-        dead_end = sequence.matcher.error if sequence.matcher else None
-        self._emit(sequence, Failure(dead_end or message, invalid=bool(dead_end)))
+        self._emit(sequence, (sequence.matcher and sequence.matcher.failure) or Failure(message))
         if sequence.job.kind == "export":
             sequence.move_to(State.SENDING, sequence.allocation)  # a transfer may be reading its pages
         else:
@@ -232,7 +244,7 @@ class Scheduler:
         runnable = [
             sequence
             for sequence in self._running
-            if sequence.state is State.RUNNING and sequence.allocation.covers(sequence.num_slots_needed)
+            if sequence.can_run and sequence.allocation.covers(sequence.num_slots_needed)
         ]
         spans = [Span(s, s.num_computed, 0, decodes=True) for s in runnable if not s.num_prefill_left]
         if queue := [sequence for sequence in runnable if sequence.num_prefill_left]:
@@ -245,6 +257,14 @@ class Scheduler:
                 max_tokens=self._max_chunk,
             )
         return spans
+
+    def _make_room(self, spans: list[Span]) -> None:
+        """Find slots for the drafts, and states to save. Drafts for which there is no room are dropped."""
+        for span in spans:
+            if span.drafts and not span.sequence.allocation.grow(span.end):
+                span.drafts = []
+        if self._recurrence:
+            self._recurrence.assign(spans, self._running)
 
     def _settle(self, sequence: Sequence, states: dict[int, int] | None = None) -> None:
         """Trade pages and new states with the prefix cache, and announce how far the prompt has come."""
@@ -302,6 +322,8 @@ class Scheduler:
         else:
             self._waiting.remove(sequence)
             sequence.move_to(State.FINISHED, None)
+        if sequence.matcher:
+            sequence.matcher.close()
         choices = self._jobs[sequence.job.id]
         choices.remove(sequence)
         if not choices:

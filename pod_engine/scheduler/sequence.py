@@ -9,15 +9,7 @@ from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.request import ChunkPolicy, SamplingParams
 from pod_engine.cache.group import Demand
 from pod_engine.cache.manager import Allocation
-from pod_engine.sampling.grammar import GrammarMatcher
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How far a choice had come on another pod."""
-
-    token_ids: tuple[int, ...] = ()
-    matcher: GrammarMatcher | None = None  # after those tokens
+from pod_engine.sampling.remote_grammar import RemoteGrammar
 
 
 @dataclass(frozen=True)
@@ -42,8 +34,9 @@ class Job:
     params: SamplingParams
     kind: Literal["generate", "receive", "export"] = "generate"
     destination: Destination = Destination()
-    matcher: GrammarMatcher | None = None  # at the start of `params.grammar`
-    resumed: Mapping[int, Progress] = field(default_factory=dict)  # if there are any, only these choices run
+    grammar: RemoteGrammar | None = None  # `params.grammar`, compiled
+    # Each choice's tokens from another pod. If there are any, only these choices run.
+    resumed: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     batch_id: str = ""  # jobs with the same one take turns with others as if they were one
 
     @property
@@ -96,14 +89,15 @@ class Sequence:
         self.priority: float = job.params.priority  # first of all, once it has been passed over too often
         self.num_passes = 0
         self.policy = policy
-        past = job.resumed.get(choice, Progress(matcher=job.matcher))
-        self.token_ids = [*job.prompt, *past.token_ids]
+        past = job.resumed.get(choice, ())
+        self.token_ids = [*job.prompt, *past]
         self.prefill_end = len(self.token_ids) - 1  # the last token is the first decode row
         self.hashes = PageHashes(self.token_ids, page_size, job.params.cache_salt)
         self.state = State.WAITING
         self.num_computed = 0
         self.drafter: Drafter | None = None
-        self.matcher = past.matcher.copy() if past.matcher else None
+        self.matcher = job.grammar.new_matcher(past) if job.grammar else None
+        self.awaits_mask = False  # its grammar was late for a step, so it sits out until it is woken
         self.chunk_snapshot = self.answer_snapshot = b""  # the pages at which it last left one of each
         self._allocation: Allocation | None = None
 
@@ -129,6 +123,10 @@ class Sequence:
     @property
     def has_pages(self) -> bool:
         return self._allocation is not None
+
+    @property
+    def can_run(self) -> bool:
+        return self.state is State.RUNNING and not self.awaits_mask
 
     @property
     def num_slots_needed(self) -> int:
@@ -177,7 +175,7 @@ class Sequence:
             raise RuntimeError(f"a {self.state.name} sequence cannot become {state.name}")
         self.state, self._allocation = state, allocation
         if allocation is None:
-            self.num_computed = 0
+            self.num_computed, self.awaits_mask = 0, False
 
     def advance_to(self, num_computed: int, *, cached: bool = False) -> None:
         if num_computed <= self.num_computed:

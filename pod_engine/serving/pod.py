@@ -15,6 +15,7 @@ from pod_engine.execution.engine import Engine, Update
 from pod_engine.execution.engine_thread import EngineThread
 from pod_engine.execution.meters import Meters
 from pod_engine.loading.loader import LoadedModel
+from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.scheduler.plan import Event
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.scheduler.sequence import Job, SharedPolicy
@@ -64,8 +65,8 @@ class Pod:
         """`listener` gets the job's events until `release`, which every submitted job needs."""
         check_request(job.prompt, job.params, self._vocab_size, self.info.max_tokens)
         for choice, past in job.resumed.items():
-            rest = replace(job.params, max_tokens=job.params.max_tokens - len(past.token_ids), min_tokens=0)
-            check_request(job.prompt + past.token_ids, rest, self._vocab_size, self.info.max_tokens)
+            rest = replace(job.params, max_tokens=job.params.max_tokens - len(past), min_tokens=0)
+            check_request(job.prompt + past, rest, self._vocab_size, self.info.max_tokens)
             if not 0 <= choice < job.params.n:
                 raise InvalidRequestError(f"a request of {job.params.n} choices has no choice {choice}")
         if job.id in self._listeners:
@@ -83,6 +84,24 @@ class Pod:
         """Cancel what is left of a job. The caller has stopped reading and writing its slots."""
         del self._listeners[job_id]
         self._send(lambda scheduler: scheduler.cancel(job_id))
+
+    def wake(self, grammar: RemoteGrammar) -> None:
+        """The answers that the engine gave up on have come, and it may use the grammar's process again."""
+
+        def command(scheduler: Scheduler) -> None:
+            grammar.take_back()
+            scheduler.wake(grammar)
+
+        self._send(command)
+
+    def after_commands(self, callback: Callable[[], object]) -> None:
+        """Have it called once the engine has applied every call so far."""
+        self._send(lambda _: self.call_on_loop(callback))
+
+    def call_on_loop(self, callback: Callable[[], object]) -> None:
+        """For the engine's thread, which a long forward may keep running after the loop has closed."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback)
 
     def load_with_counters(self) -> Load:
         lane = self.context.side_input.counters()
@@ -133,9 +152,7 @@ class Pod:
         self._watchers = [unread for unread in self._watchers if unread.qsize() < _MAX_UNREAD_REPORTS]
 
     def _publish(self, update: Update) -> None:
-        """On the engine's thread, which a long forward may keep running after the loop has closed."""
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._apply, update)
+        self.call_on_loop(lambda: self._apply(update))
 
     def _apply(self, update: Update) -> None:
         if update.stored or update.evicted or update.joined or update.left or update.load != self.load:

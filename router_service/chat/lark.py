@@ -44,8 +44,16 @@ def json_value(schema: dict[str, Any], *, strict: bool = True, compact: bool = F
     return f"%json {json.dumps(schema | {'x-guidance': options}, separators=(',', ':'), ensure_ascii=False)}"
 
 
-def check(field: str, grammar: str) -> None:
-    """May take seconds and recurse deeply, without the GIL."""
+class Checker:
+    """The state of a process that checks grammars."""
+
+    def check(self, parts: dict[str, str]) -> None:
+        """May take minutes, and recurse deeply."""
+        for field, grammar in parts.items():
+            _check(field, grammar)
+
+
+def _check(field: str, grammar: str) -> None:
     if error := llguidance.LLMatcher.validate_grammar(grammar):
         # The rest of the message quotes our grammar, which the user has never seen.
         lines = error.partition("): ")[2].splitlines() if error.startswith("at ") else error.splitlines()

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from kvrelay_core.deep_stack import MAX_GRAMMAR_LENGTH
 from kvrelay_core.errors import InvalidRequestError
-from router_service.chat import lark
+from kvrelay_core.grammar_processes.fork_server import MAX_GRAMMAR_LENGTH
 from router_service.chat.body import Body, Structure
 from router_service.chat.formats.reasoning import NO_REASONING, ReasoningFormat
 from router_service.chat.reply import Reply
@@ -36,15 +35,16 @@ class ReplyFormat:
             )
         return grammar
 
-    def check(self) -> None:
-        """Compile each part that the user wrote on its own, so that an error can name it."""
-        body = self.body
+    def parts(self) -> dict[str, str]:
+        """A grammar for each part that the user wrote, by the name that an error should give it."""
+        body, parts = self.body, {}
         if body.structure:
-            lark.check(body.structure.field, f"start: {body.structure.expression}")
+            parts[body.structure.field] = f"start: {body.structure.expression}"
         for function in body.tools.callable:
             if body.calls and function.enforced:
-                rules = "\n".join(body.calls.arguments.rules("start", function, body.markers))
-                lark.check(f"tools: the parameters of {function.name}", rules)
+                rules = body.calls.arguments.rules("start", function, body.markers)
+                parts[f"tools: the parameters of {function.name}"] = "\n".join(rules)
+        return parts
 
     def new_reply(self) -> Reply | None:
         """A parser for one choice, or None if all of its text is answer."""

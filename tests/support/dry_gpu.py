@@ -35,6 +35,7 @@ from pod_engine.models.weights.shard import own_size
 from pod_engine.models.weights.source import WeightSource
 from support.checkpoints import random_prompt
 from support.engine import Driver
+from support.grammars import AllowAll
 from support.tables import random_rows, write_table
 
 CARD_BYTES = 40 << 30
@@ -91,14 +92,6 @@ class AnyWeights(WeightSource):
 
     def finish(self):
         return 0
-
-
-class AllowAll:
-    """In place of a grammar."""
-
-    def __init__(self, vocab_size):
-        self.copy, self.advance, self.improve_drafts = lambda: self, lambda token_id: None, list
-        self.allowed = lambda *_, **__: np.ones(vocab_size, np.bool_)
 
 
 def load(settings, folder):

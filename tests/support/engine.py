@@ -15,10 +15,12 @@ from pod_engine.cache.request_table import RequestTable
 from pod_engine.cache.states import NO_STATE
 from pod_engine.execution.steps import run_steps
 from pod_engine.loading.loader import load_model
+from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import SpanResult
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.scheduler.sequence import Destination, Job, SharedPolicy
+from support.grammars import InlineProcess
 
 
 def pod_settings(**settings):
@@ -103,6 +105,8 @@ class Driver:
         self.forwards = []  # of each: its prefill tokens by job id
         self.max_steps = 1000  # in one `step`, if the runner prepares each during the one before
         self.num_overlapped = 0
+        self.is_late = lambda: False  # whether a grammar misses this wait
+        self.late_grammars = []  # with their processes, until `wake`
 
     @classmethod
     def real(cls, folder, **settings):
@@ -138,9 +142,23 @@ class Driver:
         params, cache = SamplingParams(**{"max_tokens": 8, "temperature": 0} | params), self.scheduler.cache
         destination = Destination((held,) * len(cache.paged) + (0,) * bool(cache.states), held)
         self.policies[job_id] = policy = SharedPolicy(ChunkPolicy(chunk, chunk))
+        grammar = matcher and self._grammar(InlineProcess(matcher, params, lambda: self.is_late()))
         self.scheduler.submit(
-            Job(job_id, tuple(prompt), params, kind, destination, matcher, batch_id=batch), policy
+            Job(job_id, tuple(prompt), params, kind, destination, grammar, batch_id=batch), policy
         )
+
+    def _grammar(self, process):
+        grammar = RemoteGrammar(process, lambda: self.late_grammars.append((grammar, process)))
+        return grammar
+
+    def wake(self):
+        """Return whether any grammar was late."""
+        late, self.late_grammars = self.late_grammars, []
+        for grammar, process in late:
+            process.has_finished = True
+            grammar.take_back()
+            self.scheduler.wake(grammar)
+        return bool(late)
 
     def step(self):
         """Return whether there was a forward."""
@@ -155,7 +173,7 @@ class Driver:
         return bool(plan.spans)
 
     def finish(self):
-        while self.step():
+        while self.step() or self.wake():
             pass
         load = self.scheduler.load()
         assert (load.running, load.waiting, load.backlog_tokens, load.pages.held) == (0, 0, 0, 0)

@@ -105,7 +105,7 @@ class SimPod:
         if role == "prefill":
             world.network.hosts[address]["Lease"] = PrefillServicer(pod, transport).Lease
         else:
-            shared = Shared(pod, transport, Channels(world.network.dialer(address)), compiler=None)
+            shared = Shared(pod, transport, Channels(world.network.dialer(address)), grammars=None)
             world.network.hosts[address]["Serve"] = DecodeServicer(shared).Serve
 
     async def run(self):

@@ -1,15 +1,18 @@
 """Whole models on the Triton back end: on the GPU if there is one, else in the interpreter."""
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu.logprobs import Scored, error_of_wrong_pages, judge
+from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.request import Failure
 from kvrelay_kernels.triton import launch
 from pod_engine.execution.device_forward import DeviceForward
 from support.checkpoints import make_small, random_prompt
 from support.engine import Driver, load, scripted_drafting
+from support.grammars import AllowAll
 from support.sides import DEVICE_NAME, needs_gpu
 
 TRITON = {
@@ -165,3 +168,18 @@ def test_a_step_neither_waits_for_the_gpu_nor_compiles(small, monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert list(map(len, tokens)) == [7, 0, 6, 6, 2, 0]
+
+
+def test_steps_are_planned_ahead_with_a_grammar_and_beside_a_late_one(tmp_path):
+    folder = make_small(tmp_path, "llama")
+    driver = Driver.real(folder, draft_tokens=0, **TRITON)
+    only_seven = AllowAll(size := open_checkpoint(str(folder), weights=False).vocab_size)
+    only_seven.allowed = lambda *_, **__: np.arange(size) == 7
+    assert driver.token_ids(driver.run([1], matcher=only_seven, max_tokens=3)) == [7] * 3
+    assert driver.num_overlapped == 2
+
+    driver.is_late = lambda: True
+    driver.submit("slow", [1], matcher=only_seven, max_tokens=1)
+    driver.submit("plain", [2], max_tokens=3)
+    driver.finish()
+    assert (driver.token_ids("slow"), driver.num_overlapped) == ([7], 3)

@@ -1,6 +1,7 @@
 """Grammars in the real engine, on a model whose random weights would never follow one by themselves."""
 
 import json
+import random
 import re
 
 import jsonschema
@@ -9,7 +10,6 @@ import tokenizers
 
 from kvrelay import Sampling
 from kvrelay_core.checkpoint import open_checkpoint
-from kvrelay_core.deep_stack import MAX_GRAMMAR_LENGTH, DeepStack
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.request import Failure, Token
 from kvrelay_core.tokenizer import Tokenizer
@@ -17,6 +17,7 @@ from pod_engine.sampling.grammar import GrammarCompiler
 from support.chats import SCHEMAS, served
 from support.checkpoints import EOS, VOCAB_SIZE, copy_with, random_prompt
 from support.engine import Driver, scripted_drafting
+from support.grammars import InlineProcess
 
 SCHEMA = SCHEMAS["weather"] | {"additionalProperties": False}
 PROMPT = random_prompt(30)
@@ -111,12 +112,43 @@ def test_a_dead_end_fails_only_its_own_request(tiny, compile_for):
     assert len(driver.of_type("good", Token)) == 8
 
 
-async def test_the_longest_chain_of_references_does_not_overflow_the_stack(compile_for):
-    count = MAX_GRAMMAR_LENGTH // 31
-    chain = {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(count)} | {f"{count}": {"const": 7}}
-    schema = json.dumps({"$ref": "#/$defs/0", "$defs": chain})
-    matcher = await DeepStack().run(lambda: compile_for(json_schema=schema))
-    assert matcher.copy().allowed([], [EOS], may_stop=True).sum() == 1
+@pytest.mark.parametrize("model", ["tiny", "hybrid"])
+def test_late_answers_change_no_token(request, compile_for, model):
+    matcher = compile_for(regex="([a-f]{2} and then [0-9],){3}")
+    driver = Driver.real(request.getfixturevalue(model), kv_cache_tokens=160)
+
+    def choices():
+        return sorted(run(driver, matcher, n=3, min_tokens=3), key=lambda token: token.choice)
+
+    expected = choices()
+    for seed in range(3):
+        driver.is_late = lambda rng=random.Random(seed): rng.random() < 0.5  # noqa: B008
+        assert (tokens := choices()) == expected
+        assert any(token.accepted for token in tokens)
+
+
+def test_a_late_row_sits_out_until_it_is_woken_while_others_go_on(tiny, compile_for):
+    driver, rows = Driver.real(tiny, draft_tokens=0), []
+    run_plan, driver.is_late = driver.runner.run, lambda: True
+    driver.runner.run = lambda plan: rows.extend(s.sequence.job.id for s in plan.spans) or run_plan(plan)
+    driver.submit("slow", PROMPT, matcher=compile_for(regex="[a-f]{20}"), stop_token_ids=(EOS,))
+    driver.submit("plain", PROMPT[::-1])
+    while driver.step():
+        pass
+    assert (len(driver.tokens("plain")), driver.tokens("slow"), rows.count("slow")) == (8, [], 1)
+    driver.finish()
+    assert len(driver.tokens("slow")) == 8
+
+
+@pytest.mark.parametrize(("cost_s", "is_waited_for"), [(0.001, True), (0.1, False)])
+def test_no_step_waits_for_a_grammar_that_was_slow_last_time(
+    tiny, compile_for, monkeypatch, cost_s, is_waited_for
+):
+    deadlines = []
+    monkeypatch.setattr(InlineProcess, "cost_s", cost_s)
+    monkeypatch.setattr(InlineProcess, "wait", lambda _, count, deadline: deadlines.append(deadline) or True)
+    run(Driver.real(tiny, draft_tokens=0), compile_for(regex="[a-f]{20}"), max_tokens=3)
+    assert list(map(bool, deadlines)) == [True, is_waited_for, is_waited_for]
 
 
 def test_dictated_text_gets_no_leading_space_from_a_sentencepiece_tokenizer(tiny, tmp_path):

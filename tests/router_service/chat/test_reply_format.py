@@ -20,6 +20,7 @@ from router_service.chat.formats.calls import Call
 from router_service.chat.lark import ANY_TEXT
 from support.chats import FORMATS, NO_THINKING, SCHEMAS, TOOLS, chat, served
 from support.checkpoints import EOS, VOCAB_SIZE
+from support.grammars import check_parts
 
 STRICT_TOOLS = [replace(tool, strict=True) for tool in TOOLS]
 MARKERS = [
@@ -45,7 +46,7 @@ class Family:
 
     def prepare(self, prompt, **sampling):
         request = self.model.prepare(prompt, Sampling(**sampling), 1 << 20)
-        request.reply_format.check()
+        check_parts(request.reply_format)
         return request
 
     def allows(self, request, text):
@@ -358,7 +359,9 @@ def test_a_special_marker_may_follow_one_that_is_text(families):
     family = families["mistral_args"]
     markers = family.prepare(chat()).reply_format.body.markers
     rules = [f"start: thought {markers.literal('[ARGS]')}", *markers.until("thought", ANY_TEXT, "</think>")]
-    matcher = family.compiler.compile("\n".join(rules)).after(family.model.tokenize("Hm.</think>"))
+    matcher = family.compiler.compile("\n".join(rules))
+    for token_id in family.model.tokenize("Hm.</think>"):
+        matcher.advance(token_id)
     assert np.flatnonzero(matcher.allowed([], [EOS], may_stop=True)).tolist() == family.model.tokenize(
         "[ARGS]"
     )

@@ -15,7 +15,6 @@ from smg_grpc_proto.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
 from kvrelay import RequestError, Sampling
 from kvrelay_protos.v1 import inference_pb2, inference_pb2_grpc
 from router_service.api.openai.bodies import ChatBody
-from router_service.chat.reply_format import ReplyFormat
 from router_service.fleet.chunk_policy import ChunkPolicies
 from router_service.request import attempt
 from router_service.request.monitor import Origin
@@ -108,8 +107,7 @@ async def test_a_client_that_stops_reading_its_socket_holds_no_pages_and_slows_n
     await cluster.idle()
 
 
-@pytest.mark.parametrize("slow", ["prompts", "grammars"])
-async def test_slow_tokenizing_and_compiling_hold_up_no_other_request(cluster, monkeypatch, slow):
+async def test_slow_tokenizing_holds_up_no_other_request(cluster, monkeypatch):
     _, _, router = await cluster.pair()
     gate, waiting, tokenizer = threading.Event(), [], router.router.model.tokenizer
     encode = tokenizer.encode
@@ -118,12 +116,10 @@ async def test_slow_tokenizing_and_compiling_hold_up_no_other_request(cluster, m
         waiting.append(1)
         gate.wait()
 
-    monkeypatch.setattr(ReplyFormat, "check", wait)
     monkeypatch.setattr(
         tokenizer, "encode", lambda text, **how: (len(text) > 9 and wait()) or encode(text[:9], **how)
     )
-    prompt, sampling = ("a" * 70_000, SHORT) if slow == "prompts" else ("a", Sampling(regex="b"))
-    crowd = asyncio.gather(*(router.client.generate(prompt, sampling) for _ in range(20)))
+    crowd = asyncio.gather(*(router.client.generate("a" * 70_000, SHORT) for _ in range(20)))
     try:
         await until(lambda: router.router.admission.num_requests == 20 and waiting)
         assert len((await router.client.generate("Hi", SHORT)).token_ids) == 3

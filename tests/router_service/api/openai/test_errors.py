@@ -9,6 +9,7 @@ from kvrelay_core.errors import InvalidRequestError
 from router_service.api.openai import requests
 from router_service.api.openai.bodies import ChatBody, CompletionBody
 from support.chats import CHAT, HELLO, TEXT, served
+from support.grammars import check_parts
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 BAD_BODIES = [
@@ -121,7 +122,7 @@ def test_any_body_is_taken_or_refused_and_never_crashes(xml_model, kind, fields,
     try:
         body = kind.read(given | fields)
         request = xml_model.prepare(requests.prompts(body, xml_model)[0], requests.sampling(body), 4096)
-        request.reply_format.check()
+        check_parts(request.reply_format)
     except InvalidRequestError as error:
         message = str(error)
     else:

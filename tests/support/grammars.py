@@ -1,0 +1,39 @@
+"""A grammar's process, played on the test's own thread."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from pod_engine.sampling.grammar_host import Constraint, GrammarHost
+from router_service.chat import lark
+
+
+class InlineProcess:
+    """`is_late()` is asked at each wait. If it says yes, the replies don't come then."""
+
+    error, cost_s = None, 0.0
+
+    def __init__(self, matcher, params, is_late):
+        self.host = GrammarHost(SimpleNamespace(compile=lambda _: matcher))
+        self.host.compile(Constraint("", params.stop_token_ids, params.min_tokens))
+        self.is_late, self.has_finished = is_late, False
+
+    def send(self, *calls):
+        self.replies, self.has_finished = [call(self.host) for call in calls], False
+
+    def wait(self, num_replies, deadline):
+        return self.has_finished or not self.is_late()
+
+
+class AllowAll:
+    """In place of a grammar."""
+
+    error = None
+
+    def __init__(self, vocab_size):
+        self.copy, self.advance, self.improve_drafts = lambda: self, lambda token_id: None, list
+        self.allowed = lambda *_, **__: np.ones(vocab_size, np.bool_)
+
+
+def check_parts(reply_format):
+    lark.Checker().check(reply_format.parts())
