@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from kvrelay_core import rpc
 from kvrelay_core.api import Chat, Delta, ModelInfo, Sampling
-from kvrelay_core.deep_stack import DeepStack
 from kvrelay_core.errors import DeadlineError, GenerationError, InvalidRequestError
 from kvrelay_core.request import Failure
 from kvrelay_core.settings import RouterSettings
+from router_service.chat.grammar_check import GrammarChecker
 from router_service.fleet.chunk_policy import ChunkPolicies
 from router_service.fleet.pods import Fleet
 from router_service.fleet.registry import Registry
@@ -37,7 +37,7 @@ class Router:
         self.admission = Admission(self._max_requests, self.monitor.retry_after_s)
         self.workers = Workers()
         self._settings = settings
-        self._deep_stack = DeepStack()
+        self._grammar_checker = GrammarChecker()
 
     @property
     def ready(self) -> bool:
@@ -80,7 +80,8 @@ class Router:
             size_of(prompt) + size_of(sampling), lambda: self.model.prepare(prompt, sampling, context_length)
         )
         if request.params.grammar:
-            await self._deep_stack.run(request.reply_format.check)
+            parts = await self.workers.run(len(request.params.grammar), request.reply_format.parts)
+            await self._grammar_checker.check(request.reply_format.field, parts)
         return Answer(self.registry.mint_request_id(), request, self.model.tokenizer.token_bytes)
 
     async def generate(self, answer: Answer, origin: Origin) -> AsyncGenerator[Delta, None]:
