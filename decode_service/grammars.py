@@ -4,12 +4,21 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
+from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.grammar_processes.pool import GrammarPool
 from kvrelay_core.request import SamplingParams
 from pod_engine.sampling.grammar import SUBJECT
 from pod_engine.sampling.grammar_host import Constraint, GrammarHost
 from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.serving.pod import Pod
+
+# A process takes a few MiB. Beyond so many, requests that have the very same grammar share one.
+_MAX_UNSHARED = 16
+
+
+def new_pool(checkpoint: Checkpoint) -> GrammarPool:
+    files = replace(checkpoint, config={})  # small enough to send without a wait
+    return GrammarPool(partial(GrammarHost.of, files, checkpoint.vocab_size))
 
 
 class OpenGrammar:
@@ -21,6 +30,10 @@ class OpenGrammar:
         self._pod = pod
         self._compiled = asyncio.Future[RemoteGrammar]()
         self._task = asyncio.create_task(self._run(pool, constraint))
+
+    @property
+    def has_failed(self) -> bool:
+        return self._task.done() or (self._compiled.done() and self._compiled.result().failure is not None)
 
     async def compiled(self) -> RemoteGrammar:
         await asyncio.wait([self._compiled, self._task], return_when=asyncio.FIRST_COMPLETED)
@@ -50,21 +63,25 @@ class OpenGrammar:
 class Grammars:
     """The prompts of one client request share a compile and a process."""
 
-    def __init__(self, pod: Pod) -> None:
+    def __init__(self, pod: Pod, pool: GrammarPool) -> None:
         self._pod = pod
-        files = replace(pod.checkpoint, config={})  # small enough to send without a wait
-        self._pool = GrammarPool(partial(GrammarHost.of, files, pod.checkpoint.vocab_size))
+        self._pool = pool
         self._open: dict[tuple[str, Constraint], OpenGrammar] = {}
 
     def acquire(self, batch_id: str, params: SamplingParams) -> OpenGrammar:
-        key = (batch_id, Constraint(params.grammar, params.stop_token_ids, params.min_tokens))
-        if key not in self._open:
-            self._open[key] = OpenGrammar(self._pod, self._pool, *key)
-        grammar = self._open[key]
+        constraint = Constraint(params.grammar, params.stop_token_ids, params.min_tokens)
+        if (batch_id, constraint) not in self._open and len(self._open) >= _MAX_UNSHARED:
+            batch_id = ""
+        grammar = self._open.get((batch_id, constraint))
+        if not grammar or grammar.has_failed:
+            grammar = OpenGrammar(self._pod, self._pool, batch_id, constraint)
+            self._open[grammar.key] = grammar
         grammar.num_users += 1
         return grammar
 
     def release(self, grammar: OpenGrammar) -> None:
         grammar.num_users -= 1
         if not grammar.num_users:
-            self._open.pop(grammar.key).close()
+            grammar.close()
+            if self._open.get(grammar.key) is grammar:
+                del self._open[grammar.key]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from decode_service.grammars import Grammars, OpenGrammar
-from kvrelay_core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from kvrelay_core.errors import InvalidRequestError, UnavailableError
 from kvrelay_core.logs import about
 from kvrelay_core.request import ChunkPolicy, Failure, Output, PromptReport, Scores, Start, Token
 from kvtransfer.messages import LeaseStart
@@ -138,7 +138,7 @@ class Request:
     async def _submit_once_compiled(self, grammar: OpenGrammar) -> None:
         try:
             self._submit(self._job(await grammar.compiled()))
-        except (InvalidRequestError, OverloadedError, UnavailableError) as error:
+        except (InvalidRequestError, UnavailableError) as error:
             self._on_event(Failure(str(error), invalid=isinstance(error, InvalidRequestError)))
 
     def _job(self, grammar: RemoteGrammar | None) -> Job:

@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from decode_service.grammars import Grammars
+from decode_service.grammars import Grammars, new_pool
 from decode_service.request import Request, RouterPolicy, Shared
 from kvrelay_core import rpc
+from kvrelay_core.grammar_processes.pool import GrammarPool
 from kvrelay_core.request import Command, Failure, Output
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
@@ -73,7 +74,16 @@ async def _write(outputs: asyncio.Queue[Output], context: rpc.Context) -> None:
             return
 
 
-def add_service(pod: Pod, server: grpc.aio.Server, transport: Transport, secret: str | None = None) -> str:
-    shared = Shared(pod, transport, Channels(rpc.Dialer(secret)), Grammars(pod))
+def add_service(
+    pod: Pod,
+    server: grpc.aio.Server,
+    transport: Transport,
+    secret: str | None = None,
+    pool: GrammarPool | None = None,
+) -> str:
+    if not pool:
+        pool = new_pool(pod.checkpoint)
+        pool.warm_up()
+    shared = Shared(pod, transport, Channels(rpc.Dialer(secret)), Grammars(pod, pool))
     pod_pb2_grpc.add_DecodeServicer_to_server(DecodeServicer(shared), server)
     return str(pod_pb2.DESCRIPTOR.services_by_name["Decode"].full_name)

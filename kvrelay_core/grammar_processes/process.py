@@ -12,12 +12,10 @@ from typing import Any
 import psutil
 
 from kvrelay_core.errors import InvalidRequestError, UnavailableError
-from kvrelay_core.grammar_processes.fork_server import HEADER, pack
+from kvrelay_core.grammar_processes.fork_server import HEADER, MAX_CPU_S, pack
 
 Call = Callable[[Any], object]  # is pickled, and gets the child's state
 
-# For one call. CPU time is counted, not the clock's, so that a busy machine refuses no grammar.
-MAX_CPU_S = 5.0
 MAX_MEMORY_BYTES = 1 << 30  # beyond what the process started with
 
 _LOOK_PERIOD_S = 0.02
@@ -98,20 +96,21 @@ class GrammarProcess:
     def resume(self) -> None:
         self._control(psutil.Process.resume)
 
-    def lower_priority(self) -> None:
-        if not self._has_low_priority:
-            self._has_low_priority = True
-            self._control(lambda child: child.nice(child.nice() + _LOW_PRIORITY))
+    def close(self) -> None:
+        self._end(UnavailableError("the grammar's process has been closed"))
+        self._connection.close()
 
-    def end(self, error: Exception) -> None:
+    def _end(self, error: Exception) -> None:
         self.error = self.error or error
         self._control(psutil.Process.kill)
 
-    def close(self) -> None:
-        self.end(UnavailableError("the grammar's process has been closed"))
-        self._connection.close()
+    def _yield_if_slow(self, unfinished_s: float) -> None:
+        if not self._has_low_priority and self._slow_calls_s + unfinished_s > _SLOW_CALLS_ALLOWED_S:
+            self._has_low_priority = True
+            self._control(lambda child: child.nice(child.nice() + _LOW_PRIORITY))
 
     def _control(self, action: Callable[[psutil.Process], object]) -> None:
+        """psutil first checks that the id has not passed to another process."""
         if self._child:
             with contextlib.suppress(psutil.NoSuchProcess):
                 action(self._child)
@@ -124,11 +123,12 @@ class GrammarProcess:
             cpu_s, memory = sum(self._child.cpu_times()[:2]), self._child.memory_info().rss
         except psutil.NoSuchProcess:  # the next read will tell
             return 0.0
+        self._yield_if_slow(cpu_s - self._cpu_at_reply)
         refusal = f"{self._subject} can't be enforced: compiling it or finding its next tokens takes over"
         if cpu_s - self._cpu_at_reply > MAX_CPU_S:
-            self.end(InvalidRequestError(f"{refusal} {MAX_CPU_S:g} s of CPU time"))
+            self._end(InvalidRequestError(f"{refusal} {MAX_CPU_S:g} s of CPU time"))
         elif memory - self._first_memory > MAX_MEMORY_BYTES:
-            self.end(InvalidRequestError(f"{refusal} {MAX_MEMORY_BYTES >> 20} MiB of memory"))
+            self._end(InvalidRequestError(f"{refusal} {MAX_MEMORY_BYTES >> 20} MiB of memory"))
         return cpu_s - self._cpu_at_send
 
     async def _next_look(self) -> None:
@@ -155,7 +155,7 @@ class GrammarProcess:
         except BlockingIOError:
             pass
         except (EOFError, OSError):
-            self.end(UnavailableError(f"the process that worked on {self._subject} has died"))
+            self._end(UnavailableError(f"the process that worked on {self._subject} has died"))
 
     def _take_replies(self) -> None:
         while len(self._unread) >= HEADER.size:
@@ -166,9 +166,8 @@ class GrammarProcess:
             del self._unread[:end]
             call_s, self._cpu_at_reply = cpu_s - self._cpu_at_reply, cpu_s
             self._slow_calls_s += call_s if call_s > _SLOW_CALL_S else 0
-            if self._slow_calls_s > _SLOW_CALLS_ALLOWED_S:
-                self.lower_priority()
+            self._yield_if_slow(0)
             if isinstance(reply, InvalidRequestError):
-                self.end(reply)
+                self._end(reply)
                 return
             self.replies.append(reply)

@@ -3,8 +3,6 @@
 from collections.abc import Collection
 
 import llguidance
-import numpy as np
-from numpy.typing import NDArray
 
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.tokenizer import Tokenizer
@@ -38,21 +36,27 @@ class GrammarMatcher:
         """Tokens that the grammar dictates are certain. Guesses are cut where it forbids one."""
         return self._matcher.compute_ff_tokens() or drafts[: self._matcher.validate_tokens(drafts)]
 
-    def allowed(self, drafts: list[int], stop_ids: Collection[int], *, may_stop: bool) -> NDArray[np.bool_]:
-        """For each token, whether it may follow the drafts. None may, after an error."""
-        matcher = self._matcher
+    def mask(self, drafts: list[int], stop_ids: Collection[int], *, may_stop: bool) -> bytes:
+        """A bit for each token, lowest first: whether it may follow the drafts. None may, after an error."""
+        matcher, size = self._matcher, self._vocab_size
         if drafts:
             matcher.consume_tokens(drafts)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-        stops = list(stop_ids)
-        can_stop = allowed[stops] | (matcher.is_accepting() and not matcher.is_error())
-        allowed[stops] = False
-        if may_stop or not allowed.any():  # a grammar outranks min_tokens
-            allowed[stops] = can_stop
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little") & ((1 << size) - 1)
+        stops = _bit_set(stop_ids, size)
+        allowed_stops = stops if matcher.is_accepting() and not matcher.is_error() else allowed & stops
+        allowed &= ~stops
+        if may_stop or not allowed:  # a grammar outranks min_tokens
+            allowed |= allowed_stops
         if drafts:
             matcher.rollback(len(drafts))
-        return allowed
+        return allowed.to_bytes((size + 7) // 8, "little")
+
+
+def _bit_set(token_ids: Collection[int], vocab_size: int) -> int:
+    data = bytearray(vocab_size // 8 + 1)
+    for token_id in token_ids:
+        data[token_id // 8] |= 1 << token_id % 8
+    return int.from_bytes(data, "little")
 
 
 class GrammarCompiler:

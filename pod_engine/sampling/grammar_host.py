@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.tokenizer import Tokenizer
 from pod_engine.sampling.grammar import GrammarCompiler, GrammarMatcher
@@ -36,7 +34,7 @@ class GrammarHost:
 
     def __init__(self, compiler: GrammarCompiler) -> None:
         self._compiler = compiler
-        self._constraint: Constraint
+        self._constraint = Constraint("", (), 0)
         self._start: GrammarMatcher
         self._choices: dict[int, _Choice] = {}
 
@@ -45,8 +43,11 @@ class GrammarHost:
         return cls(GrammarCompiler(Tokenizer(checkpoint), vocab_size))
 
     def compile(self, constraint: Constraint) -> None:
+        """A process often gets the same grammar as its last request had."""
         self._choices.clear()
-        self._constraint, self._start = constraint, self._compiler.compile(constraint.grammar)
+        if constraint.grammar != self._constraint.grammar:
+            self._start = self._compiler.compile(constraint.grammar)
+        self._constraint = constraint
 
     def advance(self, key: int, token_ids: list[int], guesses: list[int], max_drafts: int) -> list[int]:
         """Return the drafts for what follows these tokens."""
@@ -64,8 +65,7 @@ class GrammarHost:
         for count in range(len(choice.drafts) + 1):
             may_stop = choice.num_tokens + count >= constraint.min_tokens
             drafts = list(choice.drafts[:count])
-            allowed = choice.matcher.allowed(drafts, constraint.stop_token_ids, may_stop=may_stop)
-            bits.append(np.packbits(allowed, bitorder="little").tobytes())
+            bits.append(choice.matcher.mask(drafts, constraint.stop_token_ids, may_stop=may_stop))
         return Masks(bits, choice.matcher.error)
 
     def forget(self, keys: list[int]) -> None:

@@ -1,17 +1,18 @@
-"""Real child processes, with calls that stand in for cheap and dear grammars."""
+"""Real child processes, with calls that stand in for quick and slow grammars."""
 
 import asyncio
 import contextlib
 import json
 import math
 import os
+import sys
 from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
-from kvrelay_core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from kvrelay_core.errors import InvalidRequestError, SetupError, UnavailableError
 from kvrelay_core.grammar_processes import pool as pool_module
 from kvrelay_core.grammar_processes import process as process_module
 from kvrelay_core.grammar_processes.fork_server import MAX_GRAMMAR_LENGTH
@@ -19,6 +20,7 @@ from kvrelay_core.grammar_processes.pool import GrammarPool
 from router_service.chat import lark
 from support import grammar_calls as calls
 from support.cluster import until
+from support.processes import has_ended
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +32,10 @@ def pool():
 
 
 @pytest.fixture
-def short_marks(monkeypatch):
-    for name in ("_BRIEF_S", "_DEAR_S", "_VERY_DEAR_S"):
-        monkeypatch.setattr(pool_module, name, getattr(pool_module, name) / 50)
-    monkeypatch.setattr(process_module, "MAX_CPU_S", math.inf)
+def short_turns(monkeypatch):
+    monkeypatch.setattr(pool_module, "_COMPILE_STAGES_S", (0.01, 0.02, math.inf))
+    monkeypatch.setattr(pool_module, "_TURN_S", 0.01)
+    monkeypatch.setattr(process_module, "_SLOW_CALLS_ALLOWED_S", 0.02)
 
 
 async def ask(pool, call):
@@ -43,12 +45,6 @@ async def ask(pool, call):
 
 def children(pool):
     return psutil.Process(pool._server._process.pid).children()
-
-
-def has_ended(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 async def test_a_process_is_used_again_and_carries_more_than_a_socket_holds(pool):
@@ -74,23 +70,55 @@ async def test_work_past_a_limit_is_ended_and_the_next_is_served(pool, monkeypat
     assert await ask(pool, partial(calls.echo, value=1)) == 1
 
 
-async def test_dear_work_takes_turns_lets_cheap_work_pass_and_stops_when_cancelled(
-    pool, monkeypatch, short_marks
+async def test_slow_compiles_queue_without_a_process_let_a_quick_one_pass_and_stop_when_cancelled(
+    pool, short_turns
 ):
-    monkeypatch.setattr(pool_module, "MAX_DEAR", 5)
-    dear = [asyncio.create_task(ask(pool, calls.spin)) for _ in range(6)]
+    slow = [asyncio.create_task(ask(pool, calls.spin)) for _ in range(6)]
     try:
-        (refused,), _ = await asyncio.wait(dear, return_when=asyncio.FIRST_COMPLETED)
-        assert isinstance(refused.exception(), OverloadedError)
-        await until(lambda: len(children(pool)) == 5)
+        await until(lambda: len(pool._compile_turns[2, 0]._waiters or ()) == 4)
+        await until(lambda: len(children(pool)) == 2)
         busy = children(pool)
-        await until(lambda: sum(child.status() == psutil.STATUS_STOPPED for child in busy) == 3)
-        assert all(child.nice() > psutil.Process().nice() for child in busy)
+        await until(lambda: all(child.nice() > psutil.Process().nice() for child in busy))
         assert await ask(pool, partial(calls.echo, value=1)) == 1
     finally:
-        for task in dear:
+        for task in slow:
             task.cancel()
     await until(lambda: all(map(has_ended, busy)))
+
+
+async def test_a_compile_that_had_to_queue_starts_over_and_is_served(pool, short_turns):
+    assert await asyncio.gather(*(ask(pool, partial(calls.work, cpu_s=0.1)) for _ in range(5))) == [0.1] * 5
+
+
+async def test_late_masks_take_turns_so_that_a_short_one_ends_beside_endless_ones(pool, short_turns):
+    async with contextlib.AsyncExitStack() as stack:
+        *endless, short = [
+            await stack.enter_async_context(pool.start("regex", 10, calls.tell_pid)) for _ in range(5)
+        ]
+        busy = [psutil.Process(process.replies[0]) for process in endless]
+        for process in endless:
+            process.send(calls.spin)
+            stack.callback(asyncio.create_task(pool.finish(process)).cancel)
+        await until(lambda: sum(child.status() == psutil.STATUS_STOPPED for child in busy) >= 2)
+        short.send(partial(calls.work, cpu_s=0.06))
+        await pool.finish(short)
+        assert (short.replies, [process.is_busy for process in endless]) == ([0.06], [True] * 4)
+
+
+async def test_grammars_beyond_the_limit_wait_for_a_process(pool, monkeypatch):
+    monkeypatch.setattr(pool, "_places", asyncio.Semaphore(3))
+
+    async def hold():
+        async with pool.start("regex", 10, calls.tell_pid) as process:
+            await until(lambda: pool._places._waiters is not None)
+            return process.replies[0]
+
+    assert len(set(await asyncio.gather(*(hold() for _ in range(100))))) == 3
+
+
+def test_warming_up_tells_why_the_state_cannot_be_made(pool):
+    with pytest.raises(SetupError, match="no vocabulary"):
+        GrammarPool(calls.fail_to_start).warm_up()
 
 
 async def test_the_longest_chain_of_references_does_not_overflow_the_stack(pool):
@@ -100,10 +128,23 @@ async def test_the_longest_chain_of_references_does_not_overflow_the_stack(pool)
     assert await ask(pool, partial(lark.Checker.check, parts={"json_schema": grammar})) is None
 
 
-async def test_a_busy_child_ends_with_its_parent_and_a_lost_server_is_replaced(pool):
-    async with pool.start("regex", 10, calls.tell_pid) as process:
-        child = psutil.Process(process.replies[0])
-        process.send(calls.spin)
-        pool._server._control.close()  # as the parent's death would
-        await until(lambda: has_ended(child) and not pool._server.is_running)
+async def test_a_lost_server_is_replaced(pool):
+    await ask(pool, calls.tell_pid)
+    for process in (*children(pool), psutil.Process(pool._server._process.pid)):
+        process.kill()
+    await until(lambda: not pool._server.is_running and not any(each.is_reusable for each in pool._idle))
     assert await ask(pool, partial(calls.echo, value=1)) == 1
+
+
+@pytest.mark.parametrize("state", ["busy", "paused"])
+@pytest.mark.quick
+async def test_nothing_outlives_a_killed_parent_and_its_neighbours_are_spared(pool, processes, state):
+    """The neighbour is in the parent's process group."""
+    parent = processes.start_other(sys.executable, "-m", calls.__name__, state)
+    neighbour = psutil.Process(int(parent.logged(r"neighbour (\d+)\n")[1]))
+    (server,) = (child for child in parent.children() if child != neighbour)
+    members = [server, *server.children()]
+    assert [os.getpgid(member.pid) for member in members] == [server.pid] * 2
+    parent.kill()
+    await until(lambda: all(map(has_ended, members)))
+    assert not has_ended(neighbour)

@@ -26,6 +26,7 @@ from router_service.request.served_model import ServedModel
 from router_service.router import Router
 from router_service.server import listen
 from support.engine import assert_only_snapshots_hold_states, load, pod_settings
+from support.grammars import pool_for
 from support.metrics import Metrics
 from support.ranks import threaded_ranks
 
@@ -88,7 +89,12 @@ class RunningPod:
     async def start(self, host, port, secret):
         address = asyncio.Future()
         add_service = (
-            partial(decode.add_service, transport=self.transport, secret=secret)
+            partial(
+                decode.add_service,
+                transport=self.transport,
+                secret=secret,
+                pool=pool_for(self.pod.checkpoint),
+            )
             if self.role == "decode"
             else self._add_prefill_service
         )

@@ -1,11 +1,26 @@
-"""A grammar's process, played on the test's own thread."""
+"""Grammars' processes for tests: shared real ones, and one that is played on the test's own thread."""
 
 from types import SimpleNamespace
 
 import numpy as np
 
+from decode_service.grammars import new_pool
 from pod_engine.sampling.grammar_host import Constraint, GrammarHost
 from router_service.chat import lark
+
+_pools = {}
+
+
+def pool_for(checkpoint):
+    """The pods of all tests share one for each folder. It starts no process until a grammar comes."""
+    if checkpoint.folder not in _pools:
+        _pools[checkpoint.folder] = new_pool(checkpoint)
+    return _pools[checkpoint.folder]
+
+
+def allowed_next(matcher, stop_id):
+    bits = np.frombuffer(matcher.mask([], [stop_id], may_stop=True), np.uint8)
+    return np.unpackbits(bits, bitorder="little").view(np.bool_)
 
 
 class InlineProcess:
@@ -15,7 +30,7 @@ class InlineProcess:
 
     def __init__(self, matcher, params, is_late):
         self.host = GrammarHost(SimpleNamespace(compile=lambda _: matcher))
-        self.host.compile(Constraint("", params.stop_token_ids, params.min_tokens))
+        self.host.compile(Constraint("given", params.stop_token_ids, params.min_tokens))
         self.is_late, self.has_finished = is_late, False
 
     def send(self, *calls):
@@ -32,7 +47,7 @@ class AllowAll:
 
     def __init__(self, vocab_size):
         self.copy, self.advance, self.improve_drafts = lambda: self, lambda token_id: None, list
-        self.allowed = lambda *_, **__: np.ones(vocab_size, np.bool_)
+        self.mask = lambda *_, **__: b"\xff" * (vocab_size // 8 + 1)
 
 
 def check_parts(reply_format):

@@ -1,6 +1,5 @@
 """Whole models on the Triton back end: on the GPU if there is one, else in the interpreter."""
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -174,7 +173,7 @@ def test_steps_are_planned_ahead_with_a_grammar_and_beside_a_late_one(tmp_path):
     folder = make_small(tmp_path, "llama")
     driver = Driver.real(folder, draft_tokens=0, **TRITON)
     only_seven = AllowAll(size := open_checkpoint(str(folder), weights=False).vocab_size)
-    only_seven.allowed = lambda *_, **__: np.arange(size) == 7
+    only_seven.mask = lambda *_, **__: (1 << 7).to_bytes(size // 8 + 1, "little")
     assert driver.token_ids(driver.run([1], matcher=only_seven, max_tokens=3)) == [7] * 3
     assert driver.num_overlapped == 2
 

@@ -14,6 +14,7 @@ from kvrelay_core.checkpoint import TEXT_FILES
 from pod_engine.sampling.grammar import GrammarCompiler
 from support.chats import SCHEMAS, TOOLS, answer_to, chat, served
 from support.checkpoints import copy_with
+from support.grammars import allowed_next
 
 CALL = '{"name": "note", "arguments": {"text": "Größe 🙂"}}'
 MODELS = {
@@ -68,7 +69,7 @@ def test_the_models_own_tokens_for_a_call_are_allowed_and_read_back(real):
         request = model.prepare(chat(tools=TOOLS, tool_choice=choice), Sampling(), 4096)
         matcher, (eos,) = compiler.compile(request.params.grammar), model.info.eos_token_ids
         for token_id in [*token_ids, eos]:
-            assert matcher.allowed([], [eos], may_stop=True)[token_id]
+            assert allowed_next(matcher, eos)[token_id]
             matcher.advance(token_id)
         answer = answer_to(model, request, [*token_ids, eos])
         assert (answer.text, answer.reasoning) == ("", "Hm." * bool(real.thought))

@@ -20,7 +20,7 @@ from router_service.chat.formats.calls import Call
 from router_service.chat.lark import ANY_TEXT
 from support.chats import FORMATS, NO_THINKING, SCHEMAS, TOOLS, chat, served
 from support.checkpoints import EOS, VOCAB_SIZE
-from support.grammars import check_parts
+from support.grammars import allowed_next, check_parts
 
 STRICT_TOOLS = [replace(tool, strict=True) for tool in TOOLS]
 MARKERS = [
@@ -61,7 +61,7 @@ class Family:
         body, wishes = request.reply_format.body, self._wishes(request.reply_format.body)
         data, wish = b"", []
         for _ in range(400):
-            allowed = matcher.allowed([], [EOS], may_stop=True)
+            allowed = allowed_next(matcher, EOS)
             assert allowed.any(), (matcher.error, data)
             if allowed[EOS] and (allowed.sum() == 1 or rng.random() < (0.1 if allowed.sum() > 50 else 0.4)):
                 return data.decode(errors="surrogatepass")
@@ -362,9 +362,7 @@ def test_a_special_marker_may_follow_one_that_is_text(families):
     matcher = family.compiler.compile("\n".join(rules))
     for token_id in family.model.tokenize("Hm.</think>"):
         matcher.advance(token_id)
-    assert np.flatnonzero(matcher.allowed([], [EOS], may_stop=True)).tolist() == family.model.tokenize(
-        "[ARGS]"
-    )
+    assert np.flatnonzero(allowed_next(matcher, EOS)).tolist() == family.model.tokenize("[ARGS]")
 
 
 @pytest.mark.parametrize(("ending", "rest"), [("</think>", "\n\n"), ("</think>\n\n", "")])
