@@ -37,7 +37,7 @@ class Router:
         self.admission = Admission(self._max_requests, self.monitor.retry_after_s)
         self.workers = Workers()
         self._settings = settings
-        self._grammar_checker = GrammarChecker()
+        self._grammar_checker = GrammarChecker(self.workers)
 
     @property
     def ready(self) -> bool:
@@ -80,8 +80,7 @@ class Router:
             size_of(prompt) + size_of(sampling), lambda: self.model.prepare(prompt, sampling, context_length)
         )
         if request.params.grammar:
-            parts = await self.workers.run(len(request.params.grammar), request.reply_format.parts)
-            await self._grammar_checker.check(request.reply_format.field, parts)
+            await self._grammar_checker.check(request.params.grammar, request.reply_format)
         return Answer(self.registry.mint_request_id(), request, self.model.tokenizer.token_bytes)
 
     async def generate(self, answer: Answer, origin: Origin) -> AsyncGenerator[Delta, None]:
