@@ -81,9 +81,7 @@ def add_service(
     secret: str | None = None,
     pool: GrammarPool | None = None,
 ) -> str:
-    if not pool:
-        pool = new_pool(pod.checkpoint)
-        pool.warm_up()
-    shared = Shared(pod, transport, Channels(rpc.Dialer(secret)), Grammars(pod, pool))
+    grammars = Grammars(pod, pool or new_pool(pod.checkpoint))
+    shared = Shared(pod, transport, Channels(rpc.Dialer(secret)), grammars)
     pod_pb2_grpc.add_DecodeServicer_to_server(DecodeServicer(shared), server)
     return str(pod_pb2.DESCRIPTOR.services_by_name["Decode"].full_name)

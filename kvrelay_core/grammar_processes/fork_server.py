@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from kvrelay_core.errors import InvalidRequestError, SetupError
+from kvrelay_core.errors import InvalidRequestError, SetupError, UnavailableError
 
 # llguidance recurses along a schema's $refs, and a chain of a few thousand would end the process on a
 # usual stack. This one holds the longest chain that fits in a grammar, and is touched only as it is used.
@@ -49,23 +49,16 @@ class ForkServer:
                 process_group=0,  # a new group, which holds only the server and its forks
                 env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},  # a fork would lack the pool's threads
             )
+        self.pid = self._process.pid
         self._control.sendall(pack(make_state))
+        self._control.setblocking(False)
 
     @property
     def is_running(self) -> bool:
         return self._process.poll() is None
 
-    def wait_until_ready(self) -> None:
-        try:
-            error = _receive(self._control)
-        except (EOFError, ConnectionError):
-            error = SetupError("the process that compiles grammars ended while it was starting")
-        if error:
-            raise error
-
     def fork(self) -> socket.socket:
         """Does not wait: the new process announces itself on the socket."""
-        self._control.setblocking(False)
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._control, [b"\0"], [theirs.fileno()])
@@ -89,10 +82,8 @@ def _fork_on_demand(control: socket.socket) -> None:
         try:
             state = _receive(control)()
         except SetupError as error:
-            control.sendall(pack(error))
-            return
+            state = UnavailableError(f"cannot compile grammars: {error}")
         gc.freeze()  # a collection in a child would otherwise copy every page that it shares
-        control.sendall(pack(None))
         while descriptors := socket.recv_fds(control, 1, 1)[1]:
             with socket.socket(fileno=descriptors[0]) as connection:
                 if _forks_as_child():
@@ -111,7 +102,9 @@ def _forks_as_child() -> bool:
 def _serve(connection: socket.socket, state: object) -> None:
     """Reply with the process id, and then to each call. Every reply comes with the CPU time so far."""
     try:
-        connection.sendall(pack((os.getpid(), time.process_time())))
+        connection.sendall(
+            pack((state if isinstance(state, Exception) else os.getpid(), time.process_time()))
+        )
         while True:
             for call in _receive(connection):
                 # The parent enforces the limit. This ends a call that has lost both parent and server.

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import pickle
 import select
-import socket
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +11,9 @@ from typing import Any
 import psutil
 
 from kvrelay_core.errors import InvalidRequestError, UnavailableError
-from kvrelay_core.grammar_processes.fork_server import HEADER, MAX_CPU_S, pack
+from kvrelay_core.grammar_processes.fork_server import HEADER, MAX_CPU_S, ForkServer, pack
 
 Call = Callable[[Any], object]  # is pickled, and gets the child's state
-
-MAX_MEMORY_BYTES = 1 << 30  # beyond what the process started with
 
 _LOOK_PERIOD_S = 0.02
 _SLOW_CALL_S = 0.01
@@ -26,15 +23,16 @@ _READ_BYTES = 1 << 16
 
 
 class GrammarProcess:
-    """For one thread at a time. Only `wait` blocks, whatever the child does."""
+    """For one thread at a time, though any may measure or end it. Only `wait` ever blocks."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
+    def __init__(self, server: ForkServer) -> None:
         self.replies: list[Any] = []  # to the calls last sent
         self.error: Exception | None = None  # why the child has been ended
-        self._connection = connection
+        self.subject = ""  # what errors call its grammar
+        self._server_pid = server.pid
+        self._connection = server.fork()
+        self._connection.setblocking(False)
         self._child: psutil.Process | None = None
-        self._subject = ""
         self._num_calls = 1  # it starts by telling its id
         self._unsent, self._unread = memoryview(b""), bytearray()
         self._cpu_at_send = self._cpu_at_reply = self._slow_calls_s = 0.0
@@ -56,15 +54,23 @@ class GrammarProcess:
         """The CPU time that `replies` took."""
         return self._cpu_at_reply - self._cpu_at_send
 
+    def memory_growth(self) -> int:
+        """In bytes, since it was forked."""
+        return self._memory() - self._first_memory
+
     async def begin(self, subject: str) -> None:
-        """Get ready for a new grammar, which errors will call `subject`."""
-        self._subject, self._slow_calls_s = subject, 0.0
+        """Get ready for a new grammar."""
+        self.subject, self._slow_calls_s = subject, 0.0
         while self.is_busy:
             await self._next_look()
         if not self._child and not self.error:
-            with contextlib.suppress(psutil.NoSuchProcess):  # the next read will tell
-                self._child = psutil.Process(self.replies[0])
-                self._first_memory = self._child.memory_info().rss
+            with contextlib.suppress(psutil.NoSuchProcess):
+                # Had it died since it told its id, that id could be a stranger's by now.
+                if (child := psutil.Process(self.replies[0])).ppid() == self._server_pid:
+                    self._child = child
+                    self._first_memory = self._memory()
+            if not self._child:
+                self._note_death()
 
     def send(self, *calls: Call) -> None:
         """It must not be busy."""
@@ -86,7 +92,7 @@ class GrammarProcess:
         """Wait until it is done, or else until its calls have had so much CPU time, and return False."""
         while self.is_busy:
             await self._next_look()
-            if self.is_busy and self._check_limits() > cpu_s:
+            if self.is_busy and self._check_cpu_time() > cpu_s:
                 break
         return not self.is_busy
 
@@ -96,13 +102,20 @@ class GrammarProcess:
     def resume(self) -> None:
         self._control(psutil.Process.resume)
 
-    def close(self) -> None:
-        self._end(UnavailableError("the grammar's process has been closed"))
-        self._connection.close()
+    def refuse(self, limit: str) -> None:
+        message = f"{self.subject} can't be enforced: compiling it or finding its next tokens takes over"
+        self.end(InvalidRequestError(f"{message} {limit}"))
 
-    def _end(self, error: Exception) -> None:
+    def end(self, error: Exception) -> None:
         self.error = self.error or error
         self._control(psutil.Process.kill)
+
+    def close(self) -> None:
+        self.end(UnavailableError("the grammar's process has been closed"))
+        self._connection.close()
+
+    def _note_death(self) -> None:
+        self.end(UnavailableError(f"the process that worked on {self.subject} has died"))
 
     def _yield_if_slow(self, unfinished_s: float) -> None:
         if not self._has_low_priority and self._slow_calls_s + unfinished_s > _SLOW_CALLS_ALLOWED_S:
@@ -115,20 +128,24 @@ class GrammarProcess:
             with contextlib.suppress(psutil.NoSuchProcess):
                 action(self._child)
 
-    def _check_limits(self) -> float:
+    def _memory(self) -> int:
+        """Without the libraries' code, which all the processes share."""
+        if self._child and not self.error:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                info = self._child.memory_info()
+                return int(info.rss - getattr(info, "shared", 0))
+        return self._first_memory
+
+    def _check_cpu_time(self) -> float:
         """Return the CPU time since the calls were sent."""
-        if not self._child:
-            return 0.0
+        assert self._child
         try:
-            cpu_s, memory = sum(self._child.cpu_times()[:2]), self._child.memory_info().rss
+            cpu_s = sum(self._child.cpu_times()[:2])
         except psutil.NoSuchProcess:  # the next read will tell
             return 0.0
         self._yield_if_slow(cpu_s - self._cpu_at_reply)
-        refusal = f"{self._subject} can't be enforced: compiling it or finding its next tokens takes over"
         if cpu_s - self._cpu_at_reply > MAX_CPU_S:
-            self._end(InvalidRequestError(f"{refusal} {MAX_CPU_S:g} s of CPU time"))
-        elif memory - self._first_memory > MAX_MEMORY_BYTES:
-            self._end(InvalidRequestError(f"{refusal} {MAX_MEMORY_BYTES >> 20} MiB of memory"))
+            self.refuse(f"{MAX_CPU_S:g} s of CPU time")
         return cpu_s - self._cpu_at_send
 
     async def _next_look(self) -> None:
@@ -155,7 +172,7 @@ class GrammarProcess:
         except BlockingIOError:
             pass
         except (EOFError, OSError):
-            self._end(UnavailableError(f"the process that worked on {self._subject} has died"))
+            self._note_death()
 
     def _take_replies(self) -> None:
         while len(self._unread) >= HEADER.size:
@@ -167,7 +184,7 @@ class GrammarProcess:
             call_s, self._cpu_at_reply = cpu_s - self._cpu_at_reply, cpu_s
             self._slow_calls_s += call_s if call_s > _SLOW_CALL_S else 0
             self._yield_if_slow(0)
-            if isinstance(reply, InvalidRequestError):
-                self._end(reply)
+            if isinstance(reply, Exception):
+                self.end(reply)
                 return
             self.replies.append(reply)

@@ -5,18 +5,21 @@ import contextlib
 import json
 import math
 import os
+import socket
 import sys
 from functools import partial
 from pathlib import Path
+from types import NoneType, SimpleNamespace
 
 import psutil
 import pytest
 
-from kvrelay_core.errors import InvalidRequestError, SetupError, UnavailableError
+from kvrelay_core.errors import InvalidRequestError, UnavailableError
 from kvrelay_core.grammar_processes import pool as pool_module
 from kvrelay_core.grammar_processes import process as process_module
-from kvrelay_core.grammar_processes.fork_server import MAX_GRAMMAR_LENGTH
+from kvrelay_core.grammar_processes.fork_server import MAX_GRAMMAR_LENGTH, pack
 from kvrelay_core.grammar_processes.pool import GrammarPool
+from kvrelay_core.grammar_processes.process import GrammarProcess
 from router_service.chat import lark
 from support import grammar_calls as calls
 from support.cluster import until
@@ -44,11 +47,11 @@ async def ask(pool, call):
 
 
 def children(pool):
-    return psutil.Process(pool._server._process.pid).children()
+    return psutil.Process(pool._server.pid).children()
 
 
 async def test_a_process_is_used_again_and_carries_more_than_a_socket_holds(pool):
-    first, value = await ask(pool, calls.tell_pid), os.urandom(3 << 20)
+    first, value = await ask(pool, calls.tell_pid), os.urandom(1 << 20)
     assert await ask(pool, partial(calls.echo, value=value)) == value
     assert await ask(pool, calls.tell_pid) == first != os.getpid()
 
@@ -56,14 +59,24 @@ async def test_a_process_is_used_again_and_carries_more_than_a_socket_holds(pool
 @pytest.mark.parametrize(
     ("call", "limit", "kind", "words"),
     [
-        (calls.spin, ("MAX_CPU_S", 0.03), InvalidRequestError, "regex can't be .* over 0.03 s of CPU time"),
-        (calls.hoard, ("MAX_MEMORY_BYTES", 32 << 20), InvalidRequestError, "over 32 MiB of memory"),
-        (calls.die, ("MAX_CPU_S", 5), UnavailableError, "worked on regex has died"),
+        (
+            calls.spin,
+            (process_module, "MAX_CPU_S", 0.03),
+            InvalidRequestError,
+            "regex can't be .* over 0.03 s of CPU time",
+        ),
+        (
+            partial(calls.hoard, mib=20),
+            (pool_module, "MAX_MEMORY_BYTES", 16 << 20),
+            InvalidRequestError,
+            "half of the 16 MiB",
+        ),
+        (calls.die, (process_module, "MAX_CPU_S", 5), UnavailableError, "worked on regex has died"),
     ],
 )
 async def test_work_past_a_limit_is_ended_and_the_next_is_served(pool, monkeypatch, call, limit, kind, words):
     child = psutil.Process(await ask(pool, calls.tell_pid))
-    monkeypatch.setattr(process_module, *limit)
+    monkeypatch.setattr(*limit)
     with pytest.raises(kind, match=words):
         await ask(pool, call)
     await until(lambda: has_ended(child))
@@ -116,9 +129,34 @@ async def test_grammars_beyond_the_limit_wait_for_a_process(pool, monkeypatch):
     assert len(set(await asyncio.gather(*(hold() for _ in range(100))))) == 3
 
 
-def test_warming_up_tells_why_the_state_cannot_be_made(pool):
-    with pytest.raises(SetupError, match="no vocabulary"):
-        GrammarPool(calls.fail_to_start).warm_up()
+async def test_all_share_one_memory_limit_and_a_grown_process_is_not_kept(pool, monkeypatch):
+    monkeypatch.setattr(pool_module, "MAX_MEMORY_BYTES", 48 << 20)
+    async with contextlib.AsyncExitStack() as stack:
+        starts = [pool.start("regex", 10, partial(calls.keep, mib=mib)) for mib in (14, 20, 16)]
+        processes = [await stack.enter_async_context(start) for start in starts]
+        await until(lambda: any(process.error for process in processes))
+        assert [type(process.error) for process in processes] == [NoneType, UnavailableError, NoneType]
+        grown = [process._child for process in processes]
+    await until(lambda: all(map(has_ended, grown)))
+
+
+async def test_nothing_starts_until_a_grammar_comes_which_hears_why_that_failed(pool):
+    before, broken = set(psutil.Process().children()), GrammarPool(calls.fail_to_start)
+    assert set(psutil.Process().children()) <= before
+    with pytest.raises(UnavailableError, match="no vocabulary"):
+        await ask(broken, calls.tell_pid)
+
+
+async def test_an_id_that_is_not_a_fork_of_the_server_gets_no_signal(pool):
+    stranger = await asyncio.create_subprocess_exec("cat", stdin=asyncio.subprocess.PIPE)
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.sendall(pack((stranger.pid, 0.0)))
+        process = GrammarProcess(SimpleNamespace(pid=-1, fork=lambda: ours))
+        await process.begin("regex")
+        process.close()
+    await stranger.communicate(b"\n")
+    assert (stranger.returncode, str(process.error)) == (0, "the process that worked on regex has died")
 
 
 async def test_the_longest_chain_of_references_does_not_overflow_the_stack(pool):
@@ -130,7 +168,7 @@ async def test_the_longest_chain_of_references_does_not_overflow_the_stack(pool)
 
 async def test_a_lost_server_is_replaced(pool):
     await ask(pool, calls.tell_pid)
-    for process in (*children(pool), psutil.Process(pool._server._process.pid)):
+    for process in (*children(pool), psutil.Process(pool._server.pid)):
         process.kill()
     await until(lambda: not pool._server.is_running and not any(each.is_reusable for each in pool._idle))
     assert await ask(pool, partial(calls.echo, value=1)) == 1

@@ -32,9 +32,13 @@ def work(state, cpu_s):
     return cpu_s
 
 
-def hoard(state):
-    kept = b"x" * (64 << 20)
-    spin(kept)
+def keep(state, mib):
+    state.kept = b"x" * (mib << 20)
+
+
+def hoard(state, mib):
+    keep(state, mib)
+    idle(state)
 
 
 def die(state):

@@ -46,11 +46,10 @@ def test_pods_of_one_and_of_two_ranks_give_the_tokens_of_transformers(processes,
 
     # The others go with rank 0, whether it drains or is killed.
     for role, number in (("prefill", signal.SIGTERM), ("decode", signal.SIGKILL)):
-        members = pods[role, 2].children()  # a decode pod also has its grammars' fork server
-        assert len(members) == 1 + (role == "decode")
+        (follower,) = pods[role, 2].children()
         pods[role, 2].send_signal(number)
         assert pods[role, 2].wait() == (0 if number == signal.SIGTERM else -number)
-        wait_until(lambda members=members: all(map(has_ended, members)))
+        wait_until(lambda follower=follower: has_ended(follower))
         assert "ERROR" not in pods[role, 2].log()
 
 
@@ -81,7 +80,7 @@ def test_when_a_rank_dies_or_freezes_its_pod_exits_and_the_stream_goes_on_elsewh
                 lambda: [each["address"] for each in router.pods() if each["ready"] and each["running"]]
             )
             (pod,) = (pod for pod in pods if [pod.address()] == busy)
-            (follower,) = (each for each in pod.children() if "kvrelay.process.run_rank" in each.cmdline())
+            (follower,) = pod.children()
             follower.send_signal(number)
             assert (pod.wait(), words in pod.log(), "Traceback" in pod.log()) == (1, True, False), pod.log()
             wait_until(lambda follower=follower: has_ended(follower))
