@@ -128,7 +128,7 @@ async def _wide_schemas(waits: list[list[object]], client: AsyncClient) -> None:
     requests, longest = [], 0.0
     for number in range(4):
         properties = {f"p{number}_{index}": {"type": "string"} for index in range(5000)}
-        schema = json.dumps({"type": "object", "properties": properties, "additionalProperties": False})
+        schema = json.dumps({"type": "object", "properties": properties})
         sampling = Sampling(json_schema=schema, max_tokens=4)
         requests.append(asyncio.create_task(_note(waits, client, "5,000 optional properties", sampling)))
     while (await asyncio.wait(requests, timeout=_LOOK_PERIOD_S))[1]:

@@ -1,4 +1,4 @@
-"""Gives each request's grammar a process, and waits for its late answers so that the engine need not."""
+"""Gives each grammar a process, and waits for its late answers so that the engine need not."""
 
 import asyncio
 from dataclasses import replace
@@ -12,9 +12,6 @@ from pod_engine.sampling.grammar_host import Constraint, GrammarHost
 from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.serving.pod import Pod
 
-# A process takes a few MiB. Beyond so many, requests that have the very same grammar share one.
-_MAX_UNSHARED = 16
-
 
 def new_pool(checkpoint: Checkpoint) -> GrammarPool:
     files = replace(checkpoint, config={})  # small enough to send without a wait
@@ -24,12 +21,12 @@ def new_pool(checkpoint: Checkpoint) -> GrammarPool:
 class OpenGrammar:
     """Starts to compile at once, and keeps its process until `close`."""
 
-    def __init__(self, pod: Pod, pool: GrammarPool, batch_id: str, constraint: Constraint) -> None:
-        self.key = (batch_id, constraint)
+    def __init__(self, pod: Pod, pool: GrammarPool, constraint: Constraint) -> None:
+        self.constraint = constraint
         self.num_users = 0
         self._pod = pod
         self._compiled = asyncio.Future[RemoteGrammar]()
-        self._task = asyncio.create_task(self._run(pool, constraint))
+        self._task = asyncio.create_task(self._run(pool))
 
     @property
     def has_failed(self) -> bool:
@@ -48,9 +45,9 @@ class OpenGrammar:
         else:
             self._task.cancel()
 
-    async def _run(self, pool: GrammarPool, constraint: Constraint) -> None:
-        compile_it, is_late = partial(GrammarHost.compile, constraint=constraint), asyncio.Event()
-        async with pool.start(SUBJECT, len(constraint.grammar), compile_it) as process:
+    async def _run(self, pool: GrammarPool) -> None:
+        compile_it, is_late = partial(GrammarHost.compile, constraint=self.constraint), asyncio.Event()
+        async with pool.start(SUBJECT, len(self.constraint.grammar), compile_it) as process:
             grammar = RemoteGrammar(process, partial(self._pod.call_on_loop, is_late.set))
             self._compiled.set_result(grammar)
             while await is_late.wait():
@@ -61,21 +58,18 @@ class OpenGrammar:
 
 
 class Grammars:
-    """The prompts of one client request share a compile and a process."""
+    """Requests with the very same grammar share a compile and a process."""
 
     def __init__(self, pod: Pod, pool: GrammarPool) -> None:
         self._pod = pod
         self._pool = pool
-        self._open: dict[tuple[str, Constraint], OpenGrammar] = {}
+        self._open: dict[Constraint, OpenGrammar] = {}
 
-    def acquire(self, batch_id: str, params: SamplingParams) -> OpenGrammar:
+    def acquire(self, params: SamplingParams) -> OpenGrammar:
         constraint = Constraint(params.grammar, params.stop_token_ids, params.min_tokens)
-        if (batch_id, constraint) not in self._open and len(self._open) >= _MAX_UNSHARED:
-            batch_id = ""
-        grammar = self._open.get((batch_id, constraint))
+        grammar = self._open.get(constraint)
         if not grammar or grammar.has_failed:
-            grammar = OpenGrammar(self._pod, self._pool, batch_id, constraint)
-            self._open[grammar.key] = grammar
+            grammar = self._open[constraint] = OpenGrammar(self._pod, self._pool, constraint)
         grammar.num_users += 1
         return grammar
 
@@ -83,5 +77,5 @@ class Grammars:
         grammar.num_users -= 1
         if not grammar.num_users:
             grammar.close()
-            if self._open.get(grammar.key) is grammar:
-                del self._open[grammar.key]
+            if self._open.get(grammar.constraint) is grammar:
+                del self._open[grammar.constraint]

@@ -77,7 +77,7 @@ class Request:
         if start.timeout_s is not None:
             self._expiry = asyncio.get_running_loop().call_later(start.timeout_s, self._expire)
         if start.params.grammar:
-            self._grammar = shared.grammars.acquire(start.batch_id or request_id, start.params)
+            self._grammar = shared.grammars.acquire(start.params)
             self._compiling = self._start_task(self._submit_once_compiled(self._grammar))
         else:
             self._submit(self._job(None))

@@ -16,8 +16,9 @@ from kvrelay_core.grammar_processes.fork_server import HEADER, MAX_CPU_S, ForkSe
 Call = Callable[[Any], object]  # is pickled, and gets the child's state
 
 _LOOK_PERIOD_S = 0.02
-_SLOW_CALL_S = 0.01
-_SLOW_CALLS_ALLOWED_S = 0.5  # in all, before the process has to yield to others
+# Calls that run over their allowance by so much in all lower a process's priority. Quick ones pay it back.
+_CALL_ALLOWANCE_S = 0.01
+_MAX_OVERRUN_S = 0.5
 _LOW_PRIORITY = 10  # a tenth of a busy core
 _READ_BYTES = 1 << 16
 
@@ -35,7 +36,7 @@ class GrammarProcess:
         self._child: psutil.Process | None = None
         self._num_calls = 1  # it starts by telling its id
         self._unsent, self._unread = memoryview(b""), bytearray()
-        self._cpu_at_send = self._cpu_at_reply = self._slow_calls_s = 0.0
+        self._cpu_at_send = self._cpu_at_reply = self._overrun_s = 0.0
         self._first_memory = 0
         self._has_low_priority = False
 
@@ -60,7 +61,7 @@ class GrammarProcess:
 
     async def begin(self, subject: str) -> None:
         """Get ready for a new grammar."""
-        self.subject, self._slow_calls_s = subject, 0.0
+        self.subject, self._overrun_s = subject, 0.0
         while self.is_busy:
             await self._next_look()
         if not self._child and not self.error:
@@ -118,7 +119,7 @@ class GrammarProcess:
         self.end(UnavailableError(f"the process that worked on {self.subject} has died"))
 
     def _yield_if_slow(self, unfinished_s: float) -> None:
-        if not self._has_low_priority and self._slow_calls_s + unfinished_s > _SLOW_CALLS_ALLOWED_S:
+        if not self._has_low_priority and self._overrun_s + unfinished_s > _MAX_OVERRUN_S:
             self._has_low_priority = True
             self._control(lambda child: child.nice(child.nice() + _LOW_PRIORITY))
 
@@ -182,7 +183,7 @@ class GrammarProcess:
             reply, cpu_s = pickle.loads(self._unread[HEADER.size : end])
             del self._unread[:end]
             call_s, self._cpu_at_reply = cpu_s - self._cpu_at_reply, cpu_s
-            self._slow_calls_s += call_s if call_s > _SLOW_CALL_S else 0
+            self._overrun_s = max(0.0, self._overrun_s + call_s - _CALL_ALLOWANCE_S)
             self._yield_if_slow(0)
             if isinstance(reply, Exception):
                 self.end(reply)

@@ -1,4 +1,4 @@
-"""What runs in a grammar's own process: it follows each of a request's choices, and answers for them."""
+"""What runs in a grammar's own process: it follows each choice that has this grammar, and answers for them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

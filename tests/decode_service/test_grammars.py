@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from decode_service import grammars
 from kvrelay import RequestError, Sampling
 from kvrelay_core.grammar_processes import process as process_module
 from kvrelay_core.grammar_processes.process import GrammarProcess
@@ -50,7 +49,7 @@ async def test_a_slow_grammar_delays_only_its_own_request_and_ends_with_it(clust
 
     slow = await watcher.freeze(generate("a", SLOW))
     assert len((await generate("b", Sampling(max_tokens=9, ignore_eos=True))).token_ids) == 9
-    assert (await generate("a", SLOW)).choices == expected.choices
+    assert (await generate("b", Sampling(choice=["yes", "no"]))).text in ("yes", "no")
     assert not slow.done()
     watcher.frozen.resume()
     assert (await slow).choices == expected.choices
@@ -74,7 +73,6 @@ async def test_a_list_is_checked_and_compiled_once_for_all_its_prompts_and_choic
 
 
 async def test_a_crowd_with_one_grammar_shares_a_process_and_keeps_its_tokens(cluster, monkeypatch):
-    monkeypatch.setattr(grammars, "_MAX_UNSHARED", 2)
     router, watcher = await cluster.router(pod := await cluster.pod("decode")), Watcher(monkeypatch)
     samplings = [replace(SLOW, seed=seed, max_tokens=9) for seed in range(12)]
     expected = [(await router.client.generate("a", each)).choices for each in samplings]
@@ -83,7 +81,7 @@ async def test_a_crowd_with_one_grammar_shares_a_process_and_keeps_its_tokens(cl
     crowd = asyncio.gather(*(router.client.generate("a", each) for each in samplings))
     await until(lambda: len(pod.pod._listeners) == 12)
     gate.set()
-    assert ([answer.choices for answer in await crowd], watcher.num_compiles) == (expected, 3)
+    assert ([answer.choices for answer in await crowd], watcher.num_compiles) == (expected, 1)
     await cluster.idle()
 
 

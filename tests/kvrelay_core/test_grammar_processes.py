@@ -38,7 +38,7 @@ def pool():
 def short_turns(monkeypatch):
     monkeypatch.setattr(pool_module, "_COMPILE_STAGES_S", (0.01, 0.02, math.inf))
     monkeypatch.setattr(pool_module, "_TURN_S", 0.01)
-    monkeypatch.setattr(process_module, "_SLOW_CALLS_ALLOWED_S", 0.02)
+    monkeypatch.setattr(process_module, "_MAX_OVERRUN_S", 0.02)
 
 
 async def ask(pool, call):
