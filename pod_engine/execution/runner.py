@@ -102,7 +102,7 @@ def _verify(spans: list[Span], draws: list[sampler.Draw], faults: dict[int, str]
         sound_end = min((at for at in faults if row <= at < end), default=end) if faults else end
         if sound_end < first_draft:
             result.failure = faults[sound_end]
-        elif span.decodes and span.sequence.matcher and not span.sequence.matcher.is_answered:
+        elif span.lacks_mask:
             result.lacks_mask = True
         elif span.decodes:
             for index, (token_id, logprobs) in enumerate(draws[draw : draw + 1 + sound_end - first_draft]):

@@ -1,4 +1,4 @@
-"""What runs in a grammar's own process: it follows each choice that has this grammar, and answers for them."""
+"""What runs in a grammar's own process: it follows each choice, and gives its drafts and masks."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

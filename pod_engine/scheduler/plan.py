@@ -30,6 +30,11 @@ class Span:
         return self.coming_state or (own.current if own else NO_STATE)
 
     @property
+    def lacks_mask(self) -> bool:
+        matcher = self.sequence.matcher
+        return self.decodes and matcher is not None and not matcher.is_answered
+
+    @property
     def drafts_start(self) -> int:
         return self.start + self.num_prefill + self.decodes
 

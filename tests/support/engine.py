@@ -15,6 +15,7 @@ from pod_engine.cache.request_table import RequestTable
 from pod_engine.cache.states import NO_STATE
 from pod_engine.execution.steps import run_steps
 from pod_engine.loading.loader import load_model
+from pod_engine.sampling.masks import fetch_masks
 from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import SpanResult
@@ -246,7 +247,7 @@ class CheckingRunner:
         self.places[region.group][region.places] = self.expected_in(region, prompt)
 
     def run(self, plan):
-        return self.launch(plan)
+        return self.choose_tokens(plan, self.launch(plan))()
 
     def prepare(self, spans):
         pass
@@ -257,6 +258,10 @@ class CheckingRunner:
         return [self._run(span, list(token_ids[at : at + 1])) for at, span in enumerate(plan.spans)]
 
     def choose_tokens(self, plan, results):
+        fetch_masks(plan.spans)
+        for span, result in zip(plan.spans, results, strict=True):
+            if span.lacks_mask:
+                result.tokens, result.lacks_mask = [], True
         return lambda: results
 
     def _run(self, span, late_token):

@@ -1,5 +1,7 @@
 """Random mixes of jobs, transfers and cancels in a small pool, checked after every move."""
 
+import itertools
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -7,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from kvrelay_core.request import ChunkPolicy, PromptReport
 from pod_engine.scheduler.plan import Computed, Reserved
 from support.engine import Driver, fake_answer, scripted_drafting
+from support.grammars import AllowAll
 
 POOL_TOKENS = 48
 # Few stems and few token values, so that prompts share prefixes and answers collide.
@@ -26,11 +29,13 @@ class RandomRun(RuleBasedStateMachine):
         drafts=st.booleans(),
         max_steps=st.sampled_from([1, 2, 9]),
         windows=st.sampled_from([(None,), (None,), (1,), (5,), (16,), (7, None), (None, 2, 9)]),
+        lateness=st.lists(st.booleans(), min_size=1, max_size=5),
     )
-    def start(self, size, mode, num_states, drafts, max_steps, windows):
+    def start(self, size, mode, num_states, drafts, max_steps, windows, lateness):
         drafting = scripted_drafting(lambda prompt: fake_answer(prompt, 20)) if drafts else None
         self.driver = Driver.fake(POOL_TOKENS, size, mode, 5, num_states, drafting, windows)
         self.driver.runner.runs_beside_host, self.driver.max_steps = max_steps > 1, max_steps
+        self.driver.is_late = itertools.cycle(lateness).__next__
         self.slides = all(windows)
         self.scheduler, self.size = self.driver.scheduler, size
         self.jobs, self.cancelled, self.received = {}, set(), set()
@@ -44,13 +49,15 @@ class RandomRun(RuleBasedStateMachine):
         scoring=st.sampled_from([None, None, 0]),
         held=st.integers(0, 30),
         batch=st.sampled_from([("", 0), ("", 0), ("", -1), ("", 2), ("list", 0), ("late list", 1)]),
+        matcher=st.sampled_from([None, None, AllowAll(3)]),
     )
-    def submit(self, prompt, kind, length, n, chunk, scoring, held, batch):
+    def submit(self, prompt, kind, length, n, chunk, scoring, held, batch, matcher):
         job_id = str(len(self.jobs))
         prompt = prompt * (3 if self.slides and len(prompt) % 2 else 1)  # longer than the pool
         exports = kind == "export"
         job = {"kind": kind, "max_tokens": length, "n": 1 if exports else n, "prompt_logprobs": scoring}
         job["held"] = held % (len(prompt) - 1) if exports and scoring is None else 0
+        job["matcher"] = None if exports else matcher
         self.jobs[job_id] = prompt, job
         self.driver.submit(job_id, prompt, chunk=chunk, batch=batch[0], priority=batch[1], **job)
 
@@ -59,6 +66,10 @@ class RandomRun(RuleBasedStateMachine):
         for _ in range(count):
             self.driver.step()
             self.each_page_has_one_owner()
+
+    @rule()
+    def wake(self):
+        self.driver.wake()
 
     @rule(job=st.integers(0, 9))
     def cancel(self, job):
@@ -134,7 +145,7 @@ class RandomRun(RuleBasedStateMachine):
         if not hasattr(self, "driver"):
             return
         for _ in range(len(self.jobs) + 1):  # each round frees the pool for at least one more job
-            while self.driver.step():
+            while self.driver.step() or self.driver.wake():
                 pass
             self.end_transfers(0)
             self.exported_places_stay_as_announced()
