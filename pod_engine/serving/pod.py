@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 from typing import Any
@@ -47,11 +48,17 @@ class Pod:
         self._num_sent = 0
         self._num_applied = -1  # until the engine has warmed up
         self._progress = asyncio.Event()
+        self._callbacks = deque[tuple[int, Callable[[], object]]]()  # each is due after so many commands
+        self._has_stopped = False
 
     async def run(self) -> None:
         """Run the engine until cancelled. An error or a stall ends the pod, whose pages can't be trusted."""
         self._loop = asyncio.get_running_loop()
-        await self.thread.run()
+        try:
+            await self.thread.run()
+        finally:
+            self._has_stopped = True
+            self._call_due()
 
     async def drain(self) -> None:
         """Have routers send no more, and wait until the last job is released."""
@@ -95,8 +102,9 @@ class Pod:
         self._send(command)
 
     def after_commands(self, callback: Callable[[], object]) -> None:
-        """Have it called once the engine has applied every call so far."""
-        self._send(lambda _: self.call_on_loop(callback))
+        """Have it called once the engine has applied every call so far, or has stopped."""
+        self._callbacks.append((self._num_sent, callback))
+        self._call_due()
 
     def call_on_loop(self, callback: Callable[[], object]) -> None:
         """For the engine's thread, which a long forward may keep running after the loop has closed."""
@@ -144,6 +152,10 @@ class Pod:
         self._num_sent += 1
         self.engine.send(command)
 
+    def _call_due(self) -> None:
+        while self._callbacks and (self._has_stopped or self._callbacks[0][0] <= self._num_applied):
+            self._callbacks.popleft()[1]()
+
     def _report(self, **changes: Any) -> None:
         self._report_number += 1
         report = Report(self._report_number, self.load, draining=self.draining.is_set(), **changes)
@@ -166,4 +178,5 @@ class Pod:
             if listener := self._listeners.get(job_id):
                 listener(event)
         self._num_applied = update.num_commands
+        self._call_due()
         self._progress.set()

@@ -64,6 +64,14 @@ async def test_a_slow_grammar_delays_only_its_own_request_and_ends_with_it(clust
     await cluster.idle()
 
 
+async def test_a_pod_that_stops_lets_go_of_its_grammars(cluster, monkeypatch):
+    router, watcher = await cluster.router(pod := await cluster.pod("decode")), Watcher(monkeypatch)
+    slow = await watcher.freeze(router.client.generate("a", SLOW))
+    await pod.stop()
+    await until(lambda: not watcher.frozen.is_running())
+    slow.cancel()
+
+
 async def test_a_list_is_checked_and_compiled_once_for_all_its_prompts_and_choices(cluster, monkeypatch):
     router, watcher = await cluster.router(await cluster.pod("decode")), Watcher(monkeypatch)
     status, reply = await router.post(TEXT, prompt=["a", "b", "c"], n=8, guided_choice=["yes", "no"])
