@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.grammar_processes.pool import GrammarPool
@@ -33,7 +34,8 @@ class OpenGrammar:
         return self._task.done() or (self._compiled.done() and self._compiled.result().failure is not None)
 
     async def compiled(self) -> RemoteGrammar:
-        await asyncio.wait([self._compiled, self._task], return_when=asyncio.FIRST_COMPLETED)
+        outcomes: list[asyncio.Future[Any]] = [self._compiled, self._task]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if self._task.done():
             self._task.result()  # it ends early only with an error
         return self._compiled.result()

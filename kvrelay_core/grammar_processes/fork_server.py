@@ -44,7 +44,7 @@ class ForkServer:
             self._process = subprocess.Popen(
                 # -P keeps the working directory off the import path. Python 3.12 warns of a thread's fork.
                 [sys.executable, "-P", "-Wignore::DeprecationWarning", "-m", __name__],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 process_group=0,  # a new group, which holds only the server and its forks
                 env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},  # a fork would lack the pool's threads

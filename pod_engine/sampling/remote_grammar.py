@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,7 +82,7 @@ class RemoteGrammar:
         calls: list[Call] = []
         for matcher, guesses, max_drafts in questions:
             token_ids, matcher.unsent_token_ids = matcher.unsent_token_ids, []
-            arguments = {"token_ids": token_ids, "guesses": guesses, "max_drafts": max_drafts}
+            arguments: dict[str, Any] = {"token_ids": token_ids, "guesses": guesses, "max_drafts": max_drafts}
             calls.append(partial(GrammarHost.advance, key=matcher.key, **arguments))
             self._asked.append(matcher)
         if self.closed_keys:
