@@ -87,6 +87,9 @@ class Call:
                 message = self._read(data)
             yield message
 
+    async def send_initial_metadata(self, metadata):
+        await asyncio.sleep(0)
+
     async def write(self, message):
         data, random = bytearray(message.SerializeToString()), self._network.random
         if self._damages and random.random() < self._network.damage_chance:
