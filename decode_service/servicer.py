@@ -5,15 +5,15 @@ from collections.abc import AsyncIterator
 
 import grpc
 
+from decode_service.grammars import Grammars, new_pool
 from decode_service.request import Request, RouterPolicy, Shared
 from kvrelay_core import rpc
+from kvrelay_core.grammar_processes.pool import GrammarPool
 from kvrelay_core.request import Command, Failure, Output
-from kvrelay_core.tokenizer import Tokenizer
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from kvtransfer.receiver import Channels
 from kvtransfer.transport import Transport
-from pod_engine.sampling.grammar import GrammarCompiler
 from pod_engine.serving.pod import Pod
 
 
@@ -24,6 +24,8 @@ class DecodeServicer(pod_pb2_grpc.DecodeServicer):
     async def Serve(  # type: ignore[override]
         self, commands: AsyncIterator[pod_pb2.Command], context: rpc.Context
     ) -> None:
+        # If the first write carried them, a call that ends during that write would send them twice.
+        await context.send_initial_metadata(())
         caller = _Caller(self._shared)
         writing = asyncio.create_task(_write(caller.outputs, context))
         try:
@@ -72,9 +74,14 @@ async def _write(outputs: asyncio.Queue[Output], context: rpc.Context) -> None:
             return
 
 
-def add_service(pod: Pod, server: grpc.aio.Server, transport: Transport, secret: str | None = None) -> str:
-    # Built now, because it would hold the GIL, and so every stream, for up to seconds.
-    compiler = GrammarCompiler(Tokenizer(pod.checkpoint), pod.checkpoint.vocab_size)
-    shared = Shared(pod, transport, Channels(rpc.Dialer(secret)), compiler)
+def add_service(
+    pod: Pod,
+    server: grpc.aio.Server,
+    transport: Transport,
+    secret: str | None = None,
+    pool: GrammarPool | None = None,
+) -> str:
+    grammars = Grammars(pod, pool or new_pool(pod.checkpoint))
+    shared = Shared(pod, transport, Channels(rpc.Dialer(secret)), grammars)
     pod_pb2_grpc.add_DecodeServicer_to_server(DecodeServicer(shared), server)
     return str(pod_pb2.DESCRIPTOR.services_by_name["Decode"].full_name)

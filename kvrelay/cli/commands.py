@@ -17,7 +17,7 @@ from kvrelay.cli import flags
 from kvrelay.cli.flags import option
 from kvrelay.client import DEFAULT_ADDRESS, RequestError
 from kvrelay.process.ports import Ports
-from kvrelay_core import logs
+from kvrelay_core import descriptors, logs
 from kvrelay_core.api import Sampling
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import DRAIN_SECONDS, LogSettings, PodSettings, Role, RouterSettings
@@ -184,6 +184,7 @@ def generate(
     address: flags.Address = DEFAULT_ADDRESS,
     max_tokens: flags.MaxTokens = None,
     temperature: flags.Temperature = None,
+    priority: flags.Priority = None,
     raw: Annotated[bool, option("--raw", "Continue PROMPT as it stands, with no chat template.")] = False,
     as_json: Annotated[bool, option("--json", "Print one JSON object, with usage and trace.")] = False,
     api_key: flags.ApiKey = None,
@@ -196,7 +197,7 @@ def generate(
     print_answer(
         Endpoint(flags.check_address("--address", address), _first(api_key), tls_ca or tls),
         prompt if raw or not prompt else [{"role": "user", "content": prompt}],
-        Sampling(max_tokens=max_tokens, temperature=temperature),
+        Sampling(max_tokens=max_tokens, temperature=temperature, priority=priority),
         as_json=as_json,
     )
 
@@ -207,6 +208,7 @@ def chat(
     system: Annotated[str | None, option("--system", "A system message to start with.")] = None,
     max_tokens: flags.MaxTokens = None,
     temperature: flags.Temperature = None,
+    priority: flags.Priority = None,
     api_key: flags.ApiKey = None,
     tls: flags.UseTls = False,
     tls_ca: flags.TlsCa = None,
@@ -217,7 +219,7 @@ def chat(
     converse(
         Endpoint(flags.check_address("--address", address), _first(api_key), tls_ca or tls),
         system,
-        Sampling(max_tokens=max_tokens, temperature=temperature),
+        Sampling(max_tokens=max_tokens, temperature=temperature, priority=priority),
     )
 
 
@@ -270,6 +272,7 @@ def main() -> None:
         del os.environ[name]
     # A container's first process ignores SIGTERM unless it has a handler, and the server's comes later.
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+    descriptors.raise_limit()
     try:
         app(prog_name="kvrelay")
     except (SetupError, RequestError) as error:

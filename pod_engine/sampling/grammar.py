@@ -1,13 +1,13 @@
 """Follows a sequence through its grammar, and says which tokens may come next."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import llguidance
-import numpy as np
-from numpy.typing import NDArray
 
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.tokenizer import Tokenizer
+
+SUBJECT = "the schema, regex, choice or tools"  # a pod can't tell which of them a grammar came from
 
 
 class GrammarMatcher:
@@ -24,16 +24,10 @@ class GrammarMatcher:
         reason = self._matcher.get_error().partition("\n")[0][:300]
         if reason.startswith("NoExtension"):
             reason = "no text can match it from here"
-        return f"the schema, regex, choice or tools can't be enforced: {reason}"
+        return f"{SUBJECT} can't be enforced: {reason}"
 
     def copy(self) -> "GrammarMatcher":
         return GrammarMatcher(self._matcher.deep_copy(), self._vocab_size)
-
-    def after(self, token_ids: Sequence[int]) -> "GrammarMatcher":
-        matcher = self.copy()
-        for token_id in token_ids:
-            matcher.advance(token_id)
-        return matcher
 
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
@@ -42,21 +36,27 @@ class GrammarMatcher:
         """Tokens that the grammar dictates are certain. Guesses are cut where it forbids one."""
         return self._matcher.compute_ff_tokens() or drafts[: self._matcher.validate_tokens(drafts)]
 
-    def allowed(self, drafts: list[int], stop_ids: Collection[int], *, may_stop: bool) -> NDArray[np.bool_]:
-        """For each token, whether it may follow the drafts. None may, after an error."""
-        matcher = self._matcher
+    def mask(self, drafts: list[int], stop_ids: Collection[int], *, may_stop: bool) -> bytes:
+        """A bit for each token, lowest first: whether it may follow the drafts. None may, after an error."""
+        matcher, size = self._matcher, self._vocab_size
         if drafts:
             matcher.consume_tokens(drafts)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-        stops = list(stop_ids)
-        can_stop = allowed[stops] | (matcher.is_accepting() and not matcher.is_error())
-        allowed[stops] = False
-        if may_stop or not allowed.any():  # a grammar outranks min_tokens
-            allowed[stops] = can_stop
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little") & ((1 << size) - 1)
+        stops = _bit_set(stop_ids, size)
+        allowed_stops = stops if matcher.is_accepting() and not matcher.is_error() else allowed & stops
+        allowed &= ~stops
+        if may_stop or not allowed:  # a grammar outranks min_tokens
+            allowed |= allowed_stops
         if drafts:
             matcher.rollback(len(drafts))
-        return allowed
+        return allowed.to_bytes((size + 7) // 8, "little")
+
+
+def _bit_set(token_ids: Collection[int], vocab_size: int) -> int:
+    data = bytearray(vocab_size // 8 + 1)
+    for token_id in token_ids:
+        data[token_id // 8] |= 1 << token_id % 8
+    return int.from_bytes(data, "little")
 
 
 class GrammarCompiler:
@@ -68,7 +68,7 @@ class GrammarCompiler:
         self._vocabulary = llguidance.LLTokenizer(wrapper)
 
     def compile(self, grammar: str) -> GrammarMatcher:
-        """May take seconds and recurse deeply, without the GIL."""
+        """May take minutes, and recurse deeply."""
         # An optional property or a tool takes a few items in a row, and the usual 2000 are too few.
         limits = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
         inner = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)

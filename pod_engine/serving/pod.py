@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from pod_engine.execution.engine import Engine, Update
 from pod_engine.execution.engine_thread import EngineThread
 from pod_engine.execution.meters import Meters
 from pod_engine.loading.loader import LoadedModel
+from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.scheduler.plan import Event
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.scheduler.sequence import Job, SharedPolicy
@@ -51,11 +53,17 @@ class Pod:
         self._num_sent = 0
         self._num_applied = -1  # until the engine has warmed up
         self._progress = asyncio.Event()
+        self._callbacks = deque[tuple[int, Callable[[], object]]]()  # each is due after so many commands
+        self._has_stopped = False
 
     async def run(self) -> None:
         """Run the engine until cancelled. An error or a stall ends the pod, whose pages can't be trusted."""
         self._loop = asyncio.get_running_loop()
-        await self.thread.run()
+        try:
+            await self.thread.run()
+        finally:
+            self._has_stopped = True
+            self._call_due()
 
     async def drain(self) -> None:
         """Have routers send no more, and wait until the last job is released."""
@@ -69,8 +77,8 @@ class Pod:
         """`listener` gets the job's events until `release`, which every submitted job needs."""
         check_request(job.prompt, job.params, self._vocab_size, self.info.max_tokens)
         for choice, past in job.resumed.items():
-            rest = replace(job.params, max_tokens=job.params.max_tokens - len(past.token_ids), min_tokens=0)
-            check_request(job.prompt + past.token_ids, rest, self._vocab_size, self.info.max_tokens)
+            rest = replace(job.params, max_tokens=job.params.max_tokens - len(past), min_tokens=0)
+            check_request(job.prompt + past, rest, self._vocab_size, self.info.max_tokens)
             if not 0 <= choice < job.params.n:
                 raise InvalidRequestError(f"a request of {job.params.n} choices has no choice {choice}")
         if job.id in self._listeners:
@@ -90,6 +98,25 @@ class Pod:
         del self._listeners[job_id]
         self.meters.jobs.end(job_id)
         self._send(lambda scheduler: scheduler.cancel(job_id))
+
+    def wake(self, grammar: RemoteGrammar) -> None:
+        """The answers that the engine gave up on have come, and it may use the grammar's process again."""
+
+        def command(scheduler: Scheduler) -> None:
+            grammar.take_back()
+            scheduler.wake(grammar)
+
+        self._send(command)
+
+    def after_commands(self, callback: Callable[[], object]) -> None:
+        """Have it called once the engine has applied every call so far, or has stopped."""
+        self._callbacks.append((self._num_sent, callback))
+        self._call_due()
+
+    def call_on_loop(self, callback: Callable[[], object]) -> None:
+        """For the engine's thread, which a long forward may keep running after the loop has closed."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback)
 
     def load_with_counters(self, *, with_traffic: bool = False) -> Load:
         lane = self.context.side_input.counters()
@@ -133,6 +160,10 @@ class Pod:
         self._num_sent += 1
         self.engine.send(command)
 
+    def _call_due(self) -> None:
+        while self._callbacks and (self._has_stopped or self._callbacks[0][0] <= self._num_applied):
+            self._callbacks.popleft()[1]()
+
     def _report(self, **changes: Any) -> None:
         self._report_number += 1
         report = Report(self._report_number, self.load, draining=self.draining.is_set(), **changes)
@@ -141,9 +172,7 @@ class Pod:
         self._watchers = [unread for unread in self._watchers if unread.qsize() < _MAX_UNREAD_REPORTS]
 
     def _publish(self, update: Update) -> None:
-        """On the engine's thread, which a long forward may keep running after the loop has closed."""
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._apply, update)
+        self.call_on_loop(lambda: self._apply(update))
 
     def _apply(self, update: Update) -> None:
         if update.stored or update.evicted or update.joined or update.left or update.load != self.load:
@@ -158,4 +187,5 @@ class Pod:
                 self.meters.jobs.note(job_id, event)
                 listener(event)
         self._num_applied = update.num_commands
+        self._call_due()
         self._progress.set()

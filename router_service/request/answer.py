@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from kvrelay_core.api import Delta, Trace, Usage
-from kvrelay_core.errors import DeadlineError, GenerationError, InvalidRequestError
 from kvrelay_core.request import ChunkPolicy, Output, PromptReport, ResumedChoice, Start, Token
+from kvrelay_core.wire import assemble
 from router_service.chat.reply import Reply
 from router_service.request.served_model import Request
 from router_service.request.text_stream import TextStream
@@ -66,15 +66,12 @@ class Answer:
             self._expected_cached = num_cached
 
     def add(self, output: Output) -> Delta | None:
-        if failure := output.failure:
-            kind = (
-                DeadlineError
-                if failure.expired
-                else InvalidRequestError
-                if failure.invalid
-                else GenerationError
-            )
-            raise kind(failure.message)
+        if token := output.token:
+            # A pod runs on for a step or two before it hears of a stop string. Those tokens are dropped.
+            if token.choice not in self._open_choices:
+                return None
+            delta = self._add_token(token)
+            return delta if self._open_choices else replace(delta, usage=self.usage(), trace=self.trace())
         if output.prompt and not self._prompt:
             self._prompt = prompt = output.prompt
             if self.migrations:  # pages cached by this request's own lost attempts don't count as hits
@@ -86,10 +83,6 @@ class Answer:
             self._num_repeated_scores -= len(output.scores.logprobs) - len(new)
             self._num_scores += len(new)
             return Delta(prompt_logprobs=new) if new else None
-        # A pod runs on for a step or two before it hears of a stop string. Those tokens are dropped.
-        if output.token and output.token.choice in self._open_choices:
-            delta = self._add_token(output.token)
-            return replace(delta, usage=self.usage(), trace=self.trace()) if self.finished else delta
         return None
 
     def usage(self) -> Usage:
@@ -137,6 +130,8 @@ class Answer:
         ended_itself = token.finish_reason == "stop" and not (marker or self._token_bytes(token.token_id))
         if ended_itself and choice.reply and choice.reply.has_calls and not choice.text.matched:
             reason = "tool_calls"
+        if not (reason or reasoning or calls or token.logprobs):  # nearly every token
+            return assemble(Delta, {"index": token.choice, "text": text, "token_ids": (token.token_id,)})
         return Delta(
             index=token.choice,
             text=text,

@@ -22,6 +22,8 @@ _MAX_ENTRIES = 1 << 18
 _MAX_MESSAGES = 10_000
 _MAX_STOP_STRINGS = 32
 _MAX_STOP_LENGTH = 256
+# A longer text is tokenized only once a count in pieces has shown that it may fit the context.
+_UNCOUNTED_PROMPT_BYTES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,14 @@ class ServedModel:
         )
 
     def tokenize(self, prompt: str | Chat) -> list[int]:
-        return self._read(prompt)[0]
+        """It need not fit the context, since a client may want to know how much to cut."""
+        return self._read(prompt, None)[0]
 
     def prepare(self, prompt: Prompt, sampling: Sampling, context_length: int) -> Request:
         """Fill in every default, and raise InvalidRequestError if the request is wrong."""
         _check_stop_strings(sampling.stop)
         token_ids, reply_format = (
-            self._read(prompt) if isinstance(prompt, str | Chat) else (prompt, ReplyFormat())
+            self._read(prompt, context_length) if isinstance(prompt, str | Chat) else (prompt, ReplyFormat())
         )
         reply_format = reply_format.with_structure(read_structure(sampling))
         stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.info.eos_token_ids)}
@@ -73,14 +76,19 @@ class ServedModel:
             )
         return Request(tuple(token_ids), params, sampling.stop, reply_format)
 
-    def _read(self, prompt: str | Chat) -> tuple[list[int], ReplyFormat]:
+    def _read(self, prompt: str | Chat, limit: int | None) -> tuple[list[int], ReplyFormat]:
         text, reply_format = (
             self.dialect.render(prompt) if isinstance(prompt, Chat) else (prompt, ReplyFormat())
         )
-        limit = self.info.context_length
-        if len(text) > limit * self.tokenizer.longest_token:  # spares the memory and time to count them
+        own = self.info.context_length
+        if len(text) > own * self.tokenizer.longest_token:  # spares the memory and time to count them
             raise ContextLengthError(
-                f"prompt has {len(text)} characters, which is more than a context of {limit} tokens can hold"
+                f"prompt has {len(text)} characters, which is more than a context of {own} tokens can hold"
+            )
+        if limit and len(text.encode()) > _UNCOUNTED_PROMPT_BYTES and self.tokenizer.is_far_over(text, limit):
+            raise ContextLengthError(
+                f"prompt has {len(text)} characters, which come to more than the limit of {limit} tokens"
+                + (f" (the model's own context is {own} tokens)" if own != limit else "")
             )
         # A template writes its own special tokens.
         return self.tokenizer.encode(

@@ -41,8 +41,13 @@ def parse(message_type: type[M], data: bytes) -> M:
 
 def origin_of(context: rpc.Context, api: str, client_id: str = "") -> Origin:
     remaining = context.time_remaining()
-    client_id = client_id or str(dict(context.invocation_metadata() or ()).get("x-request-id", ""))
+    client_id = client_id or metadata_value(context, "x-request-id") or ""
     return Origin(api, client_id, None if remaining is None else time.monotonic() + remaining)
+
+
+def metadata_value(context: rpc.Context, key: str) -> str | None:
+    value = dict(context.invocation_metadata() or ()).get(key)
+    return None if value is None else str(value)
 
 
 @contextlib.asynccontextmanager
@@ -56,4 +61,4 @@ async def errors_as_status(context: rpc.Context) -> AsyncIterator[None]:
             if isinstance(error, OverloadedError)
             else []
         )
-        await context.abort(code, str(error)[:2000], tuple(hint))  # headers have a size limit
+        await rpc.abort(context, code, str(error)[:2000], tuple(hint))  # headers have a size limit

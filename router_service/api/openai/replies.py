@@ -1,9 +1,12 @@
 """Writes answers as OpenAI's objects: one for the whole reply, or a chunk for each delta."""
 
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+import pydantic_core
 
 from kvrelay_core.api import Delta, TokenLogprobs, ToolCall
 from kvrelay_core.completion import Choice, join_deltas
@@ -13,6 +16,10 @@ from router_service.api.openai.bodies import ChatBody, CompletionBody, JsonObjec
 from router_service.request.answer import Answer
 
 Piece = Delta | Choice  # a part of a choice, or all of it
+
+_BLANK = "\0"  # marks the place of the text in an event. No id or model name can be this
+# In ASCII, because some clients would take U+2028 or U+0085 for the end of a line.
+_encode = functools.partial(pydantic_core.to_json, ensure_ascii=True)
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,9 @@ class Replies:
         # By the index of each choice that has begun.
         self._num_calls: dict[int, int] = {}
         self._logprobs: dict[int, logprobs.CompletionLogprobs] = {}
+        # Events cut at their text, by prompt, choice and kind of text. These options make every event differ.
+        self._patterns: dict[tuple[int, int, bool, bool], list[bytes]] = {}
+        self._has_patterns = not (body.return_token_ids or body.stream_options.continuous_usage_stats)
 
     def whole(self, deltas: Sequence[Sequence[Delta]]) -> JsonObject:
         """`deltas` has one list for each prompt."""
@@ -56,21 +66,35 @@ class Replies:
             **self._trace(self._prompts[0]),
         }
 
-    def chunks(self, number: int, delta: Delta) -> list[JsonObject]:
+    def event(self, number: int, delta: Delta) -> bytes:
         """Every token gets a chunk, even if it adds no text yet, so that a client can time them."""
-        prompt, options = self._prompts[number], self._body.stream_options
-        prompt.scores.extend(delta.prompt_logprobs)
+        prompt = self._prompts[number]
         if not delta.token_ids:
-            return []
-        chunk = self._head | (self._about_prompt(prompt) if self._is_chat and not self._num_calls else {})
-        chunk["choices"] = [self._choice(prompt, delta.index, delta)]
-        if options.include_usage:
-            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-        return [chunk | (self._trace(prompt) if delta.trace else {})]
+            prompt.scores.extend(delta.prompt_logprobs)
+            return b""
+        text, reasoning = delta.text, delta.reasoning
+        if delta.finish_reason or delta.logprobs or delta.tool_calls or (text and reasoning):
+            return as_event(self._chunk(prompt, delta))
+        # After a choice's first event, the others differ only in their text, so the rest is encoded once.
+        key = number, delta.index, bool(text), bool(reasoning)
+        if key not in self._patterns:
+            if not self._has_patterns or self._index(prompt, delta.index) not in self._num_calls:
+                return as_event(self._chunk(prompt, delta))
+            blank = replace(delta, text=text and _BLANK, reasoning=reasoning and _BLANK)
+            self._patterns[key] = as_event(self._chunk(prompt, blank)).split(_encode(_BLANK))
+        return _encode(text or reasoning).join(self._patterns[key])
 
     def closing_chunks(self) -> list[JsonObject]:
         wanted = self._body.stream_options.include_usage
         return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
+
+    def _chunk(self, prompt: _Prompt, delta: Delta) -> JsonObject:
+        options = self._body.stream_options
+        chunk = self._head | (self._about_prompt(prompt) if self._is_chat and not self._num_calls else {})
+        chunk["choices"] = [self._choice(prompt, delta.index, delta)]
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk | self._trace(prompt) if delta.trace else chunk
 
     def _index(self, prompt: _Prompt, choice: int) -> int:
         return prompt.number * prompt.answer.request.params.n + choice
@@ -163,3 +187,7 @@ class Replies:
             "total_tokens": num_prompt + num_generated,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
         }
+
+
+def as_event(chunk: JsonObject) -> bytes:
+    return b"data: %b\n\n" % _encode(chunk)

@@ -22,15 +22,15 @@ from kvrelay_core import rpc
 from kvrelay_core.checkpoint import TEXT_FILES
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.families import FAMILIES
-from router_service.api.grpc.calls import errors_as_status, origin_of, parse
-from router_service.api.vllm.messages import Responses, read_request
+from router_service.api.grpc.calls import errors_as_status, metadata_value, origin_of, parse
+from router_service.api.vllm.messages import PRIORITY_KEY, Responses, read_request
 from router_service.fleet.survey import occupancy, survey
 from router_service.request.monitor import Origin
 from router_service.router import Router
 
 _ARCHIVE_CHUNK_BYTES = 1 << 20
 
-_Outbox = asyncio.Queue[pb.GenerateResponse | None]
+_Outbox = asyncio.Queue[list[pb.GenerateResponse] | None]
 
 
 class Servicer:
@@ -63,13 +63,14 @@ class Servicer:
 
     async def _relay(self, request: pb.GenerateRequest, origin: Origin, context: rpc.Context) -> None:
         outbox = _Outbox()
-        task = asyncio.create_task(self._run(request, origin, outbox))
+        task = asyncio.create_task(self._run(request, metadata_value(context, PRIORITY_KEY), origin, outbox))
         task.add_done_callback(lambda _: outbox.put_nowait(None))
         self._running[task] = request.request_id
         try:
-            while (response := await outbox.get()) is not None:
-                if not await rpc.try_write(context, response.SerializeToString()):
-                    return
+            while (responses := await outbox.get()) is not None:
+                for response in responses:
+                    if not await rpc.try_write(context, response.SerializeToString()):
+                        return
                 outbox.task_done()
             if task.cancelled():  # it was aborted before the router had accepted it
                 aborted = pb.GenerateResponse(complete={"finish_reason": "abort"})
@@ -80,20 +81,21 @@ class Servicer:
             task.cancel()
             del self._running[task]
 
-    async def _run(self, request: pb.GenerateRequest, origin: Origin, outbox: _Outbox) -> None:
+    async def _run(
+        self, request: pb.GenerateRequest, priority: str | None, origin: Origin, outbox: _Outbox
+    ) -> None:
         router = self._router
         with router.monitor.refusals(origin):
-            answer = await router.accept(*read_request(request))
+            answer = await router.accept(*read_request(request, priority))
         responses = Responses(answer, router.model.info.eos_token_ids, stream=request.stream)
         try:
-            async with contextlib.aclosing(router.generate(answer, origin)) as deltas:
-                async for delta in deltas:
-                    for response in responses.add(delta):
-                        outbox.put_nowait(response)
-                    await outbox.join()  # so that a client that doesn't read holds its request back
+            async with contextlib.aclosing(router.generate_batches(answer, origin)) as batches:
+                async for deltas in batches:
+                    if ready := [response for delta in deltas for response in responses.add(delta)]:
+                        outbox.put_nowait(ready)
+                        await outbox.join()  # so that a client that doesn't read holds its request back
         except asyncio.CancelledError:
-            for response in responses.abort():
-                outbox.put_nowait(response)
+            outbox.put_nowait(responses.abort())
 
     async def _abort(self, request: pb.AbortRequest) -> Message:
         request_ids = set(request.request_ids)
