@@ -8,6 +8,7 @@ from benchmarks import servers
 from benchmarks.race import Outcome, print_table, race
 from benchmarks.serving import BATCH, COLOCATED, FIGURES, PROMPT, SINGLE, SPLIT, STALL, title
 
+_REMOTE = "kvrelay split, always remote"
 # The stall workload's streams with no prompt beside them. Their gaps are idle decode steps.
 _IDLE = replace(BATCH, requests=STALL.requests, prompt_tokens=32, output_tokens=64)
 
@@ -16,27 +17,32 @@ def run(args: argparse.Namespace) -> None:
     starts = {
         COLOCATED: servers.kvrelay("serve", args.model, "--prefill-pods=0"),
         SPLIT: servers.kvrelay("serve", args.model),
+        _REMOTE: servers.kvrelay("serve", args.model, "--local-prefill-tokens=0"),
     }
-    workloads = [PROMPT, SINGLE, BATCH]
-    outcome = race(
-        args, args.model, starts, [(workload, list(starts)) for workload in [*workloads, _IDLE, STALL]]
-    )
+    workloads, sides = [PROMPT, SINGLE, BATCH], [COLOCATED, SPLIT]
+    heats = [(PROMPT, list(starts)), *((workload, sides) for workload in (SINGLE, BATCH, _IDLE, STALL))]
+    outcome = race(args, args.model, starts, heats)
 
     print(f"{args.model}, medians of {args.rounds} rounds")
     rows: list[list[object]] = []
     for workload in workloads:
         figure = FIGURES[workload.name]
-        medians = (outcome.median(workload, name, figure) for name in starts)
+        medians = (outcome.median(workload, name, figure) for name in sides)
         rows.append([title(workload), *medians, outcome.advantage(workload, figure, SPLIT, [COLOCATED])])
+    figure, pinned = FIGURES[PROMPT.name], [COLOCATED, _REMOTE]
+    ratio = outcome.advantage(PROMPT, figure, _REMOTE, [COLOCATED])
     rows.append(
-        ["Beside long prompts, p99 gap in idle steps", *(_stall(outcome, name) for name in starts), ""]
+        ["The prompt, always remote", *(outcome.median(PROMPT, name, figure) for name in pinned), ratio]
+    )
+    rows.append(
+        ["Beside long prompts, p99 gap in idle steps", *(_stall(outcome, name) for name in sides), ""]
     )
     for when, index in {
         "once warm": 0,
         "after those three workloads": len(workloads),
         "at the end": -1,
     }.items():
-        colocated, split = (outcome.memory_bytes[name][index] / 1e6 for name in starts)
+        colocated, split = (outcome.memory_bytes[name][index] / 1e6 for name in sides)
         rows.append([f"PSS {when}, MB", colocated, split, f"{split / colocated:.2f}x"])
     print_table(["Workload", "Colocated", "Split", "Ratio"], rows)
 

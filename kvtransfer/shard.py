@@ -37,6 +37,12 @@ class Shards:
     def call(self, method: str, *arguments: object) -> list[Any]:
         return self.call_each(method, [arguments] * self.count)
 
+    def call_others(self, method: str, *arguments: object) -> list[Any]:
+        """On every rank but 0."""
+        for link in self._links:
+            link.send([method, arguments])
+        return [link.receive() for link in self._links]
+
     def call_each(self, method: str, arguments: Sequence[Sequence[object]]) -> list[Any]:
         """Arguments and results are by rank."""
         for link in self._links:

@@ -4,16 +4,18 @@ It opens their file for one frame at a time, so it keeps none of a dead pod's me
 which takes a quarter of the time of mapping it.
 """
 
+import asyncio
 import functools
 import json
 import logging
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from kvrelay_kernels.shared_memory import SharedMemory, open_memory
 from kvtransfer.inline import InlineTransport
-from kvtransfer.messages import Frame, Push
+from kvtransfer.messages import Frame, Offer, Push
 from kvtransfer.offers import OfferingShard, OfferingTransport
 from kvtransfer.planes import strands, stretches
 from kvtransfer.shard import Shards
@@ -22,7 +24,7 @@ from pod_engine.cache.allocator import Slots
 from pod_engine.cache.group import Region
 from pod_engine.execution.stores import CacheStore
 
-# For each rank. A frame is copied and summed on the event loop, in a few milliseconds.
+# For each rank. A frame is summed on the event loop, in under a millisecond.
 _FRAME_BYTES = 4 << 20
 
 # Of a rank: its file's name, and each cache group's outline, with offsets in that file for addresses.
@@ -79,6 +81,7 @@ class SharedMemoryTransport(OfferingTransport):
         self.memory_name = shards.call("file_name")[0]
         self._frame_blocks = shards.call("frame_blocks")[0]
         self._inline = InlineTransport(shards)
+        self._copier = ThreadPoolExecutor(1, "page copies")
         self._has_fetched = False
 
     @functools.cached_property
@@ -107,12 +110,21 @@ class SharedMemoryTransport(OfferingTransport):
     def measure(self, frame: Frame) -> int:
         return super().measure(frame) if frame.offer else self._inline.measure(frame)
 
-    def store(self, frame: Frame, places: Slots, ask: Callable[[Push], None]) -> None:
-        if not (offer := frame.offer):
-            self._inline.store(frame, places, ask)
-            return
-        blocks = self._blocks(frame.group, places)
-        failures = self._shards.call("fetch", json.loads(offer.sources), frame.group, offer.blocks, blocks)
+    def store(self, frame: Frame, places: Slots, ask: Callable[[Push], None]) -> Awaitable[None] | None:
+        if frame.offer:
+            return self._fetch(frame, frame.offer, self._blocks(frame.group, places))
+        return self._inline.store(frame, places, ask)
+
+    async def _fetch(self, frame: Frame, offer: Offer, blocks: list[int]) -> None:
+        """Memory's first touch can take tens of milliseconds, so streams must not wait for the copy."""
+        own = self._shards.own
+        assert isinstance(own, SharedMemoryShard)
+        arguments = json.loads(offer.sources), frame.group, offer.blocks, blocks
+        copying = asyncio.get_running_loop().run_in_executor(self._copier, own.fetch, *arguments)
+        try:
+            failures = [*self._shards.call_others("fetch", *arguments), await asyncio.shield(copying)]
+        finally:
+            await asyncio.wait([copying])
         for is_refused, reason in filter(None, failures):
             if is_refused:
                 self.memory_name = ""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.report import Identity
 from kvrelay_core.settings import RouterSettings
-from router_service.fleet.chunk_policy import CONTENDED_CHUNK
+from router_service.fleet.chunk_policy import CONTENDED_CHUNK, IDLE_CHUNK
 from router_service.fleet.cost import (
     SHORT_PROMPT_TOKENS,
     Candidate,
@@ -93,11 +93,19 @@ def choose_way(settings: RouterSettings, decode: Candidate, prefill: Candidate) 
     """Whether the prefill pod should compute the prompt, and why."""
     if decode.num_uncached == 1:
         return False, "the decode pod has the whole prompt"
-    if decode.shares_cores and prefill.shares_cores and _joins_burst(decode):
+    shares_cores = decode.shares_cores and prefill.shares_cores
+    if shares_cores and _joins_burst(decode):
         return False, "it joins a burst, on pods that share their cores and have no stream to protect"
+    close_share = _CLOSE_SHARE
+    if shares_cores and _runs_alone(decode, prefill):
+        # Either pod would have the same cores, and a prefill pod is not worth any wait that one would notice.
+        same_speed = replace(decode.load, transfer_token_ms=prefill.load.transfer_token_ms)
+        prefill, close_share = replace(prefill, load=same_speed), 0
     local, remote = predict_local(settings, decode), predict_remote(settings, decode, prefill)
     hoped = remote if prefill.num_sequences else predict_remote(settings, decode, _at_best(prefill, decode))
-    is_remote, why = _weigh(settings, local, hoped, is_long=decode.num_uncached > SHORT_PROMPT_TOKENS)
+    is_remote, why = _weigh(
+        settings, local, hoped, close_share, is_long=decode.num_uncached > SHORT_PROMPT_TOKENS
+    )
     return is_remote, (
         f"{why}; first token expected in {local.first_token_ms:.0f} ms if local, "
         f"{remote.first_token_ms:.0f} ms if remote"
@@ -105,7 +113,7 @@ def choose_way(settings: RouterSettings, decode: Candidate, prefill: Candidate) 
 
 
 def _weigh(
-    settings: RouterSettings, local: Prediction, remote: Prediction, *, is_long: bool
+    settings: RouterSettings, local: Prediction, remote: Prediction, close_share: float, *, is_long: bool
 ) -> tuple[bool, str]:
     if not local.keeps_gap:
         return True, "it would stall the decode pod's streams"
@@ -114,7 +122,7 @@ def _weigh(
         if is_remote_in_time != (local.first_token_ms <= target):
             return is_remote_in_time, "only this way meets --ttft-target-ms"
     saving_ms = local.first_token_ms + local.work_ms - remote.first_token_ms - remote.work_ms
-    if abs(saving_ms) > _CLOSE_MS + _CLOSE_SHARE * local.work_ms:
+    if abs(saving_ms) > _CLOSE_MS + close_share * local.work_ms:
         return saving_ms > 0, "this way costs less"
     return is_long, f"the two ways are close, and the prompt is {'long' if is_long else 'short'}"
 
@@ -123,6 +131,11 @@ def _joins_burst(decode: Candidate) -> bool:
     """Kept on one pod, a burst's first answers ride along in its chunks, and need no steps of their own."""
     has_room = decode.num_uncached <= CONTENDED_CHUNK and decode.backlog_tokens < _MAX_BURST_TOKENS
     return has_room and decode.num_sequences > 0 and not decode.num_streams
+
+
+def _runs_alone(decode: Candidate, prefill: Candidate) -> bool:
+    """In one forward on idle pods. No stream can begin before that ends, so none can be stalled."""
+    return not decode.num_sequences and not prefill.num_sequences and decode.num_uncached <= IDLE_CHUNK
 
 
 def _at_best(prefill: Candidate, decode: Candidate) -> Candidate:

@@ -141,3 +141,21 @@ def test_on_shared_cores_a_burst_of_short_prompts_stays_on_the_decode_pod(
     load = TIMES | {"running": 12, "backlog_tokens": 3000} | on_decode
     add(registry, "decode", shares_cores=shares_cores, **load)
     assert bool(placed(registry, PROMPT[:length], local_prefill_tokens=None).prefill) == remote
+
+
+@pytest.mark.parametrize(
+    ("shares_cores", "length", "transfer_token_ms", "on_decode", "remote"),
+    [
+        (True, 2000, 0.05, {}, False),
+        (True, 2000, 0.01, {}, True),
+        (True, 3000, 0.05, {}, True),
+        (True, 2000, 0.05, LIVE, True),
+        (False, 2000, 0.05, {}, True),
+    ],
+)
+def test_on_idle_shared_cores_a_prompt_of_one_forward_waits_for_no_slow_transfer(
+    registry, shares_cores, length, transfer_token_ms, on_decode, remote
+):
+    add(registry, "prefill", shares_cores=shares_cores, **TIMES | {"transfer_token_ms": transfer_token_ms})
+    add(registry, "decode", shares_cores=shares_cores, **TIMES | on_decode)
+    assert bool(placed(registry, list(range(length)), local_prefill_tokens=None).prefill) == remote
