@@ -1,5 +1,6 @@
 """Answers the scheduler for all of a model's cache groups: how long a hit is, reserve, commit and release."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -75,6 +76,11 @@ class CacheManager:
     def counts(self) -> PageCounts:
         each = [vars(group.counts()).values() for group in self.paged]
         return PageCounts(*map(sum, zip(*each, strict=True)))
+
+    def num_spare_tokens(self) -> float:
+        """The room in the groups that keep every token."""
+        spare = (group.num_available_pages for group in self.paged if not group.lookback)
+        return self.page_size * min(spare, default=math.inf)
 
     def take_changes(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
         """The page hashes that were stored, and those that were evicted."""

@@ -120,31 +120,42 @@ def least_entitled(running: list[Sequence]) -> Sequence:
     )
 
 
-def displaced_by(newcomer: Sequence, running: list[Sequence]) -> Sequence | None:
-    """Who pauses so that `newcomer` can start, if anyone.
+def displaced_by(
+    newcomer: Sequence, running: list[Sequence], num_lacking: float, page_size: int
+) -> Sequence | None:
+    """Who pauses first so that `newcomer` can start. Nobody does, unless enough would to free `num_lacking`.
 
-    It is one of a later priority, or else one whose batch would still hold more tokens than the newcomer's.
-    A sequence that has been preempted can't claim a share in this way, or two could swap for ever.
+    A less urgent sequence gives way, and so does one whose batch would still hold more tokens than the
+    newcomer's. A sequence that has been preempted can't claim a share so, or two could swap for ever.
     """
-    held = Counter[str]()
+    num_choices, held = Counter[str](), Counter[str]()
+
+    def own_tokens(sequence: Sequence) -> int:
+        """A prompt is shared by its choices, and goes with the last of them."""
+        return len(sequence.token_ids) - len(sequence.job.prompt) * (num_choices[sequence.job.id] > 1)
+
     for sequence in running:
-        held[sequence.batch_id] += len(sequence.token_ids)
-    own = held[newcomer.batch_id] + len(newcomer.token_ids)
+        num_choices[sequence.job.id] += 1
+        held[sequence.batch_id] += own_tokens(sequence)
+    claim = held[newcomer.batch_id] + len(newcomer.token_ids)
 
     def gives_way(other: Sequence) -> bool:
+        if newcomer.priority == -math.inf:  # it has been passed too often
+            return other.priority >= newcomer.job.params.priority
         if other.priority != newcomer.priority:
-            return other.priority > newcomer.priority > -math.inf
-        return newcomer.state is State.WAITING and held[other.batch_id] - len(other.token_ids) > own
+            return other.priority > newcomer.priority
+        return newcomer.state is State.WAITING and held[other.batch_id] - own_tokens(other) > claim
 
-    return max(
-        (
-            each
-            for each in running
-            if each.state is State.RUNNING and each.job.kind != "export" and gives_way(each)
-        ),
-        key=lambda each: (each.priority, held[each.batch_id], each.seniority),
-        default=None,
-    )
+    candidates = [each for each in running if each.state is State.RUNNING and each.job.kind != "export"]
+    candidates.sort(key=lambda each: (each.priority, held[each.batch_id], each.seniority), reverse=True)
+    first = None
+    for victim in filter(gives_way, candidates):
+        first, num_freed = first or victim, own_tokens(victim)
+        if (num_lacking := num_lacking - num_freed - page_size) <= 0:  # its last page is seldom full
+            return first
+        held[victim.batch_id] -= num_freed
+        num_choices[victim.job.id] -= 1
+    return None
 
 
 def in_prefill_order(queue: list[Sequence]) -> list[Sequence]:

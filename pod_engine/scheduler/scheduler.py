@@ -207,8 +207,11 @@ class Scheduler:
             sibling = self._sibling_to_fork(sequence) if demand.num_cached < end else None
             allocation = self.cache.acquire(replace(demand, is_filled=receives or bool(sibling)))
             if allocation is None:
-                # The pages of a copy that is still to be made must stay where they are.
-                if copies or not (victim := fairness.displaced_by(sequence, self._running)):
+                num_lacking = len(sequence.token_ids) - demand.num_cached - self.cache.num_spare_tokens()
+                victim = fairness.displaced_by(sequence, self._running, num_lacking, self.cache.page_size)
+                if (
+                    copies or not victim
+                ):  # the pages of a copy that is still to be made must stay where they are
                     break
                 self._preempt(victim)
                 self._waiting.promise(sequence)  # or the victim might take its room back

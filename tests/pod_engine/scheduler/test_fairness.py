@@ -80,6 +80,36 @@ def test_when_pages_run_out_the_higher_priority_pauses_and_else_the_younger(prio
     assert len(driver.tokens(first_done)) == 60
 
 
+def test_nobody_pauses_for_a_prompt_that_would_still_not_fit():
+    driver = Driver.fake(pool_tokens=2048)
+    driver.submit("peer", random_prompt(600), priority=-1, max_tokens=100)
+    submit_list(driver, "stream", 8, 20, max_tokens=50)
+    steps_until(driver, lambda: num_begun(driver, "stream") == 8)
+    driver.submit("long", random_prompt(1800, 99), priority=-1, max_tokens=4)
+    driver.finish()
+    assert (driver.scheduler.load().pauses, len(driver.tokens("long"))) == (0, 4)
+
+
+def test_a_prompt_counts_once_towards_the_share_of_all_its_choices():
+    driver = Driver.fake(pool_tokens=2048)
+    driver.submit("eight", random_prompt(900), n=8, max_tokens=60)
+    steps_until(driver, lambda: driver.scheduler.load().running == 8)
+    driver.submit("long", random_prompt(1300, 99), max_tokens=4)
+    driver.finish()
+    assert (driver.scheduler.load().pauses, len(driver.tokens("long"))) == (0, 4)
+
+
+def test_an_overdue_prompt_takes_its_room_from_its_equals_and_does_not_hold_up_urgent_requests():
+    driver = Driver.fake(pool_tokens=2048)
+    submit_list(driver, "stream", 3, 200, priority=1, max_tokens=400)
+    driver.step()
+    driver.submit("long", random_prompt(1800, 99), priority=1, max_tokens=4)
+    for name in map(str, range(MAX_PASSES + 4)):
+        driver.submit(name, [1, 2, 3], priority=-5, max_tokens=1)
+        assert steps_until(driver, lambda name=name: driver.tokens(name)) <= 5
+    assert driver.tokens("long")
+
+
 def test_an_endless_flood_of_a_lower_priority_starves_nobody():
     driver = Driver.fake(rows=2)
     driver.submit("patient", [1, 2], priority=9, max_tokens=30)
