@@ -5,6 +5,8 @@ _MIN_PREFILL_TOKENS = 8
 _STEP_WEIGHT = 0.1
 # A chunk of this many tokens counts as much as all chunks before it.
 _EVEN_WEIGHT_TOKENS = 256
+# No sample counts for more than this times the average, so that a pod that was frozen does not look slow.
+_MAX_SURPRISE = 4
 
 
 class StepCost:
@@ -36,6 +38,7 @@ class _Average:
 
     def add(self, sample: float, weight: float) -> None:
         self._num_samples += 1
+        sample = min(sample, _MAX_SURPRISE * self.value or sample)
         self.value += max(weight, 1 / self._num_samples) * (sample - self.value)
         if abs(self.value - self.reported) > 0.1 * self.reported:
             self.reported = self.value

@@ -101,11 +101,12 @@ def choose_way(settings: RouterSettings, decode: Candidate, prefill: Candidate) 
         # Either pod would have the same cores, and a prefill pod is not worth any wait that one would notice.
         same_speed = replace(decode.load, transfer_token_ms=prefill.load.transfer_token_ms)
         prefill, close_share = replace(prefill, load=same_speed), 0
+    is_long = decode.num_uncached > SHORT_PROMPT_TOKENS
+    if not is_long and not decode.num_sequences:
+        decode = _at_best(decode, prefill)
     local, remote = predict_local(settings, decode), predict_remote(settings, decode, prefill)
     hoped = remote if prefill.num_sequences else predict_remote(settings, decode, _at_best(prefill, decode))
-    is_remote, why = _weigh(
-        settings, local, hoped, close_share, is_long=decode.num_uncached > SHORT_PROMPT_TOKENS
-    )
+    is_remote, why = _weigh(settings, local, hoped, close_share, is_long=is_long)
     return is_remote, (
         f"{why}; first token expected in {local.first_token_ms:.0f} ms if local, "
         f"{remote.first_token_ms:.0f} ms if remote"
@@ -138,17 +139,17 @@ def _runs_alone(decode: Candidate, prefill: Candidate) -> bool:
     return not decode.num_sequences and not prefill.num_sequences and decode.num_uncached <= IDLE_CHUNK
 
 
-def _at_best(prefill: Candidate, decode: Candidate) -> Candidate:
-    """An idle prefill pod is taken to be no slower than the decode pod.
+def _at_best(idle: Candidate, other: Candidate) -> Candidate:
+    """An idle pod is taken to be no slower than the other.
 
     Its times may be from a moment when the machine was busy, and only more work would correct them.
     """
     load = replace(
-        prefill.load,
-        decode_step_ms=min(prefill.load.decode_step_ms, decode.load.decode_step_ms),
-        prefill_token_ms=min(prefill.load.prefill_token_ms, decode.load.prefill_token_ms),
+        idle.load,
+        decode_step_ms=min(idle.load.decode_step_ms, other.load.decode_step_ms),
+        prefill_token_ms=min(idle.load.prefill_token_ms, other.load.prefill_token_ms),
     )
-    return replace(prefill, load=load)
+    return replace(idle, load=load)
 
 
 def _candidate(pod: PodView, num_uncached: int) -> Candidate:

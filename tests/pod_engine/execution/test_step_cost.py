@@ -13,3 +13,13 @@ def test_it_tells_a_steps_rows_and_tokens_from_its_fixed_cost():
     assert (cost.step.reported, cost.row.reported, cost.token.reported) == pytest.approx(
         (20, 3, 0.5), rel=0.11
     )
+
+
+def test_one_frozen_step_moves_the_estimate_little_and_a_lasting_change_is_followed():
+    cost = StepCost()
+    for elapsed_ms in [64] * 10 + [4000]:
+        cost.record(elapsed_ms, 0, 64)
+    assert cost.token.value < 2
+    for _ in range(30):
+        cost.record(640, 0, 64)
+    assert 9 < cost.token.value < 10

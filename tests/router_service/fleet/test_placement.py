@@ -90,6 +90,7 @@ def test_an_evicted_page_ends_the_match(registry):
     ("length", "on_prefill", "on_decode", "targets", "remote", "why"),
     [
         (30, TIMES, TIMES, {}, False, "the prompt is short"),
+        (30, TIMES, TIMES | {"prefill_token_ms": 20}, {}, False, "the prompt is short"),
         (1000, TIMES, TIMES, {}, True, "the prompt is long"),
         (1000, {}, {}, {}, True, "the prompt is long"),
         (1000, TIMES | {"prefill_token_ms": 5}, TIMES, {}, True, "the prompt is long"),
