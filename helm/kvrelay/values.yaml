@@ -31,9 +31,9 @@ tls: { secret: "", caKey: ca.crt }
 logFormat: json
 # Flags for both kinds of pod, such as [--dtype=bfloat16]. Those that shape the pages must be the same on both.
 podArgs: []
-# How pages travel. auto comes to grpc between pods that share no memory. nixl needs the image's cuda target,
-# and lets pods reach all of each other's ports.
-transfer: auto
+# How pages travel: grpc, or nixl, which needs the image's cuda target and lets pods reach all of each other's ports.
+# auto comes to grpc between pods that share no memory.
+transfer: grpc
 # What placement and kvrelay_router_desired_pods aim for: the time to a first token, and between tokens. 0 is unset.
 ttftTargetMs: 0
 itlTargetMs: 0

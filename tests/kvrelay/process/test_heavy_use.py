@@ -15,7 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from benchmarks import oversized
 from kvrelay import Client, RequestError, Sampling
 from kvrelay_protos.v1 import inference_pb2, inference_pb2_grpc
-from support.checkpoints import CONTEXT, ENGLISH
+from support.checkpoints import CONTEXT, ENGLISH, copy_with
 from support.metrics import Metrics
 from support.processes import DEADLINE_S, DIRECT, Processes, free_port, wait_until
 
@@ -29,14 +29,25 @@ LONG = Sampling(max_tokens=1000, seed=1, ignore_eos=True)
 
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
-    """Its stdout and stderr are one pipe, which is full before it starts."""
+    """Its stdout and stderr are one pipe, which is full before it starts.
+
+    The model's context is so long that a prompt's characters alone don't show that it can't fit.
+    """
+    model = copy_with(tiny, tmp_path_factory.mktemp("long") / "model", max_position_embeddings=1 << 22)
     reading, writing = os.pipe()
     os.write(writing, b"\n" * fcntl.fcntl(writing, fcntl.F_GETPIPE_SZ))
     port, http_port = free_port(), free_port()
     with Processes(tmp_path_factory.mktemp("heavy")) as processes, os.fdopen(reading) as output:
         server = processes.start_other(
             *("sh", "-c", f'ulimit -Sn 64 && ulimit -Hn {LIMIT} && exec "$@"', "sh", processes.program),
-            *("serve", tiny, f"--port={port}", f"--http-port={http_port}", "--log-format=json"),
+            *(
+                "serve",
+                model,
+                f"--kv-cache-tokens={CONTEXT}",
+                f"--port={port}",
+                f"--http-port={http_port}",
+                "--log-format=json",
+            ),
             stdout=writing,
             stderr=writing,
         )
@@ -137,7 +148,7 @@ def test_a_prompt_of_8_mb_is_refused_within_200_mib_on_every_api(server):
     text, idle = ENGLISH * (8_000_000 // len(ENGLISH)), server.memory_info().rss
     for api, send in oversized.ways_to_send(server.http, server.grpc, text).items():
         refusal, _, peak = oversized.cost_of(send, server)
-        assert f"{CONTEXT} tokens" in refusal, api
+        assert f"come to more than the limit of {CONTEXT} tokens" in refusal, api
         assert peak - idle < 200 << 20, api
 
 
