@@ -113,7 +113,8 @@ class SharedMemoryTransport(OfferingTransport):
     def store(self, frame: Frame, places: Slots, ask: Callable[[Push], None]) -> Awaitable[None] | None:
         if frame.offer:
             return self._fetch(frame, frame.offer, self._blocks(frame.group, places))
-        return self._inline.store(frame, places, ask)
+        self._inline.store(frame, places, ask)
+        return None
 
     async def _fetch(self, frame: Frame, offer: Offer, blocks: list[int]) -> None:
         """Memory's first touch can take tens of milliseconds, so streams must not wait for the copy."""
