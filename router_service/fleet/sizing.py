@@ -6,6 +6,7 @@ All that it uses comes from the pods, so every router gives the same answer.
 import bisect
 import heapq
 import math
+import operator
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -31,10 +32,17 @@ def desired_pods(
     """It needs a decode pod's load. `splits` says whether the deployment has prefill pods, ready or not."""
     replay = _Replay(settings, decode, prefill, splits)
     plenty = replay.plenty
-    num_decode = _fewest(lambda count: replay.is_in_time(plenty, count), replay.fewest_for_streams, plenty)
-    if not splits:
-        return {"prefill": 0, "decode": num_decode}
-    num_prefill = _fewest(lambda count: replay.is_in_time(count, num_decode), 1, plenty)
+
+    def is_enough(num_decode: int) -> bool:
+        return replay.is_in_time(plenty, num_decode)
+
+    num_decode = _fewest(is_enough, replay.fewest_for_streams(plenty, plenty), plenty)
+    num_prefill = _fewest(lambda count: replay.is_in_time(count, num_decode), 1, plenty) if splits else 0
+    # A queue for those pods spreads out a burst's streams, which may then need fewer.
+    least = replay.fewest_for_streams(num_prefill, num_decode)
+    num_decode = _fewest(
+        lambda count: replay.is_in_time(num_prefill, count), min(least, num_decode), num_decode
+    )
     return {"prefill": num_prefill, "decode": num_decode}
 
 
@@ -52,15 +60,32 @@ class _Replay:
         self._gap_ms = cost.gap_target_ms(settings, self._decode)
         if self._gap_ms <= self._decode.decode_step_ms:  # no number of pods would meet it
             self._gap_ms = cost.gap_target_ms(RouterSettings(), self._decode)
-        max_rows = min(_rows_within(self._gap_ms, self._decode), _rows_with_room(decode))
-        streams = _in_order([(each.stream_ages_ms, each.stream_tokens) for each in traffic])
-        crowds = sorted(_crowds(streams, self._decode.step_ms(max_rows))) or [0]
+        self._max_rows = min(_rows_within(self._gap_ms, self._decode), _rows_with_room(decode))
+        self._streams = _in_order([(each.stream_ages_ms, each.stream_tokens) for each in traffic])
+        crowds = _crowds(self._streams, self._decode.step_ms(self._max_rows))
         self._usual_streams = statistics.fmean(crowds)
-        self.fewest_for_streams = max(1, math.ceil(crowds[-1 - int(_LATE_SHARE * len(crowds))] / max_rows))
         self.plenty = max(1, len(prompts), crowds[-1])  # pods of a role, with which nothing waits
         self._deadlines_ms = self._deadlines()
 
+    def fewest_for_streams(self, num_prefill: int, num_decode: int) -> int:
+        """The decode pods that hold the streams, which begin later for this fleet's queue of prompts.
+
+        Short prompts go first, so a stream waits for about half of the queue that it finds.
+        """
+        first_tokens_ms = self._first_tokens_ms(num_prefill, num_decode)
+        streams = []
+        for at_ms, num_tokens in self._streams:
+            if num_before := bisect.bisect(self._prompts, (at_ms, math.inf)):
+                at_ms += max(0, first_tokens_ms[num_before - 1] - at_ms) / 2
+            streams.append((at_ms, num_tokens))
+        crowds = _crowds(sorted(streams), self._decode.step_ms(self._max_rows))
+        return max(1, math.ceil(crowds[-1 - int(_LATE_SHARE * len(crowds))] / self._max_rows))
+
     def is_in_time(self, num_prefill: int, num_decode: int) -> bool:
+        num_late = sum(map(operator.gt, self._first_tokens_ms(num_prefill, num_decode), self._deadlines_ms))
+        return num_late <= _LATE_SHARE * len(self._prompts)
+
+    def _first_tokens_ms(self, num_prefill: int, num_decode: int) -> list[float]:
         """Each prompt goes to the pod that would finish it first."""
         num_rows = self._usual_streams / num_decode
         turns_ms = 2 * self._decode.step_ms(num_rows)
@@ -68,12 +93,12 @@ class _Replay:
             ([-math.inf] * max(1, count // self._stride), timing)  # a heap of when each pod is free
             for count, timing in zip((num_prefill, num_decode), self._timings(num_rows), strict=True)
         ]
-        num_late = 0
-        for (at_ms, num_tokens), deadline_ms in zip(self._prompts, self._deadlines_ms, strict=True):
+        first_tokens_ms = []
+        for at_ms, num_tokens in self._prompts:
             done_ms, free = min((max(at_ms, free[0]) + timing(num_tokens), free) for free, timing in roles)
             heapq.heapreplace(free, done_ms)
-            num_late += done_ms + turns_ms > deadline_ms
-        return num_late <= _LATE_SHARE * len(self._prompts)
+            first_tokens_ms.append(done_ms + turns_ms)
+        return first_tokens_ms
 
     def _timings(self, num_rows: float) -> tuple[_Timing, _Timing]:
         """Of a prefill pod and of a decode pod, while decode pods have so many rows."""
@@ -141,7 +166,7 @@ def _rows_with_room(decode: Sequence[Load]) -> float:
 
 
 def _crowds(streams: list[_Arrival], step_ms: float) -> list[int]:
-    """How many streams would be live as each arrives, if every step took `step_ms`."""
+    """How many streams would be live as each arrives, if every step took `step_ms`. In rising order."""
     ends: list[float] = []
     crowds = []
     for at_ms, num_tokens in streams:
@@ -149,4 +174,4 @@ def _crowds(streams: list[_Arrival], step_ms: float) -> list[int]:
             heapq.heappop(ends)
         heapq.heappush(ends, at_ms + num_tokens * step_ms)
         crowds.append(len(ends))
-    return crowds
+    return sorted(crowds) or [0]

@@ -51,3 +51,13 @@ def test_targets_that_no_fleet_could_meet_do_not_ask_for_endless_pods():
 def test_pods_that_have_never_had_two_rows_do_not_make_rows_look_free():
     busy, idle = replace(POD, traffic=Traffic((), (), *evenly(5, 100))), replace(POD, decode_row_ms=0)
     assert desired_pods(TARGETS, [busy, idle, idle], [POD], splits=True)["decode"] == 3
+
+
+def test_a_bursts_streams_need_fewer_pods_if_its_prompts_queue():
+    def desired(prompt_tokens):
+        ages = tuple(1000.0 - index for index in range(40))
+        prompts, streams = Traffic(ages, (prompt_tokens,) * 40), Traffic((), (), ages, (2,) * 40)
+        pods = [replace(POD, traffic=streams)], [replace(POD, traffic=prompts)]
+        return desired_pods(TARGETS, *pods, splits=True)
+
+    assert [desired(1), desired(40)] == [{"prefill": 1, "decode": 4}, {"prefill": 1, "decode": 1}]
