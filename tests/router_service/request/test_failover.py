@@ -298,7 +298,7 @@ async def test_a_short_outage_does_not_hand_the_deployment_to_other_weights(clus
 
 
 async def test_an_unexpected_error_in_a_transfer_fails_its_request_and_frees_its_pages(cluster, caplog):
-    _, decode, router = await cluster.pair()
+    _, decode, router = await cluster.pair(transfer="grpc")
     decode.pod.context.pools[0].write = None
     decode.cache.paged[0].allocator.__dict__.pop("free")
     with pytest.raises(RequestError, match="unexpected TypeError"):
