@@ -27,6 +27,8 @@ def test_the_rendered_pods_serve_scale_and_export_every_metric_that_the_chart_na
             "tls": {"secret": "tls"},
             "podArgs": ["--threads=1"],
             "transfer": "nixl",
+            # The roles differ in ranks, and so in their last bits. One placement keeps the answers equal.
+            "router": {"args": ["--local-prefill-tokens=0"]},
             "prefill": {"autoscaling": ON, "ranks": 2},
             "decode": {"autoscaling": ON, "drainSeconds": 0},
             **dict.fromkeys(("serviceMonitor", "alerts", "dashboard"), ON),
