@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay_kernels.device import Device
+from kvrelay_kernels.fused import Weight
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
-from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Indexer, Matrix, Rope, Routing
 
 
@@ -171,15 +171,13 @@ class Backend(Protocol):
     description: str
 
     def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, quantized: bool = False
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = False
     ) -> Matrix:
         """Take in an [outputs, inputs] weight, or a stack of them with a stack of biases.
 
-        A gated one is the gate's rows followed by the up rows. A quantized one is rounded as in int8.py.
+        A gated one is the gate's rows followed by the up rows. Unless it must be `exact`, a CPU multiplies
+        integer codes by inputs that it rounds to int8, each row by itself.
         """
-
-    def packed_matrix(self, weight: Packed, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        """The same for weights that stay packed. They can't be an embedding."""
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool: ...
 

@@ -1,11 +1,13 @@
 """The parameters that ops take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
 
-from kvrelay_kernels.packed import Packing
+from kvrelay_kernels.formats import QuantFormat
+from kvrelay_kernels.fused import Uniform, Weight, parts_of
 
 
 @dataclass(frozen=True)
@@ -25,18 +27,39 @@ IDENTITY, SILU, GELU = Activation("identity"), Activation("silu"), Activation("g
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """A linear layer's weights, or a stack of them, in the layout of the back end that made it."""
+class MatrixPart:
+    """Rows of one format, in the layout of the back end that made them."""
 
-    data: Tensor
+    data: Uniform
     bias: Tensor | None
+    rows: int
+    format: QuantFormat | None = None  # None for plain floats
+    order: Tensor | None = None  # as in `Packed`
+    rounds_inputs: bool = False  # to int8, for integer products
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weights, or a stack of them. A gated one with two parts has its gate in the first."""
+
+    parts: tuple[MatrixPart, ...]
     inputs: int
     outputs: int
     gated: bool
-    packing: Packing | None = None
-    scales: Tensor | None = None  # those of packed weights, unless `data` has them
-    row_scales: Tensor | None = None
     activation: Activation = IDENTITY
+
+    @classmethod
+    def of(
+        cls,
+        weight: Weight,
+        bias: Tensor | None,
+        gated: bool,
+        make_part: Callable[[Uniform, Tensor | None], MatrixPart],
+    ) -> "Matrix":
+        sizes = [part.shape[-2] for part in parts_of(weight)]
+        biases = [None] * len(sizes) if bias is None else bias.split(sizes, -1)
+        parts = tuple(make_part(*pair) for pair in zip(parts_of(weight), biases, strict=True))
+        return cls(parts, weight.shape[-1], sum(sizes) // (2 if gated else 1), gated)
 
 
 @dataclass(frozen=True)

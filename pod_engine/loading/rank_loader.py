@@ -9,6 +9,7 @@ from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import PodSettings
+from kvrelay_kernels.formats import FORMATS
 from kvrelay_kernels.host_backend import HostBackend
 from kvrelay_kernels.interface import Backend
 from kvrelay_kernels.kv_pool import KVPool, KVShape
@@ -83,7 +84,14 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
     weights, scheme = Safetensors(checkpoint, ranks.rank), checkpoint.quantization()
     rotations = RotationTables(sketch.config, longest, backend.device.torch)
     build = LayerBuilder(
-        sketch.config, weights, backend, dtype, sketch.ranks, rotations, scheme, settings.quantize == "int8"
+        sketch.config,
+        weights,
+        backend,
+        dtype,
+        sketch.ranks,
+        rotations,
+        scheme,
+        FORMATS.get(settings.quantize),
     )
     model = build_model(checkpoint, build)
     build.side_input.locate(weights, settings)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from kvrelay_core.quantization import Quantization
+from kvrelay_kernels.formats import FORMATS, QuantFormat
+from kvrelay_kernels.fused import Weight, join_rows, parts_of
 from kvrelay_kernels.interface import Backend
-from kvrelay_kernels.packed import Packed, join
+from kvrelay_kernels.rounding import round_weight
 from kvrelay_kernels.weights import IDENTITY, Activation, Matrix
 from pod_engine.cache.spec import CacheSpec
 from pod_engine.models.config import ModelConfig, UnsupportedError
@@ -19,8 +21,6 @@ from pod_engine.models.weights.packed import take_packed
 from pod_engine.models.weights.shard import Dim, TensorShard
 from pod_engine.models.weights.source import Safetensors, WeightSource
 from pod_engine.ranks.shard_plan import ShardPlan
-
-Weight = Tensor | Packed
 
 
 @dataclass
@@ -34,7 +34,7 @@ class LayerBuilder:
     ranks: ShardPlan
     rotations: RotationTables
     scheme: Quantization | None = None  # of the checkpoint
-    rounds_to_int8: bool = False
+    rounding: QuantFormat | None = None  # what --quantize makes of plain weights
 
     side_input: SideInput = field(default_factory=SideInput)
     dense_values: int = 0  # of the weights that every row reads
@@ -68,7 +68,7 @@ class LayerBuilder:
         self, prefix: str, outputs: Mapping[str, Dim], inputs: Dim, *, bias: bool = False
     ) -> tuple[Weight, Tensor | None]:
         names = {f"{prefix}.{name}": size for name, size in outputs.items()}
-        weight = self.joined({name: self.weight(name, size, inputs) for name, size in names.items()})
+        weight = join_rows([self.weight(name, size, inputs) for name, size in names.items()])
         if not bias:
             return weight, None
         return weight, torch.cat(
@@ -89,39 +89,33 @@ class LayerBuilder:
         bias = self.weights.take(name, *shape)
         return bias.zero_() if self.ranks.rank and isinstance(inputs, TensorShard) else bias
 
-    def joined(self, weights: Mapping[str, Weight]) -> Weight:
-        """Along the first dimension. They are given by name."""
-        self.require_one_packing(weights)
-        if packed := [each for each in weights.values() if isinstance(each, Packed)]:
-            return join(packed)
-        return torch.cat([each for each in weights.values() if isinstance(each, Tensor)])
-
-    def require_one_packing(self, weights: Mapping[str, object]) -> None:
-        names = {getattr(each, "packing", None) or "unquantized": name for name, each in weights.items()}
-        self.require(len(names) == 1, " beside ".join(f"{kind} {name}" for kind, name in names.items()))
-
     def matrix(self, weight: Weight, bias: Tensor | None = None, *, gate: Activation | None = None) -> Matrix:
         """With a `gate`, the weight is the gate's rows and then the up rows."""
         self.dense_values += math.prod(weight.shape) * (len(weight.shape) == 2)
-        if isinstance(weight, Packed):
-            matrix = self.backend.packed_matrix(weight, bias, gated=bool(gate))
-        else:
-            matrix = self.backend.matrix(
-                weight.to(self.dtype), bias, gated=bool(gate), quantized=self.rounds_to_int8
-            )
+        matrix = self._hand_over(weight, bias, self.rounding, gated=bool(gate))
         return replace(matrix, activation=gate or IDENTITY)
 
     def matrix_of_rows(self, weight: Weight, bias: Tensor | None, rows: Tensor) -> Matrix:
         """For a stored projection that holds several, or holds its rows in another order."""
         return self.matrix(weight[rows], None if bias is None else bias[rows])
 
-    def table(self, weight: Tensor) -> Matrix:
-        """A matrix of which a step reads only its tokens' rows."""
-        return self.backend.matrix(weight.to(self.dtype), quantized=self.rounds_to_int8)
+    def table(self, weight: Weight, *, is_head: bool = False) -> Matrix:
+        """A matrix with a row for each token. --quantize keeps 8 bits of it, since 4 would cost the most here."""
+        self.dense_values += math.prod(weight.shape) * is_head
+        return self._hand_over(weight, None, self.rounding and FORMATS["int8"])
 
     def chooser(self, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Matrix:
-        """A small matrix that picks experts or keys. int8 leaves it alone, or its picks would change."""
-        if isinstance(weight, Packed):
-            return self.matrix(weight, bias)
-        self.dense_values += weight.numel()
-        return self.backend.matrix(weight.to(dtype or self.dtype), bias)
+        """A small matrix that picks experts or keys. Nothing of it is rounded, or its picks would change."""
+        self.dense_values += math.prod(weight.shape)
+        own = weight.to(dtype or self.dtype) if isinstance(weight, Tensor) else weight
+        return self.backend.matrix(own, bias, exact=True)
+
+    def _hand_over(
+        self, weight: Weight, bias: Tensor | None, rounding: QuantFormat | None, *, gated: bool = False
+    ) -> Matrix:
+        def prepare(plain: Tensor) -> Weight:
+            return round_weight(plain, rounding) if rounding else plain.to(self.dtype)
+
+        parts = [prepare(part) if isinstance(part, Tensor) else part for part in parts_of(weight)]
+        exact = self.dtype == torch.float32 and not self.rounding
+        return self.backend.matrix(join_rows(parts), bias, gated=gated, exact=exact)

@@ -7,13 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_kernels import int8
+from kvrelay_kernels.fused import Uniform, Weight, unpacked
 from kvrelay_kernels.host_backend import Compiled, HostBackend
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.kv_pool import HostPool, KVPool, KVShape
 from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.reference.ops import ReferenceOps
-from kvrelay_kernels.weights import Matrix
+from kvrelay_kernels.weights import Matrix, MatrixPart
 
 
 class ReferencePool(HostPool):
@@ -30,15 +30,15 @@ class ReferenceBackend(HostBackend):
     description = "reference kernels"
 
     def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, quantized: bool = False
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = False
     ) -> Matrix:
-        rows, inputs = weight.shape[-2:]
-        bias = None if bias is None else bias.to(torch.float32, copy=True)
-        data = int8.rounded(weight) if quantized else weight.to(torch.float32, copy=True)
-        return Matrix(data, bias, inputs, rows // 2 if gated else rows, gated)
+        def make_part(part: Uniform, bias: Tensor | None) -> MatrixPart:
+            bias = None if bias is None else bias.to(torch.float32, copy=True)
+            format, order = (part.format, part.order) if isinstance(part, Packed) else (None, None)
+            rounds_inputs = bool(format and not format.float_codes and not exact)
+            return MatrixPart(unpacked(part).clone(), bias, part.shape[-2], format, order, rounds_inputs)
 
-    def packed_matrix(self, weight: Packed, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return self.matrix(weight.unpacked(), bias, gated=gated)
+        return Matrix.of(weight, bias, gated, make_part)
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
         return ReferencePool(shape, (shape.num_layers, num_slots, *shape.dims[1:]), num_slots, self.device)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay_kernels.fused import unpacked
 from kvrelay_kernels.interface import Batch, Routes, Selection
 from kvrelay_kernels.kv_pool import KVPool
 from kvrelay_kernels.lane import Lane, LaneTap, RowFormat
@@ -25,16 +26,17 @@ class ReferenceOps:
         self._rows = slice(num_rows)
 
     def embed(self, table: Matrix, token_ids: Tensor, first: int | None = None) -> Tensor:
+        weights = unpacked(table.parts[0].data)
         if first is None:
-            return table.data[token_ids[self._rows]]
+            return weights[token_ids[self._rows]]
         own = token_ids[self._rows] - first
-        return table.data[own % table.outputs].where(((own >= 0) & (own < table.outputs))[:, None], 0)
+        return weights[own % table.outputs].where(((own >= 0) & (own < table.outputs))[:, None], 0)
 
     def collective(self, x: Tensor, call: Callable[[Tensor], None]) -> None:
         call(x[self._rows])
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return _activate(functional.linear(x[self._rows], matrix.data, matrix.bias), matrix)
+        return _activate(_product(x[self._rows], matrix), matrix)
 
     def route(self, logits: Tensor, routing: Routing) -> Routes:
         chances = logits[self._rows].sigmoid() if routing.sigmoid else logits[self._rows].softmax(1)
@@ -55,8 +57,7 @@ class ReferenceOps:
             rows, ranks = torch.where(routes.chosen == expert)
             part = x[rows]
             for matrix in (experts.gate_up, experts.down):
-                bias = None if matrix.bias is None else matrix.bias[expert]
-                part = _activate(functional.linear(part, matrix.data[expert], bias), matrix)
+                part = _activate(_product(part, matrix, expert), matrix)
             out[rows] += routes.weights[rows, ranks, None] * part
         return out
 
@@ -214,6 +215,25 @@ class ReferenceOps:
     def _split(self, x: Tensor, width: int) -> Tensor:
         """[rows, heads or streams, width]"""
         return x[self._rows].reshape(self._num_rows, -1, width)
+
+
+def _product(x: Tensor, matrix: Matrix, which: int | slice = slice(None)) -> Tensor:
+    """`which` picks a matrix of a stack."""
+    products = []
+    for part in matrix.parts:
+        inputs = x
+        if part.format and part.rounds_inputs:
+            order = torch.arange(matrix.inputs) if part.order is None else part.order[which]
+            inputs = _rounded(x[:, order], part.format.input_group)[:, order.argsort()]
+        bias = None if part.bias is None else part.bias[which]
+        products.append(functional.linear(inputs, unpacked(part.data[which]), bias))
+    return torch.cat(products, 1)
+
+
+def _rounded(x: Tensor, group_size: int) -> Tensor:
+    groups = functional.pad(x, (0, -x.shape[1] % group_size)).unflatten(1, (-1, group_size))
+    peaks = groups.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    return ((groups * (torch.tensor(127.0) / peaks)).round() * (peaks / 127)).flatten(1)[:, : x.shape[1]]
 
 
 def _activate(out: Tensor, matrix: Matrix) -> Tensor:

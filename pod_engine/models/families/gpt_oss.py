@@ -8,8 +8,9 @@ from pydantic import AliasChoices, Field
 from torch import Tensor
 
 from kvrelay_core.model_config import Flag, Positive, RopeConfig, Size
+from kvrelay_kernels.fused import Weight
 from kvrelay_kernels.weights import Activation, Experts, Routing
-from pod_engine.models.builder import LayerBuilder, Weight
+from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import AttentionType, ModelConfig
 from pod_engine.models.context import Block, Model
 from pod_engine.models.layers.attention import Attention, Heads

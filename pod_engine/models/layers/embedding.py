@@ -32,6 +32,6 @@ def load_embedding_and_head(build: LayerBuilder, scale: float = 1) -> tuple[Embe
     is_stored = any(f"lm_head.{name}" in build.weights for name in ("weight", "weight_packed"))
     is_tied = build.config.tie_word_embeddings
     weight = table if is_tied and not is_stored else build.weight("lm_head", tokens, build.hidden)
-    head = build.matrix(weight)
+    head = build.table(weight, is_head=True)
     is_shared = is_tied and isinstance(weight, Tensor) and (weight is table or torch.equal(weight, table))
     return Embedding(head if is_shared else build.table(table), first, scale), head

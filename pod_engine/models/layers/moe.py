@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kvrelay_kernels import fused
+from kvrelay_kernels.fused import Weight
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.weights import Experts, Matrix, Routing
-from pod_engine.models.builder import LayerBuilder, Weight
+from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.context import ForwardContext
 from pod_engine.models.layers.mlp import Mlp
 from pod_engine.models.weights.shard import Dim
@@ -29,14 +31,15 @@ def load_experts(
         if f"{prefix}.{name}" in build.weights:
             return build.weights.take(f"{prefix}.{name}", count, rows, inputs)
         names = (f"{prefix}.experts.{index}" for index in range(count))
-        return build.joined({each: build.stacked(each, projections, inputs)[0][None] for each in names})
+        weights = [build.stacked(each, projections, inputs)[0] for each in names]
+        build.require(fused.can_stack(weights), f"{prefix}.experts whose formats differ from one to another")
+        return fused.stack(weights)
 
     gate_up = build.matrix(
         stack(stack_names[0], width + width, {"gate_proj": width, "up_proj": width}, build.hidden),
         gate=build.config.activation,
     )
     down = build.matrix(stack(stack_names[1], build.hidden, {"down_proj": build.hidden}, width))
-    build.require_one_packing({f"{prefix}.experts gate_proj": gate_up, "down_proj": down})
     return Experts(gate_up, down, count)
 
 

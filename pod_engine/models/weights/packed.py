@@ -4,10 +4,13 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvrelay_core.errors import SetupError
 from kvrelay_core.quantization import Quantization
-from kvrelay_kernels.packed import SCALE_SPANS, Packed
+from kvrelay_kernels.bit_planes import pack_codes, read_plane
+from kvrelay_kernels.formats import CHUNK, FORMATS
+from kvrelay_kernels.packed import Packed, mxfp4_scales, with_blocks_that_fit
 from pod_engine.models.weights.shard import Dim, own_indexes, own_size, whole_size
 from pod_engine.models.weights.source import Safetensors
 
@@ -22,9 +25,9 @@ def take_packed(
         case "F8_E4M3":
             codes = _bytes(weights, codes_name, outputs, inputs)
             scales = _fp8_scales(weights, scheme, name, outputs, inputs)
-            return Packed("fp8", num_inputs, codes, scales, torch.ones(num_outputs, 1))
+            return Packed(FORMATS["fp8"], num_inputs, _padded(codes, FORMATS["fp8"].block), scales)
         case "U8":
-            if num_inputs % (span := SCALE_SPANS["nvfp4"]):
+            if num_inputs % (span := FORMATS["nvfp4"].span):
                 raise SetupError(
                     f"{codes_name} in {weights.folder} is NVFP4, so its {num_inputs} inputs must be whole 16s"
                 )
@@ -34,13 +37,16 @@ def take_packed(
             divides = codes_name.endswith("_packed")
             whole_name = f"{name}.weight_global_scale" if divides else f"{name}.weight_scale_2"
             whole = _checked(weights, whole_name, weights.take(whole_name).float() ** (-1 if divides else 1))
-            return Packed("nvfp4", num_inputs, codes, scales, whole.expand(num_outputs, 1).contiguous())
+            format = with_blocks_that_fit(FORMATS["nvfp4"], num_inputs)
+            halves = (whole / 2).expand(num_outputs, math.ceil(num_inputs / format.block)).contiguous()
+            sub_scales = _padded(scales, CHUNK // span).view(torch.float8_e4m3fn)
+            return Packed(format, num_inputs, _from_pairs(codes), halves, sub_scales=sub_scales)
     return None
 
 
 def take_mxfp4(weights: Safetensors, name: str, count: int, outputs: Dim, inputs: Dim) -> Packed:
     """A stack of matrices, stored as NAME_blocks and NAME_scales."""
-    span = SCALE_SPANS["mxfp4"]
+    span = FORMATS["MXFP4"].span
     if own_size(inputs) % span:
         raise SetupError(
             f"{name} in {weights.folder} is MXFP4, so its {own_size(inputs)} inputs must be whole 32s"
@@ -49,9 +55,16 @@ def take_mxfp4(weights: Safetensors, name: str, count: int, outputs: Dim, inputs
     scales = weights.take(f"{name}_scales", count, outputs, inputs // span, dtypes=("U8",))
     if (scales == 255).any():
         raise SetupError(f"the tensor {name}_scales in {weights.folder} has a NaN")
-    return Packed(
-        "mxfp4", own_size(inputs), codes.flatten(2), scales, torch.ones(count, own_size(outputs), 1)
-    )
+    return Packed(FORMATS["MXFP4"], own_size(inputs), _from_pairs(codes.flatten(2)), mxfp4_scales(scales))
+
+
+def _from_pairs(codes: Tensor) -> Tensor:
+    """From bytes that each hold two consecutive codes."""
+    return pack_codes(_padded(read_plane(codes, 4, 1), CHUNK), 4)
+
+
+def _padded(rows: Tensor, multiple: int) -> Tensor:
+    return functional.pad(rows, (0, -rows.shape[-1] % multiple))
 
 
 def _bytes(weights: Safetensors, name: str, *shape: Dim) -> Tensor:
@@ -65,7 +78,7 @@ def _bytes(weights: Safetensors, name: str, *shape: Dim) -> Tensor:
 def _fp8_scales(weights: Safetensors, scheme: Quantization, name: str, outputs: Dim, inputs: Dim) -> Tensor:
     # Despite its name, the first is a factor like the second.
     name += ".weight_scale_inv" if f"{name}.weight_scale_inv" in weights else ".weight_scale"
-    shape, span = weights.peek(name).shape, SCALE_SPANS["fp8"]
+    shape, span = weights.peek(name).shape, FORMATS["fp8"].span
     rows, starts = own_indexes(outputs), own_indexes(inputs)[::span]
     outputs, inputs = whole_size(outputs), whole_size(inputs)
     whole_row = math.ceil(inputs / span) * span
