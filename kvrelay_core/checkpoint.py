@@ -159,6 +159,11 @@ def _download(model: str, names: list[str], *, revision: str | None = None, prog
         raise SetupError(f"{model} is not a folder; MODEL is a checkpoint's folder or a Hugging Face id")
     try:
         bar = None if progress else NoBar
+        # The commit is the one that config.json comes from. A mirror may name a newer one that it lacks.
+        revision = (
+            revision
+            or Path(huggingface_hub.hf_hub_download(model, "config.json", tqdm_class=NoBar)).parent.name
+        )
         return Path(
             huggingface_hub.snapshot_download(model, allow_patterns=names, revision=revision, tqdm_class=bar)
         )

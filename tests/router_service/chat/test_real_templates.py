@@ -2,15 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import PreTrainedTokenizerFast
 
 from kvrelay import Chat, Message, Sampling, ToolCall
-from kvrelay_core.checkpoint import TEXT_FILES
+from kvrelay_core.checkpoint import TEXT_FILES, open_checkpoint
 from pod_engine.sampling.grammar import GrammarCompiler
 from support.chats import SCHEMAS, TOOLS, answer_to, chat, served
 from support.checkpoints import copy_with
@@ -26,7 +24,7 @@ MODELS = {
 @pytest.fixture(scope="module", params=MODELS)
 def real(request, tiny, tmp_path_factory):
     """The router reads no more of the config than its sizes, so a tiny model's will do."""
-    source = Path(snapshot_download(request.param, allow_patterns=TEXT_FILES))
+    source = open_checkpoint(request.param, weights=False).folder
     vocab_size = json.loads((source / "config.json").read_text())["vocab_size"]
     folder = copy_with(tiny, tmp_path_factory.mktemp("real"), vocab_size=vocab_size)
     for path in source.iterdir():
