@@ -33,12 +33,13 @@ endmacro()
 # so in this order no set ends up calling a copy that was built for a newer CPU.
 add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernel_set(avx2 -mavx2 -mfma)
-  add_kernel_set(avx2_vnni -mavx2 -mfma -mavxvnni)
+  add_kernel_set(avx2 -mavx2 -mfma -mf16c)
+  add_kernel_set(avx2_vnni -mavx2 -mfma -mf16c -mavxvnni)
   set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   add_kernel_set(avx512 ${avx512_flags})
   add_kernel_set(avx512_vnni ${avx512_flags} -mavx512vnni)
   add_kernel_set(avx512_bf16 ${avx512_flags} -mavx512vnni -mavx512bf16)
+  add_kernel_set(amx ${avx512_flags} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-int8)
 endif()
 
 nanobind_add_module(_core NOMINSIZE csrc/python/module.cpp csrc/python/program.cpp csrc/python/lane.cpp

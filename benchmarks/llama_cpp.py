@@ -10,6 +10,7 @@ from kvrelay_core.checkpoint import Checkpoint
 
 # This package's source archive carries llama.cpp. Ready-made builds target older CPUs, and are no fair peer.
 _PACKAGE_VERSION = "0.3.36"
+_CONVERTED = ("f32", "f16", "bf16", "q8_0")
 _OFF = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI"]
 _AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))]
 
@@ -29,13 +30,17 @@ class LlamaCpp:
         return build / "bin" / name
 
     def weights(self, checkpoint: Checkpoint, kind: str) -> Path:
-        path, partial = (
-            self._folder / f"{Path(checkpoint.name).name}-{kind}.gguf",
-            self._folder / "partial.gguf",
-        )
+        """`kind` is a type that the converter writes, or any that llama-quantize makes, such as q4_k_m."""
+        path = self._folder / f"{Path(checkpoint.name).name}-{kind}.gguf"
         if not path.exists():
-            converter = self._source() / "convert_hf_to_gguf.py"
-            _run(sys.executable, converter, checkpoint.folder, f"--outtype={kind}", f"--outfile={partial}")
+            partial = path.with_suffix(".partial")
+            if kind in _CONVERTED:
+                converter = self._source() / "convert_hf_to_gguf.py"
+                _run(
+                    sys.executable, converter, checkpoint.folder, f"--outtype={kind}", f"--outfile={partial}"
+                )
+            else:
+                _run(self.program("llama-quantize"), self.weights(checkpoint, "bf16"), partial, kind)
             partial.rename(path)
         return path
 

@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #include <stdexcept>
@@ -27,8 +29,21 @@ extern const KernelSet kKernels;
 namespace avx512_bf16 {
 extern const KernelSet kKernels;
 }
+namespace amx {
+extern const KernelSet kKernels;
+}
 
 namespace {
+
+#if defined(__x86_64__)
+// Linux lets a process use the tile registers only once it has asked.
+bool may_use_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned edx = 0, other;
+  return __get_cpuid_count(7, 0, &other, &other, &other, &edx) && edx & 1 << 25 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 std::vector<std::pair<std::string, const KernelSet*>> runnable_sets() {
   std::vector<std::pair<std::string, const KernelSet*>> sets;
@@ -36,7 +51,10 @@ std::vector<std::pair<std::string, const KernelSet*>> runnable_sets() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512vnni")) {
-      if (__builtin_cpu_supports("avx512bf16")) sets.emplace_back("avx512_bf16", &avx512_bf16::kKernels);
+      if (__builtin_cpu_supports("avx512bf16")) {
+        if (may_use_amx()) sets.emplace_back("amx", &amx::kKernels);
+        sets.emplace_back("avx512_bf16", &avx512_bf16::kKernels);
+      }
       sets.emplace_back("avx512_vnni", &avx512_vnni::kKernels);
     }
     sets.emplace_back("avx512", &avx512::kKernels);

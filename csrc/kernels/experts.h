@@ -20,17 +20,8 @@ inline void experts(const ExpertsArgs& args, int rows, ThreadPool& pool) {
     row_of_part[part_of_choice[i]] = i / top_k;
   }
 
-  with_matrix_type(args.down.dtype, [&]<class T>(T) {
-    std::vector<RowBlock> blocks;
-    for (int expert = 0; expert < args.num_experts; ++expert) {
-      add_blocks<T>(blocks, starts[expert], starts[expert + 1], expert, max_block_rows<T>(args.gate_up));
-    }
-    const auto input_of = [&](int part) { return row_of_part[part]; };
-    multiply_blocks<T>({args.gate_up, args.x, args.hidden, width, args.mlp_width, true}, blocks, input_of,
-                       pool);
-    multiply_blocks<T>({args.down, args.hidden, args.parts, args.mlp_width, width, false}, blocks,
-                       std::identity{}, pool);
-  });
+  for (const LinearArgs& each : args.gate_up) multiply_stack(each, starts, row_of_part.data(), pool);
+  for (const LinearArgs& each : args.down) multiply_stack(each, starts, nullptr, pool);
 
   for_each_row(rows, pool, 0, [&](size_t row, float*) {
     map_lanes(args.out + row * width, width, [&](auto at) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <vector>
 
 #include "kernels/layout.h"
 #include "lane/row_format.h"
@@ -57,19 +58,25 @@ struct Rope {
 };
 
 struct EmbedArgs {
-  Matrix table;
+  MatrixPart table;
   const int32_t* token_ids;
   float* out;
   int vocab_size, width;
   int first;  // the token of row 0, if the table is a slice and other tokens give zeros; or else -1
 };
 
+// One part of a matrix.
 struct LinearArgs {
-  Matrix matrix;
+  // A gated matrix gives activation(gate) * up. In one part, half a panel of gate columns alternates with the
+  // matching half panel of up columns. In two, the gate's is plain, and the other multiplies its outputs.
+  enum class Role { kPlain, kGateAndUp, kUp };
+
+  MatrixPart part;
+  Role role;
+  Activation activation;
   const float* x;
   float* out;
-  int inputs, outputs;
-  bool gated;  // out = activation(gate) * up
+  int inputs, outputs, out_stride;
 };
 
 // See `Routing` in weights.py.
@@ -84,14 +91,14 @@ struct RouteArgs {
 };
 
 struct ExpertsArgs {
-  Matrix gate_up, down;  // the first expert's; the others' follow them
-  const float* x;
+  // Each part is the first expert's, and the others' follow it. They go through scratch buffers with a row
+  // for each choice: gate_up from x to one, and down from there to `parts`.
+  std::vector<LinearArgs> gate_up, down;
   const int32_t* chosen;  // [rows, top_k]
   const float* weights;   // [rows, top_k]
-  float* hidden;          // scratch: [rows * top_k, mlp_width]
-  float* parts;           // scratch: [rows * top_k, width]
+  const float* parts;     // [rows * top_k, width]
   float* out;
-  int width, mlp_width, num_experts, top_k;
+  int width, num_experts, top_k;
 };
 
 struct NormArgs {

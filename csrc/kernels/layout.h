@@ -8,7 +8,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <type_traits>
+
+#include "kernels/quant_format.h"
 
 namespace kvrelay {
 
@@ -16,42 +19,12 @@ struct bf16 {
   uint16_t bits;
 };
 
-struct q8 {
-  int8_t value;
-};
-
-// A byte of a strip of packed floats.
-template <int Bits, int Exponent, bool PowerScales = false>
-struct SmallFloat {
-  static constexpr int kBits = Bits, kExponent = Exponent;
-  static constexpr bool kPowerScales = PowerScales;  // each scale is a bare exponent (E8M0)
-  uint8_t byte;
-};
-using fp8 = SmallFloat<8, 4>;
-using fp4 = SmallFloat<4, 2>;
-using mxfp4 = SmallFloat<4, 2, true>;
-template <class T>
-constexpr bool kIsPacked = std::is_same_v<T, fp8> || std::is_same_v<T, fp4> || std::is_same_v<T, mxfp4>;
-
-enum class Dtype { kFloat32, kBfloat16, kInt8, kFp8, kFp4, kMxfp4 };  // from kInt8 on, only for matrices
+enum class Dtype { kFloat32, kBfloat16 };
 
 // Calls body(T{}) with the element type that `dtype` names.
 template <class Body>
 void with_type(Dtype dtype, const Body& body) {
   dtype == Dtype::kBfloat16 ? body(bf16{}) : body(float{});
-}
-
-template <class Body>
-void with_table_type(Dtype dtype, const Body& body) {
-  dtype == Dtype::kInt8 ? body(q8{}) : with_type(dtype, body);
-}
-
-template <class Body>
-void with_matrix_type(Dtype dtype, const Body& body) {
-  if (dtype == Dtype::kFp8) return body(fp8{});
-  if (dtype == Dtype::kFp4) return body(fp4{});
-  if (dtype == Dtype::kMxfp4) return body(mxfp4{});
-  with_table_type(dtype, body);
 }
 
 inline float widen(float x) { return x; }
@@ -83,50 +56,27 @@ constexpr size_t strip_offset(int step, int column, int depth) {
   return size_t(column / kStrip) * depth * kStrip + (step / n * kStrip + column % kStrip) * n + step % n;
 }
 
-// An int8 strip is a list of groups. Each has its steps in pairs, column by column, and then a line of
-// scales.
-constexpr int kGroupSteps = 64;
-constexpr int kGroupBytes = kStrip * (kGroupSteps + sizeof(float));
-
-// A packed strip is a line of row scales, and then groups. Each is a line of scales, and then its steps, four
-// or eight to a column's word. A column's scales are one float for FP8, and a byte for every 16 steps for the
-// 4-bit formats.
-template <class T>
-constexpr int kPackedGroupBytes = 64 + kStrip * kGroupSteps * T::kBits / 8;
-
-template <class T>
-constexpr size_t strip_size(int depth) {
-  if constexpr (kIsPacked<T>) return 64 + size_t(depth) / kGroupSteps * kPackedGroupBytes<T>;
-  return std::is_same_v<T, q8> ? size_t(depth) / kGroupSteps * kGroupBytes : size_t(depth) * kStrip;
-}
-
-template <class T>
-float weight_at(const T* strips, int step, int column, int depth) {
-  if constexpr (std::is_same_v<T, q8>) {
-    const q8* group = strips + column / kStrip * strip_size<q8>(depth) + step / kGroupSteps * kGroupBytes;
-    float scale;
-    std::memcpy(&scale, group + kGroupSteps * kStrip + column % kStrip * sizeof scale, sizeof scale);
-    return group[strip_offset<bf16>(step % kGroupSteps, column % kStrip, kGroupSteps)].value * scale;
-  } else {
-    return widen(strips[strip_offset<T>(step, column, depth)]);
-  }
-}
-
 // See `Activation` in weights.py.
 struct Activation {
   enum class Function { kIdentity, kSilu, kGelu, kClampedSilu, kSoftCap } function;
   float limit, slope;
 };
 
-// A linear layer's weights as strips, zero-padded. A gated matrix alternates half a panel of gate columns
-// with the matching half panel of up columns.
-struct Matrix {
-  const void* strips;
-  const float* bias;  // in the strips' column order, or null
-  Dtype dtype;
+// Columns of one format, padded to whole panels: as strips, or packed.
+struct MatrixPart {
+  const std::byte* data;
+  const float* bias;  // in the panels' column order, or null
+  Dtype dtype;        // unless it is packed
+  std::optional<QuantFormat> format;
+  const int32_t* order;  // [inputs] which input each step takes, or null
+  bool rounds_inputs;
   int num_panels;
-  int depth;  // inputs, rounded up to a strip, or for int8 and packed weights to a group
-  Activation activation;
+  int depth;  // inputs, rounded up to a strip or to a block
+
+  size_t panel_bytes() const {
+    if (format) return size_t(depth) / format->block * format->block_bytes * kPanel;
+    return size_t(depth) * kPanel * (dtype == Dtype::kFloat32 ? sizeof(float) : sizeof(bf16));
+  }
 };
 
 // One layer's keys and values: [head][tile][keys, values][kStrip * depth]. Slot s is entry s % 16 of tile

@@ -1,11 +1,11 @@
 // Linear layers on packed weights, with the bias and the activation fused in.
 #pragma once
 
-#include <functional>
+#include <span>
 #include <vector>
 
 #include "kernels/kernel_set.h"
-#include "kernels/multiply_int8.h"
+#include "kernels/multiply_amx.h"
 #include "kernels/multiply_packed.h"
 
 namespace kvrelay::KVRELAY_ISA {
@@ -37,34 +37,112 @@ inline Vec up_factor(const Activation& activation, Vec up) {
 
 // Writes one row's share of a panel to the output.
 inline void finish_panel(const LinearArgs& args, int row, int panel, const float* sums) {
-  const int width = args.gated ? kPanel / 2 : kPanel;
+  using enum LinearArgs::Role;
+  const int width = args.role == kGateAndUp ? kPanel / 2 : kPanel;
   const int count = std::min(width, args.outputs - panel * width);
-  float* out = args.out + size_t(row) * args.outputs + panel * width;
-  const float* bias = args.matrix.bias;
-  const Activation activation = args.matrix.activation;
+  float* out = args.out + size_t(row) * args.out_stride + panel * width;
+  const float* bias = args.part.bias;
+  const Activation activation = args.activation;
   const auto column = [&](int i) {
     return bias ? load(sums + i) + load(bias + panel * kPanel + i) : load(sums + i);
   };
   for (int i = 0; i < count; i += kLanes) {
-    const Vec value = activate(activation, column(i));
-    store_first(out + i, count - i, args.gated ? value * up_factor(activation, column(i + width)) : value);
+    Vec value = args.role == kUp ? load_first(out + i, count - i) : activate(activation, column(i));
+    if (args.role != kPlain) value *= up_factor(activation, column(args.role == kUp ? i : i + width));
+    store_first(out + i, count - i, value);
   }
 }
+
+// Consecutive output rows, and which of several matrices that lie end to end gives them.
+struct RowBlock {
+  int first_row, num_rows, matrix;
+};
+
+constexpr int kMaxBlockRows = 192;
+
+// Each kind of product below says how a block's rows lie in a thread's scratch memory, and multiplies them by
+// a run of panels.
+
+template <class A>
+struct FloatRows {
+  static size_t block_bytes(const MatrixPart& part, int num_rows) {
+    return sizeof(A) * part.depth * num_rows;
+  }
+
+  static void take_row(const MatrixPart& part, int, std::byte* block, int row, const float* from, int count) {
+    copy_padded(from, count, reinterpret_cast<A*>(block) + size_t(row) * part.depth, part.depth);
+  }
+};
+
+template <class T>
+struct PlainProduct : FloatRows<Operand<T>> {
+  static constexpr int kRows = kTileRows<T>, kBlockBytes = 256 << 10;
+  static void multiply_panels(const LinearArgs& args, std::byte* scratch, RowBlock block, int first_panel,
+                              int end_panel);
+};
+
+struct UnpackedProduct : FloatRows<float> {
+  static constexpr int kRows = kTileRows<float>, kBlockBytes = 256 << 10;
+
+  static void multiply_panels(const LinearArgs& args, std::byte* scratch, RowBlock block, int first_panel,
+                              int end_panel) {
+    alignas(64) float sums[round_up(kMaxBlockRows, kRows)][kPanel];
+    for (int panel = first_panel; panel < end_panel; ++panel) {
+      multiply_packed(reinterpret_cast<float*>(scratch), block.num_rows, args.part,
+                      args.part.data + panel * args.part.panel_bytes(), sums[0]);
+      for (int row = 0; row < block.num_rows; ++row)
+        finish_panel(args, block.first_row + row, panel, sums[row]);
+    }
+  }
+};
+
+struct IntegerProduct {
+  static constexpr int kRows = 16, kBlockBytes = 512 << 10;
+
+  static size_t block_bytes(const MatrixPart& part, int num_rows) {
+    return RoundedRows::size(part, num_rows);
+  }
+
+  static void take_row(const MatrixPart& part, int num_rows, std::byte* block, int row, const float* from,
+                       int count) {
+    RoundedRows(part, num_rows, block).take(row, from, count, part, zero_of_sums(*part.format));
+  }
+
+  static void multiply_panels(const LinearArgs& args, std::byte* scratch, RowBlock block, int first_panel,
+                              int end_panel) {
+    const RoundedRows rows(args.part, block.num_rows, scratch);
+    const size_t panel_bytes = args.part.panel_bytes();
+    const IntegerUnit unit(*args.part.format, block.num_rows);
+    Stretch stretch(args.part);
+    PanelSums totals[kMaxBlockRows];
+    for (int panel = first_panel; panel < end_panel; ++panel) {
+      std::memset(totals, 0, block.num_rows * sizeof(PanelSums));
+      for (int first = 0; first < args.part.depth; first += Stretch::kSteps) {
+        stretch.open(args.part.data + panel * panel_bytes, first);
+        unit.multiply(stretch, rows, totals);
+      }
+      for (int row = 0; row < block.num_rows; ++row) {
+        finish_panel(args, block.first_row + row, panel, reinterpret_cast<float*>(totals[row]));
+      }
+    }
+  }
+};
 
 // The widest tile is two panels.
 constexpr int kPanelStrips = kPanel / kStrip, kPassPanels = 2;
 
 template <class T>
-  requires(!kIsPacked<T>)
-void multiply_panels(const LinearArgs& args, const Operand<T>* block, int first_row, int num_rows,
-                     int first_panel, int end_panel) {
-  const int depth = args.matrix.depth, num_tiles = ceil_div(num_rows, kTileRows<T>);
-  const size_t size = strip_size<T>(depth), stride = operand_stride<T>(depth);
+void PlainProduct<T>::multiply_panels(const LinearArgs& args, std::byte* scratch, RowBlock rows,
+                                      int first_panel, int end_panel) {
+  const auto* block = reinterpret_cast<Operand<T>*>(scratch);
+  const int first_row = rows.first_row, num_rows = rows.num_rows;
+  const int depth = args.part.depth, num_tiles = ceil_div(num_rows, kTileRows<T>);
+  const size_t size = size_t(depth) * kStrip, stride = depth;
   alignas(64) float sums[kTileRows<T>][kPassPanels * kPanel];
   const T *strips[kPassPanels * kPanelStrips], *upcoming[kPassPanels * kPanelStrips];
   for (int panel = first_panel; panel < end_panel; panel += kPassPanels) {
     const int num_panels = std::min(kPassPanels, end_panel - panel), count = num_panels * kPanelStrips;
-    const T* weights = static_cast<const T*>(args.matrix.strips) + size_t(panel) * kPanelStrips * size;
+    const T* weights = reinterpret_cast<const T*>(args.part.data) + size_t(panel) * kPanelStrips * size;
     for (int s = 0; s < count; ++s) strips[s] = weights + s * size;
     Product<T> product{block, stride, strips, count, depth, sums[0], kPassPanels * kPanel};
     // The first few row tiles share the fetching of the next panels. A single row does little but read, and
@@ -90,86 +168,80 @@ void multiply_panels(const LinearArgs& args, const Operand<T>* block, int first_
   }
 }
 
-constexpr int kMaxBlockRows = 192;
-
-template <class T>
-  requires kIsPacked<T>
-void multiply_panels(const LinearArgs& args, const Operand<T>* block, int first_row, int num_rows,
-                     int first_panel, int end_panel) {
-  alignas(64) float sums[round_up(kMaxBlockRows, kTileRows<T>)][kPanel];
-  const int depth = args.matrix.depth;
-  for (int panel = first_panel; panel < end_panel; ++panel) {
-    const T* weights =
-        static_cast<const T*>(args.matrix.strips) + panel * kPanelStrips * strip_size<T>(depth);
-    multiply_packed(block, num_rows, weights, depth, sums[0]);
-    for (int row = 0; row < num_rows; ++row) finish_panel(args, first_row + row, panel, sums[row]);
-  }
-}
-
-// Consecutive output rows, and which of several matrices that lie end to end gives them.
-struct RowBlock {
-  int first_row, num_rows, matrix;
-};
-
-// The most rows in a block, so that it stays in the L2 cache.
-template <class T>
-int max_block_rows(const Matrix& matrix) {
-  constexpr int kBlockBytes = 256 << 10;
-  return std::clamp<int>(kBlockBytes / (matrix.depth * sizeof(Operand<T>)), 48, kMaxBlockRows);
-}
-
 // A few milliseconds of one core. Another pod that wants the core back waits for no more than a task.
 constexpr int64_t kMaxTaskProducts = 1 << 27;
 
-// A task is a block of rows times a run of panels. Output row r comes from row input_of(r) of args.x.
-template <class T, class InputOf>
-void multiply_blocks(const LinearArgs& args, const std::vector<RowBlock>& blocks, const InputOf& input_of,
+// Cuts the rows of each matrix into blocks of about equal size and of whole tiles, which stay in the L2
+// cache.
+template <class P>
+std::vector<RowBlock> cut_into_blocks(const MatrixPart& part, std::span<const int> starts) {
+  const int fitting = P::kBlockBytes / (P::block_bytes(part, kMaxBlockRows) / kMaxBlockRows);
+  const int max_rows = std::clamp(fitting, 48, kMaxBlockRows);
+  std::vector<RowBlock> blocks;
+  for (int matrix = 0; matrix + 1 < int(starts.size()); ++matrix) {
+    const int start = starts[matrix], end = starts[matrix + 1];
+    if (start == end) continue;
+    const int size = round_up(ceil_div(end - start, ceil_div(end - start, max_rows)), P::kRows);
+    for (int row = start; row < end; row += size) blocks.push_back({row, std::min(size, end - row), matrix});
+  }
+  return blocks;
+}
+
+// A task is a block of rows times a run of panels.
+template <class P>
+void multiply_blocks(const LinearArgs& args, std::span<const int> starts, const int* input_rows,
                      ThreadPool& pool) {
-  const int depth = args.matrix.depth, num_panels = args.matrix.num_panels, num_blocks = blocks.size();
-  const size_t stride = operand_stride<T>(depth),
-               matrix_size = num_panels * (kPanel / kStrip) * strip_size<T>(depth);
+  const MatrixPart& part = args.part;
+  const std::vector<RowBlock> blocks = cut_into_blocks<P>(part, starts);
+  const int num_panels = part.num_panels, num_blocks = blocks.size();
   int most_rows = 0;
   for (const RowBlock& block : blocks) most_rows = std::max(most_rows, block.num_rows);
   // A run starts cold, so with few rows, where memory matters most, each thread has just one.
   const int width = pool.width(), wanted_tasks = width == 1 ? 1 : width * (most_rows > 48 ? 8 : 1);
-  const int64_t panel_products = int64_t{most_rows} * depth * kPanel;
+  const int64_t panel_products = int64_t{most_rows} * part.depth * kPanel;
   const int longest_run = round_up(std::max<int>(1, kMaxTaskProducts / panel_products), kPassPanels);
   const int num_runs =
       std::clamp(ceil_div(wanted_tasks, num_blocks), ceil_div(num_panels, longest_run), num_panels);
+  const size_t block_bytes = (P::block_bytes(part, most_rows) + 63) / 64 * 64;
+  const size_t ordered_bytes = part.order ? args.inputs * sizeof(float) : 0;
 
-  pool.run(num_blocks * num_runs, most_rows * stride * sizeof(Operand<T>), [&](int task, Worker& worker) {
-    const auto [first_row, num_rows, matrix] = blocks[task / num_runs];
-    auto* block = reinterpret_cast<Operand<T>*>(worker.scratch);
-    if (worker.note != first_row) {
-      for (int r = 0; r < num_rows; ++r) {
-        take_row(args.x + size_t(input_of(first_row + r)) * args.inputs, args.inputs, block + r * stride,
-                 depth);
+  pool.run(num_blocks * num_runs, block_bytes + ordered_bytes, [&](int task, Worker& worker) {
+    const RowBlock block = blocks[task / num_runs];
+    if (worker.note != block.first_row) {
+      for (int r = 0, row = block.first_row; r < block.num_rows; ++r, ++row) {
+        const float* from = args.x + size_t(input_rows ? input_rows[row] : row) * args.inputs;
+        if (part.order) {
+          auto* ordered = reinterpret_cast<float*>(worker.scratch + block_bytes);
+          for (int i = 0; i < args.inputs; ++i)
+            ordered[i] = from[part.order[size_t(block.matrix) * args.inputs + i]];
+          from = ordered;
+        }
+        P::take_row(part, block.num_rows, worker.scratch, r, from, args.inputs);
       }
-      worker.note = first_row;
+      worker.note = block.first_row;
     }
     LinearArgs own = args;
-    own.matrix.strips = static_cast<const T*>(args.matrix.strips) + matrix * matrix_size;
-    if (own.matrix.bias) own.matrix.bias += size_t(matrix) * num_panels * kPanel;
+    own.part.data += block.matrix * (num_panels * part.panel_bytes());
+    if (own.part.bias) own.part.bias += size_t(block.matrix) * num_panels * kPanel;
     const int run = task % num_runs;
-    multiply_panels<T>(own, block, first_row, num_rows, num_panels * run / num_runs,
+    P::multiply_panels(own, worker.scratch, block, num_panels * run / num_runs,
                        num_panels * (run + 1) / num_runs);
   });
 }
 
-// Cuts the rows from `start` to `end` into blocks of about equal size and of whole tiles.
-template <class T>
-void add_blocks(std::vector<RowBlock>& blocks, int start, int end, int matrix, int max_rows) {
-  if (start == end) return;
-  const int size = round_up(ceil_div(end - start, ceil_div(end - start, max_rows)), kTileRows<T>);
-  for (int row = start; row < end; row += size) blocks.push_back({row, std::min(size, end - row), matrix});
+// For a stack of matrices: matrix m gives the output rows from starts[m] to starts[m + 1]. Output row r comes
+// from row input_rows[r] of args.x, or from row r if that is null.
+inline void multiply_stack(const LinearArgs& args, std::span<const int> starts, const int* input_rows,
+                           ThreadPool& pool) {
+  if (args.part.rounds_inputs) return multiply_blocks<IntegerProduct>(args, starts, input_rows, pool);
+  if (args.part.format) return multiply_blocks<UnpackedProduct>(args, starts, input_rows, pool);
+  with_type(args.part.dtype,
+            [&]<class T>(T) { multiply_blocks<PlainProduct<T>>(args, starts, input_rows, pool); });
 }
 
 inline void linear(const LinearArgs& args, int rows, ThreadPool& pool) {
-  with_matrix_type(args.matrix.dtype, [&]<class T>(T) {
-    std::vector<RowBlock> blocks;
-    add_blocks<T>(blocks, 0, rows, 0, max_block_rows<T>(args.matrix));
-    multiply_blocks<T>(args, blocks, std::identity{}, pool);
-  });
+  const int starts[] = {0, rows};
+  multiply_stack(args, starts, nullptr, pool);
 }
 
 }  // namespace kvrelay::KVRELAY_ISA

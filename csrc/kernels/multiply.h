@@ -13,16 +13,6 @@ constexpr int kStripVecs = kStrip / kLanes;
 template <class T>
 constexpr int kTileRows = std::min(std::is_same_v<T, Operand<T>> ? 6 : 5, kAccumulators / kStripVecs);
 
-template <class T>
-size_t operand_stride(int depth) {
-  return depth;
-}
-
-template <class A>
-void take_row(const float* from, int count, A* to, int depth) {
-  copy_padded(from, count, to, depth);
-}
-
 // out[rows, count * 16] = rows[rows, segments * depth] x strips. The summed dimension may come in several
 // segments that lie apart, as the values of several pages do.
 template <class T>
@@ -121,9 +111,6 @@ void multiply_tile(const Product<T>& p, int first_strip) {
     store(out + i / kVecs * out_stride + i % kVecs * kLanes, sums[i / kVecs][i % kVecs]);
   }
 }
-
-template <int Rows, int Strips, bool Fetches>
-void multiply_tile(const Product<q8>& p, int first_strip);  // in multiply_int8.h
 
 // The widest tiles that fit in the registers, and narrower ones for what is left.
 template <int Rows, int Strips, class T>

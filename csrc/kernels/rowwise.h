@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/kernel_set.h"
-#include "kernels/vec.h"
+#include "kernels/multiply_packed.h"
 
 namespace kvrelay::KVRELAY_ISA {
 
@@ -21,15 +21,20 @@ inline void embed(const EmbedArgs& args, int rows, ThreadPool& pool) {
   if (args.first < 0) {
     check_indexes(args.token_ids, rows, 0, args.vocab_size, "a token id is outside the vocabulary");
   }
-  with_table_type(args.table.dtype, [&]<class T>(T) {
-    const T* table = static_cast<const T*>(args.table.strips);
-    for_each_row(rows, pool, 0, [&](size_t row, float*) {
-      const int own = args.token_ids[row] - std::max(args.first, 0);
-      const bool is_held = own >= 0 && own < args.vocab_size;
-      for (int i = 0; i < args.width; ++i) {
-        args.out[row * args.width + i] = is_held ? weight_at(table, i, own, args.table.depth) : 0;
-      }
-    });
+  const MatrixPart& table = args.table;
+  for_each_row(rows, pool, 0, [&](size_t row, float*) {
+    const int own = args.token_ids[row] - std::max(args.first, 0);
+    float* out = args.out + row * args.width;
+    if (own < 0 || own >= args.vocab_size) {
+      std::fill_n(out, args.width, 0.f);
+    } else if (table.format) {
+      unpack_column(table, own, args.width, out);
+    } else {
+      with_type(table.dtype, [&]<class T>(T) {
+        const T* strips = reinterpret_cast<const T*>(table.data);
+        for (int i = 0; i < args.width; ++i) out[i] = widen(strips[strip_offset<T>(i, own, table.depth)]);
+      });
+    }
   });
 }
 

@@ -1,4 +1,5 @@
-// The vector type that the kernels are written over. All that differs between instruction sets is here.
+// The vector type that the kernels are written over. All that differs between instruction sets is here
+// and in vec_bytes.h.
 #pragma once
 
 #include <algorithm>
@@ -82,8 +83,7 @@ inline void accumulate(Vec& sum, Vec a, Vec b) {
 // Operand<T> is the type of the rows that multiply strips of T.
 #if defined(__AVX512BF16__)
 template <class T>
-using Operand =
-    std::conditional_t<std::is_same_v<T, q8>, int16_t, std::conditional_t<kIsPacked<T>, float, T>>;
+using Operand = T;
 
 inline void store(bf16* to, Vec v) {
   const auto rounded = _mm512_cvtneps_pbh(v);
@@ -96,44 +96,8 @@ inline Vec dot_pair(const bf16* pair, Bits line, Vec sum) {
 }
 #else
 template <class T>
-using Operand = std::conditional_t<std::is_same_v<T, q8>, int16_t, float>;
+using Operand = float;
 #endif
-
-// Each lane's next two bytes, as a pair of 16-bit integers.
-inline Ints widen_pairs(const q8* from) {
-#if defined(__AVX512F__)
-  return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(from));
-#elif defined(__AVX2__)
-  return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(from));
-#else
-  using Bytes = int8_t __attribute__((vector_size(kLanes * 2)));
-  using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
-  return (Ints) __builtin_convertvector(load<Bytes>(from), Shorts);
-#endif
-}
-
-// Adds the two products of each lane's pairs of 16-bit integers.
-inline Ints dot_pair(Ints a, Ints b, Ints sum) {
-#if defined(__AVX512VNNI__)
-  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-#elif defined(__AVXVNNI__)
-  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
-#elif defined(__AVX2__)
-  // Given intrinsics, the compiler regroups a tile's additions, and its sums spill to memory.
-  Ints products;
-  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
-  return sum;
-#else
-  return sum + (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16);
-#endif
-}
-
-// To the nearest 16-bit integer, which must be in range.
-inline void store_rounded(int16_t* to, Vec v) {
-  using Shorts = int16_t __attribute__((vector_size(kLanes * 2)));
-  const Shorts rounded = __builtin_convertvector((Ints)(v + 0x1.8p23f), Shorts);  // it is in the low bits
-  std::memcpy(to, &rounded, sizeof rounded);
-}
 
 // The first `count` floats at `from`, with `fill` in any lanes after them.
 inline Vec load_first(const float* from, int count, float fill = 0) {

@@ -34,6 +34,13 @@ T field(nb::handle object, const char* name) {
   return nb::cast<T>(object.attr(name), /*convert=*/std::is_arithmetic_v<T>);
 }
 
+inline const float* vector_of(nb::handle owner, const char* name, size_t size) {
+  if (owner.attr(name).is_none()) return nullptr;
+  const auto vector = field<Floats>(owner, name);
+  require(vector.size() == size, "a vector has the wrong size");
+  return vector.data();
+}
+
 template <class A>
 Dtype dtype_of(const A& array) {
   if (array.dtype() == nb::dtype<float>()) return Dtype::kFloat32;

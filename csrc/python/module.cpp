@@ -82,7 +82,6 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // a pod keeps its model until the process ends
   m.attr("STRIP") = kStrip;
   m.attr("PANEL") = kPanel;
-  m.attr("GROUP_STEPS") = kGroupSteps;
   m.def("supported_isas", supported_isas);
   m.def("keyed_sums", keyed_sums, "rows"_a, "keys"_a, in_place("sums"));
   m.def("read_slots", copy_kv<Direction::kToRows>, in_place("storage"), "slots"_a, in_place("rows"));

@@ -3,12 +3,11 @@
 #include <cmath>
 
 #include "lane/lane.h"
-#include "python/buffers.h"
+#include "python/matrix.h"
 
 namespace kvrelay {
 namespace {
 
-using Strips = Array<nb::ndim<3>>;   // [strips, lines, one line]
 using KvTiles = Array<nb::ndim<3>>;  // [heads, tiles, one tile]
 using Groups = Array<int32_t, nb::ndim<2>>;
 using States = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;  // some columns of the pool
@@ -23,55 +22,6 @@ auto* rows_of(const Program& program, const A& rows, size_t width) {
 const int32_t* one_per_row(const Program& program, const Ints& values) {
   require(values.size() >= size_t(program.max_rows()), "a buffer has fewer rows than the program");
   return values.data();
-}
-
-const float* vector_of(nb::handle owner, const char* name, size_t size) {
-  if (owner.attr(name).is_none()) return nullptr;
-  const auto vector = field<Floats>(owner, name);
-  require(vector.size() == size, "a vector has the wrong size");
-  return vector.data();
-}
-
-// The value that a table gives for a name.
-template <class T>
-T named(nb::handle name, std::initializer_list<std::pair<const char*, T>> table) {
-  for (const auto& [key, value] : table) {
-    if (name.equal(nb::str(key))) return value;
-  }
-  throw std::invalid_argument("the native kernels have no " + nb::cast<std::string>(name));
-}
-
-Activation activation_of(nb::handle activation) {
-  using enum Activation::Function;
-  const auto function =
-      named<Activation::Function>(activation.attr("function"), {{"identity", kIdentity},
-                                                                {"silu", kSilu},
-                                                                {"gelu", kGelu},
-                                                                {"clamped_silu", kClampedSilu},
-                                                                {"soft_cap", kSoftCap}});
-  return {function, field<float>(activation, "limit"), field<float>(activation, "slope")};
-}
-
-Dtype matrix_dtype(nb::handle packing, const Strips& strips) {
-  if (packing.is_none()) return strips.dtype() == nb::dtype<int8_t>() ? Dtype::kInt8 : dtype_of(strips);
-  return named<Dtype>(packing, {{"fp8", Dtype::kFp8}, {"nvfp4", Dtype::kFp4}, {"mxfp4", Dtype::kMxfp4}});
-}
-
-// `count` matrices lie end to end.
-Matrix matrix_of(nb::handle matrix, int count = 1) {
-  const auto strips = field<Strips>(matrix, "data");
-  const int columns = field<int>(matrix, "outputs") * (1 + field<bool>(matrix, "gated"));
-  const Dtype dtype = matrix_dtype(matrix.attr("packing"), strips);
-  const bool is_plain = dtype == Dtype::kFloat32 || dtype == Dtype::kBfloat16;
-  const int num_panels = ceil_div(columns, kPanel);
-  const int depth = round_up(field<int>(matrix, "inputs"), is_plain ? kStrip : kGroupSteps);
-  with_matrix_type(dtype, [&]<class T>(T) {
-    require(strips.nbytes() == strip_size<T>(depth) * sizeof(T) * count * num_panels * (kPanel / kStrip),
-            "the packed matrix has the wrong size");
-  });
-  return {strips.data(), vector_of(matrix, "bias", count * num_panels * kPanel),
-          dtype,         num_panels,
-          depth,         activation_of(matrix.attr("activation"))};
 }
 
 Strided strided(nb::handle batch, const char* name, size_t min_size) {
@@ -122,17 +72,18 @@ int query_heads(const Rows& queries, const KvLayer& kv) {
 
 void embed(Program& program, nb::handle table, Ints token_ids, std::optional<int> first, Rows out) {
   const int width = field<int>(table, "inputs");
-  require(table.attr("packing").is_none(), "an embedding can't be packed");
+  require(nb::tuple(table.attr("parts")).size() == 1, "an embedding has one format");
   program.add(&KernelSet::embed,
-              {matrix_of(table), one_per_row(program, token_ids), rows_of(program, out, width),
-               field<int>(table, "outputs"), width, first.value_or(-1)});
+              {part_of(table.attr("parts")[0], width), one_per_row(program, token_ids),
+               rows_of(program, out, width), field<int>(table, "outputs"), width, first.value_or(-1)});
 }
 
 void linear(Program& program, Rows x, nb::handle matrix, Rows out) {
   const int inputs = field<int>(matrix, "inputs"), outputs = field<int>(matrix, "outputs");
-  program.add(&KernelSet::linear,
-              {matrix_of(matrix), rows_of(program, x, inputs), rows_of(program, out, outputs), inputs,
-               outputs, field<bool>(matrix, "gated")});
+  for (const LinearArgs& args :
+       products_of(matrix, rows_of(program, x, inputs), rows_of(program, out, outputs))) {
+    program.add(&KernelSet::linear, args);
+  }
 }
 
 void route(Program& program, Rows logits, nb::handle routing, Groups chosen, Rows weights) {
@@ -157,13 +108,12 @@ void experts(Program& program, Rows x, Groups chosen, Rows weights, nb::handle a
   require(field<bool>(gate_up, "gated") && field<int>(down, "inputs") == mlp_width &&
               field<int>(down, "outputs") == width,
           "an expert's two matrices don't fit together");
-  require(matrix_of(gate_up, count).dtype == matrix_of(down, count).dtype,
-          "an expert's two matrices differ in type");
+  float *inner = rows_of(program, hidden, top_k * mlp_width),
+        *results = rows_of(program, parts, top_k * width);
   program.add(&KernelSet::experts,
-              {matrix_of(gate_up, count), matrix_of(down, count), rows_of(program, x, width),
-               rows_of(program, chosen, top_k), rows_of(program, weights, top_k),
-               rows_of(program, hidden, top_k * mlp_width), rows_of(program, parts, top_k * width),
-               rows_of(program, out, width), width, mlp_width, count, top_k});
+              {products_of(gate_up, rows_of(program, x, width), inner, count),
+               products_of(down, inner, results, count), rows_of(program, chosen, top_k),
+               rows_of(program, weights, top_k), results, rows_of(program, out, width), width, count, top_k});
 }
 
 void add_rms_norm(Program& program, Rows residual, std::optional<Rows> update, Floats weight, float eps,

@@ -3,8 +3,8 @@
 A plane holds `width` bits of each code. It is a list of runs of so many bytes. A run's first codes take the
 lowest bits of its bytes, one code to a byte, the next take the bits above those, and so on.
 
-The kernels' own form is a chunk of 32 codes after another. A chunk is its planes, the low bits' first, and each
-plane is one run. Then a shift and a mask of any 32-bit word give four consecutive codes.
+The kernels' own form is a chunk of 32 codes after another. A chunk is its planes, the low bits' first, and
+each plane is one run. Then a shift and a mask of any 32-bit word give four consecutive codes.
 """
 
 import torch

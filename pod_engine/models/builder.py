@@ -100,7 +100,7 @@ class LayerBuilder:
         return self.matrix(weight[rows], None if bias is None else bias[rows])
 
     def table(self, weight: Weight, *, is_head: bool = False) -> Matrix:
-        """A matrix with a row for each token. --quantize keeps 8 bits of it, since 4 would cost the most here."""
+        """A matrix with a row for each token. --quantize keeps 8 bits of it: 4 would cost most here."""
         self.dense_values += math.prod(weight.shape) * is_head
         return self._hand_over(weight, None, self.rounding and FORMATS["int8"])
 

@@ -13,7 +13,6 @@ from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Matrix,
 
 STRIP: int
 PANEL: int
-GROUP_STEPS: int
 LANE_COUNTERS: list[str]
 LANE_OUTCOMES: int
 IQ4_LEVELS: list[int]

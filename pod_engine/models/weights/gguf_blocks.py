@@ -49,7 +49,7 @@ def _q3_k(blocks: Tensor) -> dict[str, Tensor]:
 
 
 def _q4_k(blocks: Tensor) -> dict[str, Tensor]:
-    """Eight sub-scales and sub-mins of six bits. The last four of each have their top bits in the first four."""
+    """Eight six-bit sub-scales and sub-mins. The last four of each have their top bits in the first four."""
     scales, mins, rest = blocks[..., 4:16].contiguous().view(torch.int32).unbind(-1)
 
     def both_halves(first: Tensor, low_bits: Tensor) -> Tensor:

@@ -1,0 +1,205 @@
+// Reads packed weights a stretch at a time: a few blocks of one panel, which the L1 cache can hold unpacked.
+#pragma once
+
+#include "kernels/vec_bytes.h"
+
+namespace kvrelay::KVRELAY_ISA {
+
+constexpr int kPanelVecs = kPanel / kLanes;
+constexpr int kWordsBytes = kPanel * sizeof(uint32_t);  // one word of each column
+constexpr int kChunkQuads = kChunk / 4;
+
+// Gives a quad, which is four consecutive steps, as one level in each byte of a column's word.
+template <int Width, bool HasLevels = false>
+struct Codes {
+  static constexpr int kHighest = HasLevels ? 255 : (1 << Width) - 1;
+
+  [[gnu::always_inline]] static Bits quad(const QuantFormat& format, const std::byte* chunk, int quad,
+                                          int vec) {
+    constexpr int kLow = std::bit_floor(unsigned{Width}), kHigh = Width - kLow;
+    const auto word = [&](int index) { return load<Bits>(chunk + index * kWordsBytes + vec * sizeof(Bits)); };
+    Bits codes = word(quad % kLow) >> (quad / kLow * kLow) & 0x01010101u * ((1 << kLow) - 1);
+    if constexpr (kHigh > 0) {
+      const int shift = quad / kHigh * kHigh - kLow;
+      const Bits high = word(kLow + quad % kHigh);
+      codes |= (shift < 0 ? high << -shift : high >> shift) & 0x01010101u * (((1 << kHigh) - 1) << kLow);
+    }
+    return HasLevels ? look_up(format.levels, codes) : codes;
+  }
+};
+
+// Calls body(Codes<...>{}) for a format with integer codes.
+template <class Body>
+void with_codes(const QuantFormat& format, const Body& body) {
+  switch (format.bits) {
+    case 2:
+      return body(Codes<2>{});
+    case 3:
+      return body(Codes<3>{});
+    case 4:
+      return format.has_levels ? body(Codes<4, true>{}) : body(Codes<4>{});
+    case 5:
+      return body(Codes<5>{});
+    case 6:
+      return body(Codes<6>{});
+    default:
+      return body(Codes<8>{});
+  }
+}
+
+class Stretch {
+ public:
+  static constexpr int kSteps = kMaxBlock, kChunks = kSteps / kChunk, kSpans = kSteps / kMinSpan;
+
+  explicit Stretch(const MatrixPart& part) : format(*part.format), depth_(part.depth) {}
+
+  // Finds the chunks from step `first` on, and works out each span's scales and mins.
+  void open(const std::byte* panel, int first) {
+    const int num_blocks = std::min(kSteps, depth_ - first) >> block_shift_;
+    first_step = first;
+    num_chunks = num_blocks * block_chunks_;
+    start = panel + (first >> block_shift_) * block_bytes_;
+    for (int b = 0; b < num_blocks; ++b) {
+      const std::byte* codes = start + b * block_bytes_ + format.codes_offset * kPanel;
+      for (int c = 0; c < block_chunks_; ++c)
+        chunks[b * block_chunks_ + c] = codes + c * format.bits * kWordsBytes;
+    }
+    read_factors(format.scales, format.sub_scales, num_blocks, scales);
+    if (has_mins()) read_factors(format.mins, format.sub_mins, num_blocks, mins);
+  }
+
+  bool has_mins() const { return format.mins.type != QuantFormat::Number::kNone; }
+
+  // From now on `chunks` are those of Codes<8>, with `offset` taken off each level.
+  void unpack_to_bytes(uint8_t offset = 0) {
+    with_codes(format, [&]<class C>(C) {
+      for (int c = 0; c < num_chunks; ++c) {
+        const std::byte* packed = std::exchange(chunks[c], reinterpret_cast<std::byte*>(bytes_[c]));
+#pragma GCC unroll 32
+        for (int i = 0; i < kChunkQuads * kPanelVecs; ++i) {
+          const int quad = i / kPanelVecs, vec = i % kPanelVecs;
+          bytes_[c][quad][vec] = (Bytes)C::quad(format, packed, quad, vec) - offset;
+        }
+      }
+    });
+  }
+
+  // Calls emit(step, vec, weights) for each step of one chunk.
+  template <class Emit>
+  void for_each_weight(int chunk, const Emit& emit) const {
+    const auto from_words = [&]<int WordSteps>(const auto& word_at, const auto& level_on_top) {
+      for (int word = 0; word < kChunk / WordSteps; ++word) {
+        const int span = (chunk * kChunk + word * WordSteps) >> span_shift_;
+        for (int vec = 0; vec < kPanelVecs; ++vec) {
+          const Bits words = word_at(word, vec);
+          const Vec scale = scales[span][vec], min = has_mins() ? mins[span][vec] : Vec{};
+#pragma GCC unroll 4
+          for (int i = 0; i < WordSteps; ++i) {
+            emit(word * WordSteps + i, vec,
+                 level_on_top(words << (32 - 32 / WordSteps * (i + 1))) * scale - min);
+          }
+        }
+      }
+    };
+    const auto stored = [&](int word, int vec) {
+      return load<Bits>(chunks[chunk] + word * kWordsBytes + vec * sizeof(Bits));
+    };
+    if (format.float_codes == QuantFormat::Number::kFloat16) {
+      from_words.template operator()<2>(stored, top_halves);
+    } else if (format.float_codes == QuantFormat::Number::kE4m3) {
+      from_words.template operator()<4>(stored, small_floats<4, 3>);
+    } else {
+      with_codes(format, [&]<class C>(C) {
+        from_words.template operator()<4>(
+            [&](int quad, int vec) { return C::quad(format, chunks[chunk], quad, vec); },
+            [&](Bits words) { return to_floats((Ints)(words >> 24) - format.zero); });
+      });
+    }
+  }
+
+  const QuantFormat format;
+  const std::byte* start;
+  int first_step, num_chunks;
+  const std::byte* chunks[kChunks];
+  Vec scales[kSpans][kPanelVecs], mins[kSpans][kPanelVecs];
+
+ private:
+  // Calls body(read), where read(field, i) gives the field's i-th vector of numbers.
+  template <class Body>
+  static void with_reader(QuantFormat::Number type, const Body& body) {
+    using enum QuantFormat::Number;
+    using At = const std::byte*;
+    switch (type) {
+      case kInt8:
+        return body([](At at, int i) { return to_floats(load_widened<int8_t>(at + i * kLanes)); });
+      case kUint8:
+        return body([](At at, int i) { return to_floats(load_widened<uint8_t>(at + i * kLanes)); });
+      case kE4m3:
+        return body([](At at, int i) {
+          return small_floats<4, 3>((Bits)load_widened<uint8_t>(at + i * kLanes) << 24);
+        });
+      case kFloat16:
+        return body([](At at, int i) { return load_halves(at + 2 * i * kLanes); });
+      case kBfloat16:
+        return body([](At at, int i) { return (Vec)(load_widened<uint16_t>(at + 2 * i * kLanes) << 16); });
+      case kFloat32:
+        return body([](At at, int i) { return load(at + 4 * i * kLanes); });
+      case kNone:
+        return body([](At, int) { return splat(1); });
+    }
+  }
+
+  void read_factors(QuantFormat::Field of_blocks, QuantFormat::Field of_spans, int num_blocks,
+                    Vec (&out)[kSpans][kPanelVecs]) const {
+    const int count = 1 << (block_shift_ - span_shift_);
+    const size_t block_bytes = block_bytes_;
+    const std::byte *blocks = start + of_blocks.offset * kPanel, *spans = start + of_spans.offset * kPanel;
+    with_reader(of_blocks.type, [&](const auto& read) {
+      for (int b = 0; b < num_blocks; ++b) {
+        for (int vec = 0; vec < kPanelVecs; ++vec) out[b * count][vec] = read(blocks + b * block_bytes, vec);
+      }
+    });
+    if (count == 1 && of_spans.type == QuantFormat::Number::kNone) return;
+    with_reader(of_spans.type, [&](const auto& read) {
+      for (int b = 0; b < num_blocks; ++b) {
+        for (int vec = 0; vec < kPanelVecs; ++vec) {
+          const Vec factor = out[b * count][vec];
+          for (int s = 0; s < count; ++s)
+            out[b * count + s][vec] = factor * read(spans + b * block_bytes, s * kPanelVecs + vec);
+        }
+      }
+    });
+  }
+
+  const int depth_;
+  const int block_shift_ = std::countr_zero(unsigned(format.block)),
+            span_shift_ = std::countr_zero(unsigned(format.span));
+  const int block_chunks_ = format.block / kChunk;
+  const size_t block_bytes_ = size_t(format.block_bytes) * kPanel;
+  alignas(64) Bytes bytes_[kChunks][kChunkQuads][kPanelVecs];
+};
+
+// Asks for the weights that follow a stretch while that stretch is multiplied, a few lines with each chunk.
+class Lookahead {
+ public:
+  static constexpr int kDistance = 4096;
+
+  // The multiplication goes over the stretch's chunks `num_passes` times.
+  Lookahead(const Stretch& stretch, int num_passes) {
+    const int bytes = Stretch::kSteps / stretch.format.block * stretch.format.block_bytes * kPanel;
+    next_ = stretch.start + (num_passes > 1 ? bytes : kDistance);
+    end_ = next_ + bytes;
+    lines_ = ceil_div(bytes, 64 * Stretch::kChunks * num_passes);
+  }
+
+  [[gnu::always_inline]] void operator()() {
+    if (next_ >= end_) return;
+    for (int i = 0; i < lines_; ++i, next_ += 64) __builtin_prefetch(next_, 0, 2);
+  }
+
+ private:
+  const std::byte *next_, *end_;
+  int lines_;
+};
+
+}  // namespace kvrelay::KVRELAY_ISA
