@@ -39,7 +39,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx512 ${avx512_flags})
   add_kernel_set(avx512_vnni ${avx512_flags} -mavx512vnni)
   add_kernel_set(avx512_bf16 ${avx512_flags} -mavx512vnni -mavx512bf16)
-  add_kernel_set(amx ${avx512_flags} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-int8)
+  add_kernel_set(amx ${avx512_flags} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-int8 -mamx-bf16)
 endif()
 
 nanobind_add_module(_core NOMINSIZE csrc/python/module.cpp csrc/python/program.cpp csrc/python/lane.cpp

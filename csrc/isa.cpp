@@ -36,11 +36,11 @@ extern const KernelSet kKernels;
 namespace {
 
 #if defined(__x86_64__)
-// Linux lets a process use the tile registers only once it has asked.
+// For bfloat16 and for int8. Linux lets a process use the tile registers only once it has asked.
 bool may_use_amx() {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned edx = 0, other;
-  return __get_cpuid_count(7, 0, &other, &other, &other, &edx) && edx & 1 << 25 &&
+  return __get_cpuid_count(7, 0, &other, &other, &other, &edx) && edx & 1 << 22 && edx & 1 << 25 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif

@@ -56,17 +56,23 @@ void ThreadPool::reserve_scratch(size_t bytes) {
   for (size_t i = 0; i < workers_.size(); ++i) workers_[i].scratch = scratch_[i * lines].bytes;
 }
 
+std::byte* ThreadPool::shared_scratch(size_t bytes) {
+  if (const size_t lines = bytes / sizeof(CacheLine) + 1; lines > shared_lines_) {
+    shared_scratch_.reset(new CacheLine[lines]);
+    shared_lines_ = lines;
+  }
+  return shared_scratch_[0].bytes;
+}
+
 void ThreadPool::dispatch(int num_tasks, size_t scratch_bytes, const void* body, Call call) {
   reserve_scratch(scratch_bytes);
   if (num_tasks <= 1 || threads_.empty()) {
-    workers_[0].note = -1;
     for (int task = 0; task < num_tasks; ++task) {
       width();  // for the claim that it makes
       call(body, task, workers_[0]);
     }
     return;
   }
-  for (auto& worker : workers_) worker.note = -1;
   body_ = body;
   call_ = call;
   num_tasks_ = num_tasks;

@@ -18,7 +18,6 @@ namespace kvrelay {
 // What one thread keeps between tasks.
 struct alignas(64) Worker {
   std::byte* scratch = nullptr;  // 64-byte aligned, as large as the job asked for
-  int note = -1;                 // the job's own record of what `scratch` holds; -1 at its start
 };
 
 // A job ends when its tasks are done, not when every thread has checked in, so a thread that has lost
@@ -32,6 +31,10 @@ class ThreadPool {
 
   // The threads that may work now.
   int width();
+
+  // Memory for the caller to pass from one job to the next. It is 64-byte aligned, and valid until the next
+  // call.
+  std::byte* shared_scratch(size_t bytes);
 
   // Calls body(task, worker) for each task in [0, num_tasks). The caller works too. `body` must not throw.
   template <class Body>
@@ -57,8 +60,8 @@ class ThreadPool {
   const std::optional<CoreLedger> ledger_;
   std::vector<Worker> workers_;
   std::vector<std::thread> threads_;
-  std::unique_ptr<CacheLine[]> scratch_;
-  size_t scratch_lines_ = 0;
+  std::unique_ptr<CacheLine[]> scratch_, shared_scratch_;
+  size_t scratch_lines_ = 0, shared_lines_ = 0;
 
   // Read only by a thread that holds a task, which keeps the job from ending.
   const void* body_ = nullptr;

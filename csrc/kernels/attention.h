@@ -217,7 +217,7 @@ class AttentionTask {
 inline void attention(const AttentionArgs& args, int rows, ThreadPool& pool) {
   if (args.kv.head_dim > kMaxHeadDim) throw std::out_of_range("attention heads are at most 512 wide");
   check_pages(args.batch, rows, args.kv.num_tiles * kStrip);
-  constexpr int kTaskRows = 120;  // whole tiles of 5 or of 6 rows
+  constexpr int kTaskRows = round_up(120, kTileRows<bf16>);  // whole tiles of 5 or of 6 rows too
   const int num_heads = args.kv.num_heads, group = args.num_heads / num_heads;
   const int span_tokens = std::max(1, kTaskRows / group);
   // Last tokens first: they see the most keys, and the short tasks then even out the threads.

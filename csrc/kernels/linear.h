@@ -53,6 +53,15 @@ inline void finish_panel(const LinearArgs& args, int row, int panel, const float
   }
 }
 
+// Asks for the lines that `finish_panel` will write. They lie far apart, and it would wait for each in turn.
+inline void expect_panel(const LinearArgs& args, int first_row, int num_rows, int panel) {
+  const int width = args.role == LinearArgs::Role::kGateAndUp ? kPanel / 2 : kPanel;
+  for (int row = first_row; row < first_row + num_rows; ++row) {
+    for (int i = 0; i < width; i += kStrip)
+      __builtin_prefetch(args.out + size_t(row) * args.out_stride + panel * width + i, 1, 2);
+  }
+}
+
 // Consecutive output rows, and which of several matrices that lie end to end gives them.
 struct RowBlock {
   int first_row, num_rows, matrix;
@@ -60,7 +69,7 @@ struct RowBlock {
 
 constexpr int kMaxBlockRows = 192;
 
-// Each kind of product below says how a block's rows lie in a thread's scratch memory, and multiplies them by
+// Each kind of product below says how a block's rows lie in scratch memory, and multiplies them by
 // a run of panels.
 
 template <class A>
@@ -111,16 +120,11 @@ struct IntegerProduct {
   static void multiply_panels(const LinearArgs& args, std::byte* scratch, RowBlock block, int first_panel,
                               int end_panel) {
     const RoundedRows rows(args.part, block.num_rows, scratch);
-    const size_t panel_bytes = args.part.panel_bytes();
-    const IntegerUnit unit(*args.part.format, block.num_rows);
-    Stretch stretch(args.part);
     PanelSums totals[kMaxBlockRows];
     for (int panel = first_panel; panel < end_panel; ++panel) {
-      std::memset(totals, 0, block.num_rows * sizeof(PanelSums));
-      for (int first = 0; first < args.part.depth; first += Stretch::kSteps) {
-        stretch.open(args.part.data + panel * panel_bytes, first);
-        unit.multiply(stretch, rows, totals);
-      }
+      std::memset(totals, 0, round_up(block.num_rows, block.num_rows > 1 ? kRows : 1) * sizeof(PanelSums));
+      expect_panel(args, block.first_row, block.num_rows, panel);
+      multiply_integers(args.part, args.part.data + panel * args.part.panel_bytes(), rows, totals);
       for (int row = 0; row < block.num_rows; ++row) {
         finish_panel(args, block.first_row + row, panel, reinterpret_cast<float*>(totals[row]));
       }
@@ -158,6 +162,7 @@ void PlainProduct<T>::multiply_panels(const LinearArgs& args, std::byte* scratch
         for (int s = 0; s < count; ++s)
           upcoming[s] = weights + (count + s % next_count) * size + size * tile / num_fetching;
       }
+      for (int i = 0; i < num_panels; ++i) expect_panel(args, first_row + row, rows, panel + i);
       multiply(product, rows);
       for (int r = 0; r < rows; ++r) {
         for (int i = 0; i < num_panels; ++i)
@@ -187,12 +192,48 @@ std::vector<RowBlock> cut_into_blocks(const MatrixPart& part, std::span<const in
   return blocks;
 }
 
+// Turns the rows into the blocks' operands, once for all threads. Gives each block's.
+template <class P>
+std::vector<std::byte*> take_blocks(const LinearArgs& args, const std::vector<RowBlock>& blocks,
+                                    const int* input_rows, ThreadPool& pool) {
+  constexpr int kTaskRows = 8;
+  const MatrixPart& part = args.part;
+  const auto size = [&](const RowBlock& block) {
+    return (P::block_bytes(part, block.num_rows) + 63) / 64 * 64;
+  };
+  size_t total_bytes = 0;
+  int tasks_per_block = 0;
+  for (const RowBlock& block : blocks) {
+    total_bytes += size(block);
+    tasks_per_block = std::max(tasks_per_block, ceil_div(block.num_rows, kTaskRows));
+  }
+  std::vector<std::byte*> operands{pool.shared_scratch(total_bytes)};
+  for (const RowBlock& block : blocks) operands.push_back(operands.back() + size(block));
+
+  pool.run(blocks.size() * tasks_per_block, args.inputs * sizeof(float), [&](int task, Worker& worker) {
+    const int index = task / tasks_per_block, first = task % tasks_per_block * kTaskRows;
+    const auto [first_row, num_rows, matrix] = blocks[index];
+    for (int r = first; r < std::min(first + kTaskRows, num_rows); ++r) {
+      const float* from =
+          args.x + size_t(input_rows ? input_rows[first_row + r] : first_row + r) * args.inputs;
+      if (part.order) {
+        auto* ordered = reinterpret_cast<float*>(worker.scratch);
+        for (int i = 0; i < args.inputs; ++i) ordered[i] = from[part.order[size_t(matrix) * args.inputs + i]];
+        from = ordered;
+      }
+      P::take_row(part, num_rows, operands[index], r, from, args.inputs);
+    }
+  });
+  return operands;
+}
+
 // A task is a block of rows times a run of panels.
 template <class P>
 void multiply_blocks(const LinearArgs& args, std::span<const int> starts, const int* input_rows,
                      ThreadPool& pool) {
   const MatrixPart& part = args.part;
   const std::vector<RowBlock> blocks = cut_into_blocks<P>(part, starts);
+  const std::vector<std::byte*> operands = take_blocks<P>(args, blocks, input_rows, pool);
   const int num_panels = part.num_panels, num_blocks = blocks.size();
   int most_rows = 0;
   for (const RowBlock& block : blocks) most_rows = std::max(most_rows, block.num_rows);
@@ -202,29 +243,13 @@ void multiply_blocks(const LinearArgs& args, std::span<const int> starts, const 
   const int longest_run = round_up(std::max<int>(1, kMaxTaskProducts / panel_products), kPassPanels);
   const int num_runs =
       std::clamp(ceil_div(wanted_tasks, num_blocks), ceil_div(num_panels, longest_run), num_panels);
-  const size_t block_bytes = (P::block_bytes(part, most_rows) + 63) / 64 * 64;
-  const size_t ordered_bytes = part.order ? args.inputs * sizeof(float) : 0;
 
-  pool.run(num_blocks * num_runs, block_bytes + ordered_bytes, [&](int task, Worker& worker) {
-    const RowBlock block = blocks[task / num_runs];
-    if (worker.note != block.first_row) {
-      for (int r = 0, row = block.first_row; r < block.num_rows; ++r, ++row) {
-        const float* from = args.x + size_t(input_rows ? input_rows[row] : row) * args.inputs;
-        if (part.order) {
-          auto* ordered = reinterpret_cast<float*>(worker.scratch + block_bytes);
-          for (int i = 0; i < args.inputs; ++i)
-            ordered[i] = from[part.order[size_t(block.matrix) * args.inputs + i]];
-          from = ordered;
-        }
-        P::take_row(part, block.num_rows, worker.scratch, r, from, args.inputs);
-      }
-      worker.note = block.first_row;
-    }
+  pool.run(num_blocks * num_runs, 0, [&](int task, Worker&) {
+    const int index = task / num_runs, run = task % num_runs;
     LinearArgs own = args;
-    own.part.data += block.matrix * (num_panels * part.panel_bytes());
-    if (own.part.bias) own.part.bias += size_t(block.matrix) * num_panels * kPanel;
-    const int run = task % num_runs;
-    P::multiply_panels(own, worker.scratch, block, num_panels * run / num_runs,
+    own.part.data += blocks[index].matrix * (num_panels * part.panel_bytes());
+    if (own.part.bias) own.part.bias += size_t(blocks[index].matrix) * num_panels * kPanel;
+    P::multiply_panels(own, operands[index], blocks[index], num_panels * run / num_runs,
                        num_panels * (run + 1) / num_runs);
   });
 }

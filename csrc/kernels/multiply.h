@@ -4,6 +4,7 @@
 // tile shape that computed it.
 #pragma once
 
+#include "kernels/amx.h"
 #include "kernels/vec.h"
 
 namespace kvrelay::KVRELAY_ISA {
@@ -131,5 +132,47 @@ void multiply(const Product<T>& product, int num_rows) {
   }
   multiply_strips<Rows, 4>(product, 0);
 }
+
+#if defined(__AMX_BF16__)
+// The matrix unit takes every bfloat16 product, however few its rows, because it rounds in its own way.
+template <>
+inline constexpr int kTileRows<bf16> = tiles::kRows;
+
+template <int Strips>
+void multiply_on_tiles(const Product<bf16>& p, int strip, int steps) {
+  using tiles::for_each, tiles::kInputs, tiles::kSums, tiles::kWeights, tiles::load, tiles::store;
+  for (; strip + Strips <= p.count; strip += Strips) {
+    float* const out = p.out + strip * kStrip;
+    for_each<Strips>([&]<int S>() {
+      p.accumulate ? load<kSums + S>(out + S * kStrip, p.out_stride * sizeof(float))
+                   : tiles::zero<kSums + S>();
+    });
+    const bf16* rows = p.rows;
+    const int fetched_bytes = p.upcoming ? p.upcoming_step * steps / 2 : 0;
+    for (int segment = 0, fetched = 0; segment < p.num_segments; ++segment) {
+      const ptrdiff_t offset = p.segment_offsets ? p.segment_offsets[segment] : 0;
+      for (int step = 0; step < p.depth; step += steps, rows += steps, fetched += fetched_bytes) {
+        load<kInputs>(rows, p.row_stride * sizeof(bf16));
+        for_each<Strips>([&]<int S>() __attribute__((always_inline)) {
+          load<kWeights + S % 2>(p.strips[strip + S] + offset + step * kStrip, 64);
+          tiles::multiply_add<bf16, kSums + S, kInputs, kWeights + S % 2>();
+          for (int i = 0; i < fetched_bytes; i += 64) {
+            __builtin_prefetch(reinterpret_cast<const char*>(p.upcoming[strip + S]) + fetched + i, 0, 2);
+          }
+        });
+      }
+    }
+    for_each<Strips>([&]<int S>() { store<kSums + S>(out + S * kStrip, p.out_stride * sizeof(float)); });
+  }
+  if constexpr (Strips > 1) multiply_on_tiles<Strips / 2>(p, strip, steps);
+}
+
+template <>
+inline void multiply<bf16>(const Product<bf16>& product, int num_rows) {
+  const int steps = product.depth % 32 ? 16 : 32;
+  tiles::configure(num_rows, steps * sizeof(bf16));
+  multiply_on_tiles<4>(product, 0, steps);
+}
+#endif
 
 }  // namespace kvrelay::KVRELAY_ISA

@@ -31,4 +31,13 @@ struct QuantFormat {
   int input_group() const { return span > kChunk ? span : kChunk; }
 };
 
+// Calls body.template operator()<Span>() with the format's span.
+template <class Body>
+void with_span(const QuantFormat& format, const Body& body) {
+  if (format.span == 16) return body.template operator()<16>();
+  if (format.span == 32) return body.template operator()<32>();
+  if (format.span == 64) return body.template operator()<64>();
+  body.template operator()<128>();
+}
+
 }  // namespace kvrelay

@@ -35,16 +35,7 @@ class RoundedRows {
 
   // `zero` is the level that stands for 0 in the integer sums. A NaN or an infinity makes its scale one too.
   void take(int row, const float* from, int count, const MatrixPart& part, int zero) const {
-    switch (part.format->span) {
-      case 16:
-        return take<16>(row, from, count, part.depth, zero);
-      case 32:
-        return take<32>(row, from, count, part.depth, zero);
-      case 64:
-        return take<64>(row, from, count, part.depth, zero);
-      default:
-        return take<128>(row, from, count, part.depth, zero);
-    }
+    with_span(*part.format, [&]<int Span>() { take<Span>(row, from, count, part.depth, zero); });
   }
 
   const int num_rows;

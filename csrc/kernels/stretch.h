@@ -179,17 +179,17 @@ class Stretch {
   alignas(64) Bytes bytes_[kChunks][kChunkQuads][kPanelVecs];
 };
 
-// Asks for the weights that follow a stretch while that stretch is multiplied, a few lines with each chunk.
+// Asks for the weights that follow a stretch while that stretch is multiplied, a few lines with each call.
 class Lookahead {
  public:
   static constexpr int kDistance = 4096;
 
-  // The multiplication goes over the stretch's chunks `num_passes` times.
-  Lookahead(const Stretch& stretch, int num_passes) {
+  // The multiplication goes over the stretch `num_passes` times.
+  Lookahead(const Stretch& stretch, int num_passes, int calls_per_pass = Stretch::kChunks) {
     const int bytes = Stretch::kSteps / stretch.format.block * stretch.format.block_bytes * kPanel;
     next_ = stretch.start + (num_passes > 1 ? bytes : kDistance);
     end_ = next_ + bytes;
-    lines_ = ceil_div(bytes, 64 * Stretch::kChunks * num_passes);
+    lines_ = ceil_div(bytes, 64 * calls_per_pass * num_passes);
   }
 
   [[gnu::always_inline]] void operator()() {
