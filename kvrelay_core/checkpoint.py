@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from kvrelay_core.errors import SetupError
 from kvrelay_core.families import FAMILIES
+from kvrelay_core.gguf.config import config_of
+from kvrelay_core.gguf.header import Header, read_header
 from kvrelay_core.model_config import Section, TextConfig
 from kvrelay_core.quantization import UNUSED_PARTS, Quantization, read_quantization
 
@@ -39,6 +41,12 @@ class Checkpoint:
     folder: Path
     config: dict[str, Any]  # with a multimodal checkpoint's text_config merged in
     own_table: bool = True  # False if its n-gram table comes from another file
+    gguf: Header | None = None  # if the model is a GGUF file. Nothing else in its folder counts then
+
+    @property
+    def path(self) -> Path:
+        """The MODEL that opens the same files in another process."""
+        return self.gguf.path if self.gguf else self.folder
 
     @property
     def architecture(self) -> str:
@@ -65,7 +73,7 @@ class Checkpoint:
 
     @property
     def config_path(self) -> Path:
-        return self.folder / "config.json"
+        return self.gguf.path if self.gguf else self.folder / "config.json"
 
     @property
     def _text_part(self) -> dict[str, Any]:
@@ -93,6 +101,8 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """Leaves out files that have only skipped tensors."""
+        if self.gguf:
+            return self.gguf.paths
         single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
         if single.exists() or not index.exists():
             return [single]
@@ -102,12 +112,16 @@ class Checkpoint:
         return sorted({self.folder / file for tensor, file in shards.items() if not self.skips(tensor)})
 
     def read_optional(self, name: str) -> dict[str, Any]:
-        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+        return read_json(self.folder / name) if not self.gguf and (self.folder / name).exists() else {}
 
 
 def open_checkpoint(model: str, *, weights: bool, own_table: bool = True) -> Checkpoint:
     """Download what is missing. The config is checked first, so a wrong model costs no long download."""
     local = Path(model).expanduser()
+    if local.is_file():
+        header = read_header(local)
+        header.check_types()
+        return Checkpoint(model, local.parent, _text_config(config_of(header)), own_table, header)
     folder = local if local.is_dir() else _download(model, TEXT_FILES)
     checkpoint = Checkpoint(model, folder, _text_config(read_json(folder / "config.json")), own_table)
     model_type, classes = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")

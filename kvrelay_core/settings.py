@@ -10,7 +10,7 @@ Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float32"]
 Kernels = Literal["auto", "native", "triton", "reference"]
 Isa = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "portable"]
-Quantize = Literal["none", "int8"]
+Quantize = Literal["none", "int8", "int4"]
 Transport = Literal["auto", "grpc", "nixl"]
 TokenIndexMode = Literal["token", "page", "device"]
 Switch = Literal["on", "off"]
@@ -32,6 +32,7 @@ class PodSettings:
     threads: int | None = None
     page_size: int = 16
     kv_cache_tokens: int | None = None
+    kv_cache_dtype: KvCacheDtype = "auto"
     token_index_mode: TokenIndexMode = "page"
     draft_tokens: int = 4
     ngram_table: Path | None = None

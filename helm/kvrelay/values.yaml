@@ -31,6 +31,9 @@ tls: { secret: "", caKey: ca.crt }
 logFormat: json
 # Flags for both kinds of pod, such as [--dtype=bfloat16]. Those that shape the pages must be the same on both.
 podArgs: []
+# --quantize (none, int8 or int4) and --kv-cache-dtype (auto or int8), for both kinds of pod.
+quantize: none
+kvCacheDtype: auto
 # How pages travel: grpc, or nixl, which needs the image's cuda target and lets pods reach all of each other's ports.
 # auto comes to grpc between pods that share no memory.
 transfer: grpc

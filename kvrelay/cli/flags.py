@@ -56,7 +56,12 @@ def secret(flag: str, description: str, **details: Any) -> Any:
     return option(flag, description, callback=check, metavar="KEY", **{"rich_help_panel": _ACCESS} | details)
 
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face id, or a checkpoint's folder.", metavar="MODEL")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A Hugging Face id, a checkpoint's folder, FILE.gguf, or owner/repo:Q4_K_M.", metavar="MODEL"
+    ),
+]
 Host = Annotated[str, option("--host", "The address to listen on. :: is all, in IPv4 and IPv6.")]
 Port = Annotated[int, count("--port", "The gRPC port. 0 takes a free one.", 0, 65535)]
 HttpPort = Annotated[int, count("--http-port", "The HTTP port. 0 takes a free one.", 0, 65535)]
@@ -115,7 +120,8 @@ Isa = Annotated[
     option("--isa", "The native kernels' instruction set. auto is the CPU's best.", rich_help_panel=_POD),
 ]
 Quantize = Annotated[
-    settings.Quantize, option("--quantize", "Round the weights as they load.", rich_help_panel=_POD)
+    settings.Quantize,
+    option("--quantize", "Round the weights to 8 or 4 bits as they load.", rich_help_panel=_POD),
 ]
 Threads = Annotated[
     int | None,
@@ -129,6 +135,14 @@ KvCacheTokens = Annotated[
         "Tokens in each pod's KV pool. Default: what a GPU has room for; on a CPU, up to 65536.",
         1,
         2**30,
+        rich_help_panel=_POD,
+    ),
+]
+KvCacheDtype = Annotated[
+    settings.KvCacheDtype,
+    option(
+        "--kv-cache-dtype",
+        "auto follows --dtype. int8 rounds the KV pages, which about halves their memory and transfers.",
         rich_help_panel=_POD,
     ),
 ]

@@ -88,7 +88,7 @@ def start_followers(
                 )
             links.append(Link(ours[0].detach(), rank))
             transfer_links.append(Link(ours[1].detach(), rank))
-            links[-1].send([role, str(checkpoint.folder), given, asdict(logs)])
+            links[-1].send([role, str(checkpoint.path), given, asdict(logs)])
         yield followers
     finally:
         followers.dismissed.set()

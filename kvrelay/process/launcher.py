@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Recipe:
-    folder: Path
+    model: Path
     settings: PodSettings
     logs: LogSettings
     drain_seconds: float
@@ -53,7 +53,7 @@ class PodProcess:
             "-m",
             "kvrelay",
             self.role,
-            str(recipe.folder.absolute()),
+            str(recipe.model.absolute()),
             *options,
             "--supervised",
         ]

@@ -28,20 +28,20 @@ def main(rank: int, descriptor: int, transfer_descriptor: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     link = Link(descriptor, 0)
-    role, folder, given, log_settings = link.receive()
+    role, model, given, log_settings = link.receive()
     logs.set_up(f"{role}.{rank}", LogSettings(**log_settings))
     settings = PodSettings(**given | {"ngram_table": given["ngram_table"] and Path(given["ngram_table"])})
     ranks = Ranks(rank, settings.tensor_parallel, [link], [Link(transfer_descriptor, 0)])
-    _exit_after(lambda: _run(role, folder, settings, ranks), link)
+    _exit_after(lambda: _run(role, model, settings, ranks), link)
 
 
-def _run(role: Role, folder: str, settings: PodSettings, ranks: Ranks) -> None:
+def _run(role: Role, model: str, settings: PodSettings, ranks: Ranks) -> None:
     from kvtransfer.opening import open_shard
     from kvtransfer.shard import serve_shard
     from pod_engine.loading.rank_loader import load_rank
     from pod_engine.ranks.lockstep import follow
 
-    checkpoint = open_checkpoint(folder, weights=True, own_table=not settings.ngram_table)
+    checkpoint = open_checkpoint(model, weights=True, own_table=not settings.ngram_table)
     own = load_rank(checkpoint, settings, ranks, exports=role == "prefill")
     shard = open_shard(role, settings, own.stores, own.forward.context.device, ranks)
     (link,), (transfer_link,) = ranks.links, ranks.transfer_links

@@ -48,7 +48,7 @@ def run_local(
     # Without a secret, any program on this machine could get past --api-key by calling a pod.
     secret = ports.pod_secret or secrets.token_urlsafe()
     router = Router(ServedModel(checkpoint), settings, Dialer(secret))
-    recipe = launcher.Recipe(checkpoint.folder, pod_settings, log_settings, ports.drain_seconds, secret)
+    recipe = launcher.Recipe(checkpoint.path, pod_settings, log_settings, ports.drain_seconds, secret)
 
     async def serve() -> None:
         async with _listen(router, ports) as addresses:

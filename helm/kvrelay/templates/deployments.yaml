@@ -92,6 +92,13 @@ spec:
             {{- end }}
             - --tensor-parallel={{ $own.ranks }}
             - --transfer={{ $.Values.transfer }}
+            {{- /* A default is left out, or it would win over a variable in `env`. */}}
+            {{- with without (list $.Values.quantize) "none" | first }}
+            - --quantize={{ . }}
+            {{- end }}
+            {{- with without (list $.Values.kvCacheDtype) "auto" | first }}
+            - --kv-cache-dtype={{ . }}
+            {{- end }}
             {{- if $own.gpus }}
             - --device=cuda
             {{- end }}

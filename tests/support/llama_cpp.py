@@ -1,0 +1,9 @@
+"""llama.cpp's source tree, whose converter and vocabulary files are oracles that need no build."""
+
+from pathlib import Path
+
+
+def source():
+    folder = Path(__file__).parents[2] / ".venv/tools/llama.cpp"
+    assert folder.is_dir(), f"{folder} is missing; scripts/test_tools.sh fetches it"
+    return folder
