@@ -13,6 +13,7 @@ Isa = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2
 Quantize = Literal["none", "int8", "int4"]
 Transport = Literal["auto", "grpc", "nixl"]
 TokenIndexMode = Literal["token", "page", "device"]
+KvCacheDtype = Literal["auto", "int8"]
 Switch = Literal["on", "off"]
 LogFormat = Literal["text", "json"]
 LogLevel = Literal["info", "warning", "error"]

@@ -164,5 +164,5 @@ def _check_places(reader: Reader, tensors: Mapping[str, TensorInfo]) -> None:
             reader.refuse(f"the tensors {name} and {following} overlap")
     if spans and spans[-1][1] > reader.file_size:
         raise SetupError(
-            f"{reader.path} is truncated: it has {reader.file_size} bytes, and its tensors need {spans[-1][1]}"
+            f"{reader.path} is truncated: it has {reader.file_size} bytes of at least {spans[-1][1]}"
         )
