@@ -15,7 +15,8 @@ from pod_engine.serving.pod import Pod
 
 
 def new_pool(checkpoint: Checkpoint) -> GrammarPool:
-    files = replace(checkpoint, config={})  # small enough to send without a wait
+    # Only paths are left, which are small enough to send without a wait.
+    files = replace(checkpoint, config={}, gguf=None, tokenizer=checkpoint.tokenizer_files.path)
     return GrammarPool(partial(GrammarHost.of, files, checkpoint.vocab_size))
 
 

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's files, by folder or hub id, and reads what its JSON files say."""
+"""Finds a checkpoint's files, by path or hub id, and reads what its JSON files or its GGUF header say."""
 
 import hashlib
 import json
@@ -8,12 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kvrelay_core import hub
 from kvrelay_core.errors import SetupError
 from kvrelay_core.families import FAMILIES
+from kvrelay_core.gguf.choice import models_in
 from kvrelay_core.gguf.config import config_of
 from kvrelay_core.gguf.header import Header, read_header
+from kvrelay_core.gguf.tokenizer import check_tokenizer
 from kvrelay_core.model_config import Section, TextConfig
 from kvrelay_core.quantization import UNUSED_PARTS, Quantization, read_quantization
+from kvrelay_core.text_files import TOKENIZER_FILES, Folder, GgufFiles, TextFiles, read_json, text_files_at
 
 # The last are a quantized checkpoint's scales for activations and the KV cache, which stay unquantized here.
 _UNUSED_TENSORS = re.compile(
@@ -25,11 +29,7 @@ SectionT = TypeVar("SectionT", bound=Section)
 TEXT_FILES = [
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
+    *TOKENIZER_FILES,
     "hf_quant_config.json",
     "model.safetensors.index.json",
 ]
@@ -42,11 +42,27 @@ class Checkpoint:
     config: dict[str, Any]  # with a multimodal checkpoint's text_config merged in
     own_table: bool = True  # False if its n-gram table comes from another file
     gguf: Header | None = None  # if the model is a GGUF file. Nothing else in its folder counts then
+    tokenizer: Path | None = None  # what --tokenizer has put in place of its own
 
     @property
     def path(self) -> Path:
         """The MODEL that opens the same files in another process."""
         return self.gguf.path if self.gguf else self.folder
+
+    @cached_property
+    def files(self) -> TextFiles:
+        return GgufFiles(self.gguf) if self.gguf else Folder(self.folder)
+
+    @cached_property
+    def tokenizer_files(self) -> TextFiles:
+        return text_files_at(self.tokenizer) if self.tokenizer else self.files
+
+    @cached_property
+    def template_files(self) -> TextFiles:
+        """Another tokenizer brings its own chat template, if it has one."""
+        return (
+            self.tokenizer_files if self.tokenizer and self.tokenizer_files.has_chat_template else self.files
+        )
 
     @property
     def architecture(self) -> str:
@@ -89,8 +105,8 @@ class Checkpoint:
     def quantization(self) -> Quantization | None:
         """ModelOpt may describe it in a file of its own."""
         path, config = self.config_path, self.config.get("quantization_config")
-        if not config:
-            path, config = self.folder / "hf_quant_config.json", self.read_optional("hf_quant_config.json")
+        if not config and not self.gguf:
+            path, config = self.folder / "hf_quant_config.json", self.files.read_json("hf_quant_config.json")
         try:
             return read_quantization(config) if config else None
         except ValueError as error:
@@ -111,29 +127,82 @@ class Checkpoint:
             raise SetupError(f"{index} needs a weight_map from tensor names to file names")
         return sorted({self.folder / file for tensor, file in shards.items() if not self.skips(tensor)})
 
-    def read_optional(self, name: str) -> dict[str, Any]:
-        return read_json(self.folder / name) if not self.gguf and (self.folder / name).exists() else {}
 
-
-def open_checkpoint(model: str, *, weights: bool, own_table: bool = True) -> Checkpoint:
+def open_checkpoint(
+    model: str, *, weights: bool, own_table: bool = True, tokenizer: str | None = None
+) -> Checkpoint:
     """Download what is missing. The config is checked first, so a wrong model costs no long download."""
-    local = Path(model).expanduser()
-    if local.is_file():
-        header = read_header(local)
+    local = _find_local(model, "MODEL is a checkpoint's folder, a GGUF file or a Hugging Face id")
+    other_tokenizer = find_tokenizer(tokenizer) if tokenizer else None
+    on_hub = hub.HubGguf.find(model) if not local and ":" in model else None
+    if header := on_hub.header() if on_hub else read_header(local) if local and local.is_file() else None:
         header.check_types()
-        return Checkpoint(model, local.parent, _text_config(config_of(header)), own_table, header)
-    folder = local if local.is_dir() else _download(model, TEXT_FILES)
-    checkpoint = Checkpoint(model, folder, _text_config(read_json(folder / "config.json")), own_table)
+        folder, config = header.path.parent, config_of(header)
+    else:
+        folder = local or hub.download(model, TEXT_FILES)
+        if not local and not (folder / "tokenizer.json").exists():
+            hub.refuse_if_only_gguf(model)
+        config = read_json(folder / "config.json")
+    checkpoint = Checkpoint(model, folder, _text_config(config), own_table, header, other_tokenizer)
+    _check_family(checkpoint)
+    checkpoint.quantization()
+    if weights and not local and not all(path.exists() for path in checkpoint.weight_files()):
+        _download_weights(checkpoint, on_hub)
+    return checkpoint
+
+
+def find_tokenizer(name: str) -> Path:
+    """A folder, a tokenizer.json or a GGUF file, given its path or a repository's id."""
+    if (own := Path(name).expanduser() / "tokenizer.json").exists():  # whatever else lies beside it
+        return own.parent.absolute()
+    local = _find_local(name, "--tokenizer is a folder, a tokenizer.json or a Hugging Face id")
+    return (local or hub.download(name, TOKENIZER_FILES)).absolute()
+
+
+def open_tokenizer_files(name: str) -> TextFiles:
+    """For a client, which needs nothing else of a model. `name` is any MODEL, or any --tokenizer."""
+    if ":" in name and not Path(name).expanduser().exists():
+        return GgufFiles(hub.HubGguf.find(name).header())
+    return text_files_at(find_tokenizer(name))
+
+
+def _find_local(name: str, choices: str) -> Path | None:
+    """None if the name is for the hub. A folder with a GGUF model and no other weights stands for that."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        has_safetensors = any(path.glob("*.safetensors*"))
+        models = [] if has_safetensors else models_in(file.name for file in path.glob("*"))
+        if len(models) > 1:
+            raise SetupError(f"{name} has several GGUF files; give the path of one: {', '.join(models)}")
+        return path / models[0] if models else path
+    if path.is_file():
+        return path
+    if name.startswith((".", "/", "~")) or (name.endswith((".gguf", ".json")) and ":" not in name):
+        raise SetupError(f"{name} is not a folder or a file; {choices}")
+    return None
+
+
+def _check_family(checkpoint: Checkpoint) -> None:
     model_type, classes = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
     family = FAMILIES.get(checkpoint.architecture)
     if not family or classes not in (None, [], *([name] for name in family.architectures)):
         runs = "kvrelay runs " + ", ".join(family.architectures if family else sorted(FAMILIES))
-        raise SetupError(f"{model} has the architecture {classes or ''} (model_type {model_type!r}); {runs}")
-    checkpoint.quantization()
-    missing = [path.name for path in checkpoint.weight_files() if not path.exists()] if weights else []
-    if missing and not local.is_dir():
-        _download(model, missing, revision=folder.name, progress=True)
-    return checkpoint
+        raise SetupError(
+            f"{checkpoint.name} has the architecture {classes or ''} (model_type {model_type!r}); {runs}"
+        )
+
+
+def _download_weights(checkpoint: Checkpoint, on_hub: hub.HubGguf | None) -> None:
+    if on_hub and checkpoint.gguf:
+        if not checkpoint.tokenizer:
+            check_tokenizer(checkpoint.gguf.metadata)
+        on_hub.download(checkpoint.gguf)
+        return
+    missing = [path for path in checkpoint.weight_files() if not path.exists()]
+    names = [path.name for path in missing]
+    hub.download(checkpoint.name, names, revision=checkpoint.folder.name, progress=True)
+    if not missing[0].exists():
+        hub.refuse_if_only_gguf(checkpoint.name)
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -147,40 +216,3 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
         | {key: config.get(key) for key in ("model_type", "architectures")}
         | {"tie_word_embeddings": tied}
     )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} must hold a JSON object")
-    return content
-
-
-def _download(model: str, names: list[str], *, revision: str | None = None, progress: bool = False) -> Path:
-    import huggingface_hub  # slow to import, and not needed for a folder
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class NoBar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
-    if model.startswith((".", "/", "~")) or Path(model).exists():
-        raise SetupError(f"{model} is not a folder; MODEL is a checkpoint's folder or a Hugging Face id")
-    try:
-        bar = None if progress else NoBar
-        # The commit is the one that config.json comes from. A mirror may name a newer one that it lacks.
-        revision = (
-            revision
-            or Path(huggingface_hub.hf_hub_download(model, "config.json", tqdm_class=NoBar)).parent.name
-        )
-        return Path(
-            huggingface_hub.snapshot_download(model, allow_patterns=names, revision=revision, tqdm_class=bar)
-        )
-    except Exception as error:  # the hub's, its HTTP client's or the disk's
-        reason = " ".join(str(error).split())
-        raise SetupError(f"{model} is not a folder, and Hugging Face did not supply it: {reason}") from None

@@ -43,6 +43,7 @@ class PodSettings:
     cuda_graphs: Switch = "on"
     tensor_parallel: int = 1
     transfer: Transport = "auto"
+    tokenizer: str | None = None
     # `serve` starts so many pods, which take the machine's GPUs in turn.
     pod_index: int = 0
     pod_count: int = 1

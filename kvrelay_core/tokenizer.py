@@ -9,6 +9,7 @@ import tokenizers
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
+from kvrelay_core.text_files import TextFiles
 from kvrelay_core.token_count import count_in_pieces
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -23,21 +24,27 @@ _PIECE_LENGTH = 1 << 13
 _MIN_LOOKAHEAD = 1 << 10
 
 
+def load_tokenizer(files: TextFiles) -> tokenizers.Tokenizer:
+    if (data := files.read("tokenizer.json")) is None:
+        others = [name for name in _UNREAD_FILES if files.locate(name).exists()]
+        raise SetupError(
+            f"{files.path} has no tokenizer.json, which kvrelay needs; it can't read "
+            f"{' or '.join(others or _UNREAD_FILES)}. Add the model's tokenizer.json to the folder, "
+            "or give it as --tokenizer"
+        )
+    try:
+        tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_buffer(data)
+    except Exception as error:  # the library raises nothing narrower
+        raise SetupError(f"cannot read the tokenizer {files.locate('tokenizer.json')}: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        path = checkpoint.folder / "tokenizer.json"
-        if not path.exists():
-            others = [name for name in _UNREAD_FILES if (checkpoint.folder / name).exists()]
-            raise SetupError(
-                f"{checkpoint.folder} has no tokenizer.json, which kvrelay needs; it can't read "
-                f"{' or '.join(others or _UNREAD_FILES)}. Add the model's tokenizer.json to the folder"
-            )
-        try:
-            self._inner = inner = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise SetupError(f"cannot read the tokenizer {path}: {error}") from None
-        inner.no_truncation()
-        inner.no_padding()
+        self._inner = inner = load_tokenizer(checkpoint.tokenizer_files)
+        self.num_tokens: int = inner.get_vocab_size(with_added_tokens=False)
         self.longest_token = max(map(len, inner.get_vocab()), default=1)  # in characters
         self._lookahead = max(_MIN_LOOKAHEAD, 4 * self.longest_token)
         added = inner.get_added_tokens_decoder().items()

@@ -74,7 +74,9 @@ def bench(
     tokenizer: Annotated[
         str | None,
         _option(
-            "--tokenizer", "A folder or hub id, to size prompts. Default: the model's name.", panel=_LOAD
+            "--tokenizer",
+            "A folder, file or hub id, to size prompts. Default: the model's name.",
+            panel=_LOAD,
         ),
     ] = None,
     requests: Annotated[

@@ -1,12 +1,10 @@
 """Distinct English prompts of a given length in tokens."""
 
 import random
-from pathlib import Path
 
-import huggingface_hub
-import tokenizers
-
+from kvrelay_core.checkpoint import open_tokenizer_files
 from kvrelay_core.errors import SetupError
+from kvrelay_core.tokenizer import load_tokenizer
 
 _WORDS = {
     "who": "the baker, a young doctor, our neighbour, the old captain, her brother, a tired student, the"
@@ -36,23 +34,14 @@ _SENTENCES = (
 
 class Prompts:
     def __init__(self, tokenizer: str, seed: int) -> None:
-        """`tokenizer` is a checkpoint's folder or hub id."""
-        folder = Path(tokenizer).expanduser()
+        """`tokenizer` is any MODEL, or a tokenizer.json."""
         try:
-            path = (
-                folder / "tokenizer.json"
-                if folder.is_dir()
-                else huggingface_hub.hf_hub_download(tokenizer, "tokenizer.json")
-            )
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # neither library raises anything narrower
-            reason = str(error).partition("\n")[0]
+            self._tokenizer = load_tokenizer(open_tokenizer_files(tokenizer))
+        except SetupError as error:
             raise SetupError(
                 f"cannot load the tokenizer of {tokenizer}, which sizes the prompts; "
-                f"give its folder or hub id as --tokenizer ({reason})"
+                f"give its folder or hub id as --tokenizer ({error})"
             ) from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._words = {kind: words.split(", ") for kind, words in _WORDS.items()}
         self.random = random.Random(seed)
 

@@ -38,6 +38,7 @@ def serve(
     model: flags.Model,
     prefill_pods: flags.PrefillPods = 1,
     decode_pods: flags.DecodePods = 1,
+    tokenizer: flags.Tokenizer = None,
     host: flags.Host = _LOOPBACK,
     port: flags.Port = 50051,
     http_port: flags.HttpPort = 8000,
@@ -93,6 +94,7 @@ def _add_pod_command(role: Role, default_port: int) -> None:
     @app.command(role, help=f"Run one {role} pod.")
     def pod(
         model: flags.Model,
+        tokenizer: flags.Tokenizer = None,
         host: flags.Host = _LOOPBACK,
         port: flags.Port = default_port,
         http_port: flags.PodHttpPort = None,
@@ -150,6 +152,7 @@ def router(
     prefill: Annotated[
         list[str] | None, option("--prefill", "The same for prefill pods.", metavar="HOST:PORT")
     ] = None,
+    tokenizer: flags.Tokenizer = None,
     host: flags.Host = _LOOPBACK,
     port: flags.Port = 50051,
     http_port: flags.HttpPort = 8000,
@@ -177,6 +180,7 @@ def router(
             Ports(host, port, http_port, drain_seconds, pod_secret, flags.guard(api_key, tls_cert, tls_key)),
             flags.router_settings(locals(), os.environ),
             flags.pod_addresses(prefill or [], decode),
+            tokenizer,
         )
 
 

@@ -62,6 +62,14 @@ Model = Annotated[
         help="A Hugging Face id, a checkpoint's folder, FILE.gguf, or owner/repo:Q4_K_M.", metavar="MODEL"
     ),
 ]
+Tokenizer = Annotated[
+    str | None,
+    option(
+        "--tokenizer",
+        "A folder, Hugging Face id or tokenizer.json to use in place of MODEL's own tokenizer.",
+        metavar="NAME",
+    ),
+]
 Host = Annotated[str, option("--host", "The address to listen on. :: is all, in IPv4 and IPv6.")]
 Port = Annotated[int, count("--port", "The gRPC port. 0 takes a free one.", 0, 65535)]
 HttpPort = Annotated[int, count("--http-port", "The HTTP port. 0 takes a free one.", 0, 65535)]

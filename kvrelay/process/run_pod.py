@@ -33,7 +33,9 @@ def run_pod(
     on_ready: Callable[[str], None] = lambda address: None,
 ) -> None:
     ports.check()
-    checkpoint = open_checkpoint(model, weights=True, own_table=not settings.ngram_table)
+    checkpoint = open_checkpoint(
+        model, weights=True, own_table=not settings.ngram_table, tokenizer=settings.tokenizer
+    )
     if settings.transfer == "nixl":
         _confine_ucx(ports.host)
     # These take seconds to import, so they come after the quick checks.

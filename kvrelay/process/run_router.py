@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 
 from kvrelay.process import launcher
 from kvrelay.process.event_loop import run_until_signal
@@ -22,9 +23,16 @@ _MAX_SECONDS_AWAY = 20
 log = logging.getLogger(__name__)
 
 
-def run_router(model: str, ports: Ports, settings: RouterSettings, pods: Sequence[tuple[Role, str]]) -> None:
+def run_router(
+    model: str,
+    ports: Ports,
+    settings: RouterSettings,
+    pods: Sequence[tuple[Role, str]],
+    tokenizer: str | None = None,
+) -> None:
     ports.check()
-    router = Router(ServedModel(open_checkpoint(model, weights=False)), settings, Dialer(ports.pod_secret))
+    checkpoint = open_checkpoint(model, weights=False, tokenizer=tokenizer)
+    router = Router(ServedModel(checkpoint), settings, Dialer(ports.pod_secret))
 
     async def serve() -> None:
         async with _listen(router, ports) as addresses, asyncio.TaskGroup() as tasks:
@@ -44,7 +52,12 @@ def run_local(
 ) -> None:
     ports.check()
     # Download the weights before the pods start, so that there is one download and one progress bar.
-    checkpoint = open_checkpoint(model, weights=True, own_table=not pod_settings.ngram_table)
+    checkpoint = open_checkpoint(
+        model, weights=True, own_table=not pod_settings.ngram_table, tokenizer=pod_settings.tokenizer
+    )
+    pod_settings = replace(
+        pod_settings, tokenizer=str(checkpoint.tokenizer) if checkpoint.tokenizer else None
+    )
     # Without a secret, any program on this machine could get past --api-key by calling a pod.
     secret = ports.pod_secret or secrets.token_urlsafe()
     router = Router(ServedModel(checkpoint), settings, Dialer(secret))

@@ -3,10 +3,10 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO
 
 from kvrelay_core.errors import SetupError
 from kvrelay_core.gguf.metadata import Metadata, Reader
@@ -20,8 +20,10 @@ _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
 _MAX_KEYS = 1 << 14
 _MAX_TENSORS = 1 << 16
 _MAX_DIMENSIONS = 4
+_CHUNK_BYTES = 1 << 20
 
-Opener = Callable[[Path], IO[bytes]]
+# Gives a file's size, and its bytes from the start.
+Opener = Callable[[Path], AbstractContextManager[tuple[int, Iterator[bytes]]]]
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,18 @@ class Header:
             )
 
 
-def first_part(name: str) -> str:
-    """The name of a split file's first part, given that of any part. Other names stay as they are."""
-    return _PART.sub(r"-00001-of-\2", name)
+def without_part(name: str) -> str:
+    """The name that all parts of a split file share."""
+    return _PART.sub("", name)
 
 
-def read_header(path: Path, open_file: Opener = lambda path: path.open("rb")) -> Header:
+@contextmanager
+def open_local(path: Path) -> Iterator[tuple[int, Iterator[bytes]]]:
+    with path.open("rb") as file:
+        yield path.stat().st_size, iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def read_header(path: Path, open_file: Opener = open_local) -> Header:
     """`path` is a whole file, or any part of a split one. Every tensor is known to lie within its file."""
     first = _read_part(path, open_file)
     count = first.metadata.one("split.count", int, 1)
@@ -92,8 +100,8 @@ def read_header(path: Path, open_file: Opener = lambda path: path.open("rb")) ->
 
 def _read_part(path: Path, open_file: Opener) -> Header:
     try:
-        with open_file(path) as file:
-            return _parse(Reader(path, file))
+        with open_file(path) as (size, chunks):
+            return _parse(Reader(path, size, chunks))
     except OSError as error:
         which = ", a part of a split file" if _PART.search(path.name) else ""
         raise SetupError(f"cannot read {path}{which}: {error.strerror or error}") from None

@@ -7,7 +7,7 @@ and it follows a damaged count until memory runs out.
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from kvrelay_core.errors import SetupError
 
@@ -16,7 +16,6 @@ MAX_HEADER_BYTES = 1 << 27
 MAX_LIST_ENTRIES = 1 << 21
 
 _MAX_NAME_BYTES = 1 << 10
-_READ_AHEAD = 1 << 20
 # By their number in the file, the types of value that have a code in `struct`, and the other two.
 _CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
@@ -29,10 +28,8 @@ T = TypeVar("T", int, float, bool, str)
 class Reader:
     """Walks a header from its start, and keeps the bytes that it has passed."""
 
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
-        self.path, self._file = path, file
-        self.file_size = file.seek(0, 2)
-        file.seek(0)
+    def __init__(self, path: Path, file_size: int, chunks: Iterator[bytes]) -> None:
+        self.path, self.file_size, self._chunks = path, file_size, chunks
         self.data, self.position = bytearray(), 0
 
     def refuse(self, problem: str) -> NoReturn:
@@ -100,7 +97,7 @@ class Reader:
         if end > MAX_HEADER_BYTES:
             self.refuse(f"{subject} takes its header past {MAX_HEADER_BYTES >> 20} MiB")
         while len(self.data) < end:
-            if not (more := self._file.read(_READ_AHEAD)):
+            if not (more := next(self._chunks, b"")):
                 self._refuse_as_short(subject)
             self.data += more
 

@@ -18,22 +18,24 @@ from kvrelay_core.errors import InvalidRequestError, SetupError
 class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._model = checkpoint.name
-        config = checkpoint.read_optional("tokenizer_config.json")
-        self.special_tokens = _special_tokens(checkpoint.read_optional("special_tokens_map.json"))
-        self.special_tokens |= _special_tokens(config)
-        path = checkpoint.folder / "chat_template.jinja"
+        files = checkpoint.template_files
+        config = files.read_json("tokenizer_config.json")
+        self.special_tokens: dict[str, str] = {}
+        for each in (checkpoint.tokenizer_files, files):
+            for name in ("special_tokens_map.json", "tokenizer_config.json"):
+                self.special_tokens |= _special_tokens(each.read_json(name))
+        name = "chat_template.jinja"
         try:
-            if path.exists():
-                source: str | None = path.read_text("utf-8-sig")
+            if (data := files.read(name)) is not None:
+                source: str | None = data.decode("utf-8-sig")
             else:  # a multimodal checkpoint may keep it only with its processor, in chat_template.json
                 name = "tokenizer_config.json" if config.get("chat_template") else "chat_template.json"
-                path = checkpoint.folder / name
-                source = _default(checkpoint.read_optional(name).get("chat_template"))
+                source = _default(files.read_json(name).get("chat_template"))
             self.source, environment = source or "", _environment()
             self.variables = jinja2.meta.find_undeclared_variables(environment.parse(self.source))
             self._template = environment.from_string(source) if source else None
-        except (OSError, ValueError, jinja2.TemplateError) as error:
-            raise SetupError(f"cannot read the chat template in {path}: {error}") from None
+        except (ValueError, RecursionError, jinja2.TemplateError) as error:
+            raise SetupError(f"cannot read the chat template in {files.locate(name)}: {error}") from None
 
     @property
     def exists(self) -> bool:

@@ -40,9 +40,14 @@ class ServedModel:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.tokenizer = Tokenizer(checkpoint)
+        if checkpoint.tokenizer and self.tokenizer.num_tokens > checkpoint.vocab_size:
+            raise SetupError(
+                f"--tokenizer is another model's: {checkpoint.tokenizer} has {self.tokenizer.num_tokens} "
+                f"tokens, and {checkpoint.name} has {checkpoint.vocab_size}"
+            )
         self.template = ChatTemplate(checkpoint)
         self.dialect = Dialect(self.template, self.tokenizer)
-        generation = checkpoint.read_optional("generation_config.json")
+        generation = checkpoint.files.read_json("generation_config.json")
         self.info = ModelInfo(
             name=checkpoint.name,
             architecture=checkpoint.architecture,
@@ -103,7 +108,7 @@ class ServedModel:
             named = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
             token_ids = sorted({*checkpoint.text.eos_token_id, *([] if named is None else [named])})
         if any(type(token_id) is not int for token_id in token_ids):
-            raise SetupError(f"eos_token_id in {checkpoint.folder} must be an id or a list of ids: {value!r}")
+            raise SetupError(f"eos_token_id in {checkpoint.path} must be an id or a list of ids: {value!r}")
         # The model can't choose an id outside its vocabulary.
         return tuple(token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size)
 
@@ -114,7 +119,7 @@ def _params_in(sampling: Sampling) -> dict[str, Any]:
 
 
 def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
-    path = checkpoint.folder / "generation_config.json"
+    path = checkpoint.files.locate("generation_config.json")
     values = {}
     for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
         if (value := generation.get(name)) is not None:

@@ -12,10 +12,10 @@ _pools = {}
 
 
 def pool_for(checkpoint):
-    """The pods of all tests share one for each folder. It starts no process until a grammar comes."""
-    if checkpoint.folder not in _pools:
-        _pools[checkpoint.folder] = new_pool(checkpoint)
-    return _pools[checkpoint.folder]
+    """The pods of all tests share one for each model. It starts no process until a grammar comes."""
+    if checkpoint.path not in _pools:
+        _pools[checkpoint.path] = new_pool(checkpoint)
+    return _pools[checkpoint.path]
 
 
 def allowed_next(matcher, stop_id):

@@ -10,7 +10,6 @@ import zipfile
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -19,9 +18,10 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from kvrelay_core import rpc
-from kvrelay_core.checkpoint import TEXT_FILES
+from kvrelay_core.checkpoint import TEXT_FILES, Checkpoint
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.families import FAMILIES
+from kvrelay_core.text_files import TEMPLATE_FILES
 from router_service.api.grpc.calls import errors_as_status, metadata_value, origin_of, parse
 from router_service.api.vllm.messages import PRIORITY_KEY, Responses, read_request
 from router_service.fleet.survey import occupancy, survey
@@ -167,7 +167,7 @@ class Servicer:
         return pb.GetLoadsResponse(timestamp=timestamp, version=self._version, dp_rank_count=1, loads=[load])
 
     async def _get_tokenizer(self, data: bytes, context: rpc.Context) -> None:
-        archive = await asyncio.to_thread(_zip_text_files, self._router.model.checkpoint.folder)
+        archive = await asyncio.to_thread(_zip_text_files, self._router.model.checkpoint)
         for start in range(0, len(archive), _ARCHIVE_CHUNK_BYTES):
             chunk = common_pb2.GetTokenizerChunk(data=archive[start : start + _ARCHIVE_CHUNK_BYTES])
             if start + _ARCHIVE_CHUNK_BYTES >= len(archive):
@@ -186,11 +186,14 @@ def _unary(
     return grpc.unary_unary_rpc_method_handler(handle)
 
 
-def _zip_text_files(folder: Path) -> bytes:
+def _zip_text_files(checkpoint: Checkpoint) -> bytes:
     """The archive's entries carry no date, so every router gives the same bytes."""
+    sources = {"tokenizer.json": checkpoint.tokenizer_files} | dict.fromkeys(
+        TEMPLATE_FILES, checkpoint.template_files
+    )
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for path in (folder / name for name in TEXT_FILES):
-            if path.is_file():
-                archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+        for name in TEXT_FILES:
+            if (data := sources.get(name, checkpoint.files).read(name)) is not None:
+                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
