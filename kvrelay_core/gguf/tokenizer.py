@@ -100,29 +100,27 @@ def _sentencepiece_steps(has_prefix: bool) -> Json:
     }
 
 
-def _stored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _stored_merges(vocabulary: Vocabulary) -> list[str]:
     """The library takes none that names a missing token, and would give a repeated one its last rank."""
-    ids, merges = vocabulary.ids, []
+    tokens, merges = _mergeable(vocabulary), []
     for merge in dict.fromkeys(vocabulary.metadata.many("tokenizer.ggml.merges", str)):
-        cut = merge.find(" ", 1)
-        left, right = merge[:cut], merge[cut + 1 :]
-        if cut > 0 and left in ids and right in ids and left + right in ids:
-            merges.append((left, right))
+        left, _, right = merge.partition(" ")
+        if left in tokens and right in tokens and left + right in tokens:
+            merges.append(merge)
     return merges
 
 
-def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _merges_by_score(vocabulary: Vocabulary) -> list[str]:
     """SentencePiece joins whichever two neighbours make the token with the best score.
 
     Among equal scores it takes the leftmost pair, so a run of spaces grows from its start. Ranking the pairs
     with a longer left side first does the same.
     """
-    ids = vocabulary.ids
-    scores = vocabulary.per_token("scores", [0] * len(vocabulary.tokens))
+    ids, scores = _mergeable(vocabulary), vocabulary.per_token("scores", [0] * len(vocabulary.tokens))
     if len(set(scores)) == 1:  # the converter had none. A vocabulary lists its tokens from best to worst
         scores = [-id_ for id_ in range(len(scores))]
     pairs = (
-        (-scores[id_], -cut, token[:cut], token[cut:])
+        (-scores[id_], -cut, f"{token[:cut]} {token[cut:]}")
         for token, id_ in ids.items()
         for cut in range(1, len(token))
         if token[:cut] in ids and token[cut:] in ids
@@ -130,7 +128,12 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     ranked = sorted(itertools.islice(pairs, _MAX_MERGES + 1))
     if len(ranked) > _MAX_MERGES:
         raise SetupError(f"{vocabulary.metadata.path} is damaged: its tokens make over {_MAX_MERGES} merges")
-    return [(left, right) for _, _, left, right in ranked]
+    return [merge for _, _, merge in ranked]
+
+
+def _mergeable(vocabulary: Vocabulary) -> dict[str, int]:
+    """A space divides the sides of a merge. By the time that a text is merged, it has none left."""
+    return {token: id_ for token, id_ in vocabulary.ids.items() if " " not in token}
 
 
 def _post_processor(vocabulary: Vocabulary, kind: _Kind) -> Json:

@@ -75,7 +75,7 @@ class Vocabulary:
         added = dict.fromkeys(self._named(*_DOUBTFUL_STOP_NAMES), False)
         added |= {id_: whole[TokenType(int(kind))] for id_, kind in enumerate(self._types) if kind in whole}
         added |= dict.fromkeys([*self._named(*_STOP_NAMES), *added.keys() & self.stop_ids()], True)
-        if self.metadata.get("tokenizer.ggml.model") == "gemma4":
+        if "<|tool_response>" in self.ids:  # Gemma 4
             added |= dict.fromkeys(self._named(*_GEMMA4_MARKERS), True)
             added.pop(self.ids.get("</s>", -1), None)
         return {
