@@ -9,6 +9,7 @@ class Family:
     architectures: list[str]  # its text model's class, and then those of its multimodal wrappers
     # For keys that a config may leave out, and that routers read too. The family's module has all others.
     defaults: Mapping[str, object] = field(default_factory=dict)
+    gguf: str | None = None  # the general.architecture of the GGUF files that it runs
 
 
 def _sizes(vocabulary: int, context: int) -> dict[str, object]:
@@ -17,31 +18,38 @@ def _sizes(vocabulary: int, context: int) -> dict[str, object]:
 
 # By the text model's model_type, without any "_text".
 FAMILIES = {
-    "llama": Family(["LlamaForCausalLM"]),
-    "qwen2": Family(["Qwen2ForCausalLM"]),
-    "qwen3": Family(["Qwen3ForCausalLM"]),
-    "qwen3_moe": Family(["Qwen3MoeForCausalLM"]),
-    "qwen3_5": Family(["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"], _sizes(248320, 32768)),
-    "qwen3_5_moe": Family(
-        ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"], _sizes(248320, 32768)
+    "llama": Family(["LlamaForCausalLM"], gguf="llama"),
+    "qwen2": Family(["Qwen2ForCausalLM"], gguf="qwen2"),
+    "qwen3": Family(["Qwen3ForCausalLM"], gguf="qwen3"),
+    "qwen3_moe": Family(["Qwen3MoeForCausalLM"], gguf="qwen3moe"),
+    "qwen3_5": Family(
+        ["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"], _sizes(248320, 32768), "qwen35"
     ),
-    "qwen3_next": Family(["Qwen3NextForCausalLM"]),
-    "qwen4_exp": Family(["Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"]),
-    "smollm3": Family(["SmolLM3ForCausalLM"]),
-    "granite": Family(["GraniteForCausalLM"]),
-    "granitemoe": Family(["GraniteMoeForCausalLM"]),
+    "qwen3_5_moe": Family(
+        ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"], _sizes(248320, 32768), "qwen35moe"
+    ),
+    "qwen3_next": Family(["Qwen3NextForCausalLM"], gguf="qwen3next"),
+    "qwen4_exp": Family(["Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"], gguf="qwen4exp"),
+    "smollm3": Family(["SmolLM3ForCausalLM"], gguf="smollm3"),
+    "granite": Family(["GraniteForCausalLM"], gguf="granite"),
+    "granitemoe": Family(["GraniteMoeForCausalLM"], gguf="granitemoe"),
+    # Its GGUF files are llama or mistral3.
     "mistral": Family(["MistralForCausalLM", "Mistral3ForConditionalGeneration"], _sizes(32000, 131072)),
     "ministral3": Family(
-        ["Ministral3ForCausalLM", "Mistral3ForConditionalGeneration"], _sizes(131072, 262144)
+        ["Ministral3ForCausalLM", "Mistral3ForConditionalGeneration"], _sizes(131072, 262144), "mistral3"
     ),
-    "phi3": Family(["Phi3ForCausalLM"]),
-    "gemma3": Family(["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"], _sizes(262208, 131072)),
-    "gemma4": Family(["Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"], _sizes(262144, 131072)),
+    "phi3": Family(["Phi3ForCausalLM"], gguf="phi3"),
+    "gemma3": Family(
+        ["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"], _sizes(262208, 131072), "gemma3"
+    ),
+    "gemma4": Family(
+        ["Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"], _sizes(262144, 131072), "gemma4"
+    ),
+    # Its GGUF files are gemma4.
     "gemma4_unified": Family(
         ["Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"], _sizes(262144, 262144)
     ),
-    "glm4_moe": Family(["Glm4MoeForCausalLM"]),
-    "gpt_oss": Family(
-        ["GptOssForCausalLM"], {"torch_dtype": "bfloat16"}
-    ),  # its released configs name no dtype
+    "glm4_moe": Family(["Glm4MoeForCausalLM"], gguf="glm4moe"),
+    # Its released configs name no dtype.
+    "gpt_oss": Family(["GptOssForCausalLM"], {"torch_dtype": "bfloat16"}, "gpt-oss"),
 }

@@ -94,6 +94,9 @@ class RopeConfig(Section):
     # longrope
     short_factor: list[Positive] | None = None
     long_factor: list[Positive] | None = None
+    # GGUF, on top of any type
+    divisors: str | None = None  # the name of a tensor that divides each pair's frequency
+    gain: Positive = 1
 
 
 class TextConfig(Section):

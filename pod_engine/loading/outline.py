@@ -7,6 +7,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import MAX_RANKS
 from kvrelay_kernels.reference.backend import ReferenceBackend
 from pod_engine.cache.spec import KVSpec
+from pod_engine.loading.sources import in_own_words, input_unit, read_config
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import ModelConfig, UnsupportedError
 from pod_engine.models.context import Model
@@ -20,7 +21,8 @@ def build_model(checkpoint: Checkpoint, build: LayerBuilder) -> Model:
     try:
         model = family_of(checkpoint).load(build, build.config)
     except UnsupportedError as error:
-        raise SetupError(f"{checkpoint.config_path}: kvrelay does not support {error}") from None
+        feature = in_own_words(checkpoint, error)
+        raise SetupError(f"{checkpoint.config_path}: kvrelay does not support {feature}") from None
     if not build.cache.paged:  # pages name prefixes even in a model where no layer attends
         build.cache.add_kv(KVSpec(num_heads=1, head_dim=2))
     return model
@@ -28,20 +30,19 @@ def build_model(checkpoint: Checkpoint, build: LayerBuilder) -> Model:
 
 def outline(checkpoint: Checkpoint, rank: int = 0, num_ranks: int = 1) -> LayerBuilder:
     """The builder of a model that has no weights. It takes a moment, and shows what the layers ask for."""
-    config = checkpoint.parse(family_of(checkpoint).Config)
+    config = read_config(checkpoint)
     try:
         return _outline(checkpoint, config, rank, num_ranks)
     except MisfitError as error:
         sizes = [size for size in range(1, MAX_RANKS + 1) if _divides(checkpoint, config, size)]
         raise SetupError(
-            f"--tensor-parallel {num_ranks} does not divide this model's {error}. "
+            f"--tensor-parallel {num_ranks} does not divide this model's {in_own_words(checkpoint, error)}. "
             f"The sizes that divide the model are {', '.join(map(str, sizes))}"
         ) from None
 
 
 def _outline(checkpoint: Checkpoint, config: ModelConfig, rank: int, num_ranks: int) -> LayerBuilder:
-    scheme, backend = checkpoint.quantization(), ReferenceBackend()
-    ranks = ShardPlan(rank, num_ranks, scheme.unit if scheme else 1)
+    ranks, backend = ShardPlan(rank, num_ranks, input_unit(checkpoint)), ReferenceBackend()
     rotations = RotationTables(config, 1, backend.device.torch)
     build_model(
         checkpoint, build := LayerBuilder(config, WeightSource(), backend, torch.float32, ranks, rotations)

@@ -22,11 +22,11 @@ from pod_engine.execution.stores import CacheStore, open_stores
 from pod_engine.loading import budgets
 from pod_engine.loading.hardware import Hardware, choose_hardware
 from pod_engine.loading.outline import build_model, outline
+from pod_engine.loading.sources import open_weights
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.context import ForwardContext
 from pod_engine.models.layers.rope import RotationTables
 from pod_engine.models.side_input import StepLimits
-from pod_engine.models.weights.source import Safetensors
 from pod_engine.ranks.collectives import Collectives
 from pod_engine.ranks.shard_plan import own_heads
 
@@ -81,7 +81,7 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
         max(page_size, sizes.longest(num_tokens or settings.kv_cache_tokens or 2**31)),
     )
 
-    weights, scheme = Safetensors(checkpoint, ranks.rank), checkpoint.quantization()
+    weights = open_weights(checkpoint, sketch.config, ranks.rank)
     rotations = RotationTables(sketch.config, longest, backend.device.torch)
     build = LayerBuilder(
         sketch.config,
@@ -90,7 +90,6 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
         dtype,
         sketch.ranks,
         rotations,
-        scheme,
         FORMATS.get(settings.quantize),
     )
     model = build_model(checkpoint, build)

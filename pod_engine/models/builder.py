@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from kvrelay_core.quantization import Quantization
+from kvrelay_core.model_config import RopeConfig
 from kvrelay_kernels.formats import FORMATS, QuantFormat
 from kvrelay_kernels.fused import Weight, join_rows, parts_of
 from kvrelay_kernels.interface import Backend
@@ -17,9 +17,8 @@ from pod_engine.cache.spec import CacheSpec
 from pod_engine.models.config import ModelConfig, UnsupportedError
 from pod_engine.models.layers.rope import RotationTables
 from pod_engine.models.side_input import SideInput
-from pod_engine.models.weights.packed import take_packed
 from pod_engine.models.weights.shard import Dim, TensorShard
-from pod_engine.models.weights.source import Safetensors, WeightSource
+from pod_engine.models.weights.source import WeightSource
 from pod_engine.ranks.shard_plan import ShardPlan
 
 
@@ -33,7 +32,6 @@ class LayerBuilder:
     dtype: torch.dtype
     ranks: ShardPlan
     rotations: RotationTables
-    scheme: Quantization | None = None  # of the checkpoint
     rounding: QuantFormat | None = None  # what --quantize makes of plain weights
 
     side_input: SideInput = field(default_factory=SideInput)
@@ -57,6 +55,10 @@ class LayerBuilder:
     def norm(self, name: str, size: int | None = None) -> Tensor:
         return self.floats(f"{name}.weight", size or self.hidden) + self.config.norm_offset
 
+    def rotation(self, head_dim: int, rope: RopeConfig | None = None) -> Tensor:
+        """By default for the config's own rope."""
+        return self.rotations.table(head_dim, rope or self.config.rope, self.weights)
+
     def conv(self, name: str, width: Dim, taps: int) -> Tensor:
         return self.floats(f"{name}.weight", width, 1, taps)[:, 0].T.contiguous()
 
@@ -78,11 +80,16 @@ class LayerBuilder:
     def weight(self, name: str, outputs: Dim, inputs: Dim) -> Weight:
         if isinstance(inputs, TensorShard):
             self.ranks.check_inputs(inputs)
-        if self.scheme and isinstance(self.weights, Safetensors):
-            packed = take_packed(self.weights, self.scheme, name, outputs, inputs)
-            if packed is not None:
-                return packed
-        return self.weights.take(f"{name}.weight", outputs, inputs).to(self.dtype)
+        return self.weights.matrix(name, outputs, inputs)
+
+    def stacks(self, prefix: str, count: int, outputs: Mapping[str, Dim], inputs: Dim) -> Weight:
+        """Joins projections that read the same input, each stored as one stack for all experts."""
+        return join_rows(
+            [
+                self.weights.stack(f"{prefix}.{name}.weight", count, size, inputs)
+                for name, size in outputs.items()
+            ]
+        )
 
     def bias(self, name: str, *shape: Dim, inputs: Dim) -> Tensor:
         """Where ranks divide the inputs, their products are added up, so only one of them adds the bias."""
@@ -107,14 +114,14 @@ class LayerBuilder:
     def chooser(self, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Matrix:
         """A small matrix that picks experts or keys. Nothing of it is rounded, or its picks would change."""
         self.dense_values += math.prod(weight.shape)
-        own = weight.to(dtype or self.dtype) if isinstance(weight, Tensor) else weight
+        own = self.weights.for_product(weight, dtype or self.dtype) if isinstance(weight, Tensor) else weight
         return self.backend.matrix(own, bias, exact=True)
 
     def _hand_over(
         self, weight: Weight, bias: Tensor | None, rounding: QuantFormat | None, *, gated: bool = False
     ) -> Matrix:
         def prepare(plain: Tensor) -> Weight:
-            return round_weight(plain, rounding) if rounding else plain.to(self.dtype)
+            return round_weight(plain, rounding) if rounding else self.weights.for_product(plain, self.dtype)
 
         parts = [prepare(part) if isinstance(part, Tensor) else part for part in parts_of(weight)]
         exact = self.dtype == torch.float32 and not self.rounding

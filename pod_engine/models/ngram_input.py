@@ -9,7 +9,7 @@ from kvrelay_kernels.lane import Lane, LaneTap
 from pod_engine.loading import budgets
 from pod_engine.models.side_input import SideInput, StepLimits
 from pod_engine.models.weights.ngram_tables import NgramConfig, describe_tables, find_tables
-from pod_engine.models.weights.source import Safetensors
+from pod_engine.models.weights.source import WeightFiles
 
 _SPIN_S = 200e-6
 
@@ -26,7 +26,7 @@ class NgramInput(SideInput):
     def check(self, settings: PodSettings) -> None:
         pass
 
-    def locate(self, weights: Safetensors, settings: PodSettings) -> None:
+    def locate(self, weights: WeightFiles, settings: PodSettings) -> None:
         self._tables = find_tables(self.ngrams, weights, settings.ngram_table)
         self._path = settings.ngram_table or weights.folder
 

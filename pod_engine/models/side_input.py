@@ -7,7 +7,7 @@ from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.interface import Backend
 from kvrelay_kernels.lane import LANE_COUNTERS, LaneError
-from pod_engine.models.weights.source import Safetensors
+from pod_engine.models.weights.source import WeightFiles
 
 SideInputError = LaneError  # a whole step has had no rows
 
@@ -30,7 +30,7 @@ class SideInput:
             if value is not None:
                 raise SetupError(f"{flag} is for models with an n-gram table, and this one has none")
 
-    def locate(self, weights: Safetensors, settings: PodSettings) -> None:
+    def locate(self, weights: WeightFiles, settings: PodSettings) -> None:
         """Claim its tensors of the checkpoint."""
 
     def start(self, settings: PodSettings, limits: StepLimits, ranks: Ranks, backend: Backend) -> None:

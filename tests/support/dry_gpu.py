@@ -83,7 +83,7 @@ class AnyWeights(WeightSource):
         pass
 
     def __contains__(self, name):
-        return not name.startswith("lm_head") and not name.endswith("_blocks")
+        return not name.startswith("lm_head") and not name.endswith(("_blocks", "down_proj.bias"))
 
     def take(self, name, *shape):
         if name.endswith("_scalar"):
@@ -104,7 +104,7 @@ def load(settings, folder):
 
     checkpoint = Checkpoint("dry", folder, {"max_position_embeddings": 262144} | settings)
     with (
-        mock.patch.object(rank_loader, "Safetensors", AnyWeights),
+        mock.patch.object(rank_loader, "open_weights", AnyWeights),
         mock.patch.object(ngram_input, "find_tables", tables),
     ):
         own = rank_loader.load_onto(

@@ -205,10 +205,10 @@ def make_shape(folder, family, number):
         return with_tensors(
             plain, folder / "more", lambda tensors: tensors.update({unused: torch.ones(1)})
         ), plain
-    return _with_mxfp4_experts(plain, folder) if is_mxfp4 else (plain, plain)
+    return with_mxfp4_experts(plain, folder) if is_mxfp4 else (plain, plain)
 
 
-def _with_mxfp4_experts(plain, folder):
+def with_mxfp4_experts(plain, folder):
     """Random codes and scales, and a twin with what transformers unpacks from them."""
     unpacked = {}
 

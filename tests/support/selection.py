@@ -16,6 +16,7 @@ SLOW_PATHS = [
     "kvrelay/process/test_operations.py",
     "kvrelay/process/test_ranks.py",
     "pod_engine/test_same_tokens.py",
+    "test_gguf_families.py",
     "test_image.py",
     "test_simulation.py",
     "test_gpu_check.py",

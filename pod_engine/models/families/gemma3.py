@@ -6,15 +6,20 @@ from typing import Literal
 
 from torch import Tensor
 
+from kvrelay_core.gguf.config import ModelKeys
 from kvrelay_core.model_config import Flag, Positive, RopeConfig, Size
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.weights import GELU, Activation, Matrix
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import AttentionType, ModelConfig
 from pod_engine.models.context import Block, ForwardContext, Model
+from pod_engine.models.gguf_form import Fields, GgufForm, window_pattern
 from pod_engine.models.layers.attention import Attention
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.mlp import Mlp
+from pod_engine.models.weights.gguf_names import (
+    minus_one,
+)
 
 
 class RopeByLayerType(RopeConfig):
@@ -87,7 +92,7 @@ def load(build: LayerBuilder, config: Config) -> Model:
         attention = Attention.load(
             build,
             f"{prefix}.self_attn",
-            rotation=build.rotations.table(config.head_width, config.rope_of(index)),
+            rotation=build.rotation(config.head_width, config.rope_of(index)),
             window=config.sliding_window if config.slides(index) else None,
             scale=config.query_pre_attn_scalar**-0.5,
             bias=config.attention_bias,
@@ -104,3 +109,38 @@ def load(build: LayerBuilder, config: Config) -> Model:
         build, load_layer, embedding_scale=build.hidden**0.5, mlp_norm="pre_feedforward_layernorm"
     )
     return replace(model, head=config.capped(model.head))
+
+
+def gguf_fields(file: ModelKeys) -> Fields:
+    """The file has no scale for the scores. It is the heads' width, except in the 27B with its 62 layers."""
+    head_dim, width = file.size("attention.key_length"), file.size("embedding_length")
+    scalar = width // file.size("attention.head_count") if file.num_layers == 62 else head_dim
+    return gguf_windows(file) | {"query_pre_attn_scalar": scalar}
+
+
+def gguf_windows(file: ModelKeys) -> Fields:
+    return {
+        "layer_types": window_pattern(file, 6),
+        "sliding_window": file.get("attention.sliding_window") or None,
+        "final_logit_softcapping": file.get("final_logit_softcapping") or None,
+    }
+
+
+GGUF_NORMS = {
+    "model.norm": "output_norm",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+GGUF = GgufForm(
+    {
+        "sliding_window": "attention.sliding_window",
+        "rope_local_base_freq": "rope.freq_base_swa",
+        "final_logit_softcapping": "final_logit_softcapping",
+    },
+    gguf_fields,
+    lambda _: {ours: minus_one(theirs) for ours, theirs in GGUF_NORMS.items()},
+)

@@ -1,5 +1,6 @@
 """Gemma 4: Gemma 3 with wider heads in full layers. Some sizes share keys, or add experts or embeddings."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -7,17 +8,26 @@ import torch
 from pydantic import model_validator
 from torch import Tensor
 
+from kvrelay_core.gguf.config import ModelKeys
 from kvrelay_core.model_config import Count, Flag, RopeConfig, Section, Size
+from kvrelay_kernels.formats import CHUNK
+from kvrelay_kernels.fused import join_rows, parts_of
 from kvrelay_kernels.interface import Ops
+from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.weights import GELU, Matrix, Routing
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import require
 from pod_engine.models.context import Block, ForwardContext, Model
+from pod_engine.models.families import gemma3
 from pod_engine.models.families.gemma3 import GemmaConfig, PostNorm, RopeByLayerType
+from pod_engine.models.gguf_form import EXPERT_KEYS, Fields, GgufForm
 from pod_engine.models.layers.attention import Attention, Heads
 from pod_engine.models.layers.embedding import Embedding, load_embedding_and_head
 from pod_engine.models.layers.mlp import Mlp
 from pod_engine.models.layers.moe import MoE, load_experts
+from pod_engine.models.weights.gguf_names import (
+    mlp_names,
+)
 
 
 class LayerConfig(Section):
@@ -133,17 +143,25 @@ class LayerInput:
     def load_all(cls, build: LayerBuilder, config: Config) -> list["LayerInput"]:
         """The table and the projection are stored once, for all layers side by side."""
         count, width = config.num_hidden_layers, config.hidden_size_per_layer_input
-        table = build.weights.take(
-            "model.embed_tokens_per_layer.weight", config.vocab_size_per_layer_input, count * width
+        table = build.weight("model.embed_tokens_per_layer", config.vocab_size_per_layer_input, count * width)
+        build.require(
+            isinstance(table, Tensor) or width % CHUNK == 0,
+            f"a packed table whose hidden_size_per_layer_input is no multiple of {CHUNK}",
         )
         projection = build.weight("model.per_layer_model_projection", count * width, build.hidden)
         projection_norm, inputs = build.norm("model.per_layer_projection_norm", width), []
-        for index, columns in enumerate(table.tensor_split(count, dim=1)):
-            prefix = f"model.layers.{index}"
+        for index in range(count):
+            prefix, start = f"model.layers.{index}", index * width
+            columns = [
+                part.columns(torch.arange(start, start + width))
+                if isinstance(part, Packed)
+                else part[:, start : start + width]
+                for part in parts_of(table)
+            ]
             gate = build.linear(prefix, {"per_layer_input_gate": width}, build.hidden)
             own = cls(
-                table=build.table(columns),
-                projection=build.matrix(projection[index * width : (index + 1) * width]),
+                table=build.table(join_rows(columns)),
+                projection=build.matrix(projection[start : start + width]),
                 projection_norm=projection_norm,
                 gate=replace(gate, activation=GELU),
                 output=build.linear(prefix, {"per_layer_projection": build.hidden}, width),
@@ -202,6 +220,7 @@ class Gemma4:
 
 def load(build: LayerBuilder, config: Config) -> Model:
     layer_inputs = LayerInput.load_all(build, config) if config.hidden_size_per_layer_input else None
+    embedding, head = load_embedding_and_head(build, build.hidden**0.5)
     latest: dict[bool, Attention] = {}  # by whether it slides
     layers = []
     for index in range(config.num_hidden_layers):
@@ -224,7 +243,6 @@ def load(build: LayerBuilder, config: Config) -> Model:
             eps=build.eps,
         )
         layers.append(layer)
-    embedding, head = load_embedding_and_head(build, build.hidden**0.5)
     return Gemma4(embedding, config.capped(head), layers, build.norm("model.norm"), build.eps)
 
 
@@ -254,7 +272,7 @@ def _load_attention(build: LayerBuilder, config: Config, index: int, shared: Att
         prefix,
         heads=heads,
         qkv=qkv,
-        rotation=build.rotations.table(heads.dim, config.rope_of(index)),
+        rotation=build.rotation(heads.dim, config.rope_of(index)),
         window=config.sliding_window if config.slides(index) else None,
         scale=1,
         bias=bias,
@@ -262,3 +280,61 @@ def _load_attention(build: LayerBuilder, config: Config, index: int, shared: Att
         head_norms=True,
     )
     return replace(attention, rope=replace(attention.rope, value_norm=build.constant(heads.dim, 1)))
+
+
+def gguf_fields(file: ModelKeys) -> Fields:
+    fields, tensors = gemma3.gguf_windows(file), file.header.tensors
+    slides = [each == "sliding_attention" for each in fields["layer_types"]]
+    head_dims = {False: file.size("attention.key_length"), True: file.size("attention.key_length_swa")}
+    file.expect("attention.value_length_swa", head_dims[True])
+    file.expect("rope.dimension_count_swa", head_dims[True])
+    kv_heads, widths = (
+        file.of_layers(key, int) for key in ("attention.head_count_kv", "feed_forward_length")
+    )
+    first_full = f"blk.{slides.index(False) if False in slides else 0}"
+    return fields | {
+        "num_key_value_heads": kv_heads[0],
+        "per_layer_config": {
+            str(index): {"head_dim": head_dims[each], "num_key_value_heads": kv_heads[index]}
+            for index, each in enumerate(slides)
+        },
+        "attention_k_eq_v": f"{first_full}.attn_k.weight" in tensors
+        and f"{first_full}.attn_v.weight" not in tensors,
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "hidden_size_per_layer_input": file.get("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": math.prod(
+            tensors.get("per_layer_token_embd.weight", tensors["token_embd.weight"]).shape[:-1]
+        ),
+        "enable_moe_block": bool(file.get("expert_count")),
+    }
+
+
+GGUF = GgufForm(
+    {
+        **gemma3.GGUF.keys,
+        **EXPERT_KEYS,
+        "top_k_experts": "expert_used_count",
+        "num_kv_shared_layers": "attention.shared_kv_layers",
+        "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    },
+    gguf_fields,
+    lambda _: {
+        **gemma3.GGUF_NORMS,
+        "layer_scalar": "layer_output_scale.weight",
+        "model.embed_tokens_per_layer": "per_layer_token_embd",
+        "model.per_layer_model_projection": "per_layer_model_proj",
+        "model.per_layer_projection_norm": "per_layer_proj_norm",
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+        "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+        **mlp_names("experts", "_exps"),
+        "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "post_feedforward_layernorm_1": "post_ffw_norm_1",
+        "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    },
+)

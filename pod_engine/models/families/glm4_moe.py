@@ -4,15 +4,21 @@ from dataclasses import replace
 
 import torch
 
+from kvrelay_core.gguf.config import ModelKeys
 from kvrelay_core.model_config import Count, Flag, Positive, Size
 from kvrelay_kernels.weights import Routing
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import ModelConfig
 from pod_engine.models.context import Block, Model
+from pod_engine.models.gguf_form import EXPERT_KEYS, Fields, GgufForm
 from pod_engine.models.layers.attention import Attention
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.mlp import Mlp
 from pod_engine.models.layers.moe import MoE, load_experts
+from pod_engine.models.weights.gguf_names import (
+    expert_names,
+    mlp_names,
+)
 
 
 class Config(ModelConfig):
@@ -64,3 +70,34 @@ def _load_moe(build: LayerBuilder, config: Config, prefix: str) -> MoE:
         build, f"{prefix}.shared_experts", size * config.n_shared_experts, field="moe_intermediate_size"
     )
     return replace(MoE.of(build, router, routing, load_experts(build, prefix, count, size)), shared=shared)
+
+
+def gguf_fields(file: ModelKeys) -> Fields:
+    file.expect("expert_gating_func", 2)  # which is the sigmoid
+    return {
+        "use_qk_norm": "blk.0.attn_q_norm.weight" in file.header.tensors,
+        "first_k_dense_replace": file.get("leading_dense_block_count", 0),
+        "norm_topk_prob": file.get("expert_weights_norm", False),
+    }
+
+
+GGUF = GgufForm(
+    {
+        **EXPERT_KEYS,
+        "n_routed_experts": "expert_count",
+        "n_shared_experts": "expert_shared_count",
+        "n_group": "expert_group_count",
+        "topk_group": "expert_group_used_count",
+        "routed_scaling_factor": "expert_weights_scale",
+        "first_k_dense_replace": "leading_dense_block_count",
+        "norm_topk_prob": "expert_weights_norm",
+    },
+    gguf_fields,
+    lambda _: {
+        "post_attention_layernorm": "post_attention_norm",
+        "mlp.gate": "ffn_gate_inp",
+        "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+        **expert_names("mlp"),
+        **mlp_names("mlp.shared_experts", "_shexp"),
+    },
+)

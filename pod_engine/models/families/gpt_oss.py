@@ -7,18 +7,21 @@ import torch
 from pydantic import AliasChoices, Field
 from torch import Tensor
 
+from kvrelay_core.gguf.config import ModelKeys, rope_of
 from kvrelay_core.model_config import Flag, Positive, RopeConfig, Size
 from kvrelay_kernels.fused import Weight
 from kvrelay_kernels.weights import Activation, Experts, Routing
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import AttentionType, ModelConfig
 from pod_engine.models.context import Block, Model
+from pod_engine.models.gguf_form import EXPERT_KEYS, Fields, GgufForm, window_pattern
 from pod_engine.models.layers.attention import Attention, Heads
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.moe import MoE
-from pod_engine.models.weights.packed import take_mxfp4
+from pod_engine.models.weights.gguf_names import (
+    mlp_names,
+)
 from pod_engine.models.weights.shard import Dim
-from pod_engine.models.weights.source import Safetensors
 
 
 class Config(ModelConfig):
@@ -53,7 +56,8 @@ def load(build: LayerBuilder, config: Config) -> Model:
         attention = Attention.load(build, name, window=config.window(index), bias=bias, output_bias=bias)
         sinks = build.floats(f"{name}.sinks", Heads.split(build).queries)
         router = build.chooser(*build.stacked(f"{prefix}.mlp", {"router": count}, build.hidden, bias=True))
-        experts = _load_experts(build, config, f"{prefix}.mlp.experts")
+        is_split = f"{prefix}.mlp.experts.down_proj.bias" in build.weights
+        experts = (_load_split_experts if is_split else _load_experts)(build, config, f"{prefix}.mlp.experts")
         return (
             replace(attention, params=replace(attention.params, sinks=sinks)),
             MoE.of(build, router, Routing(config.num_experts_per_tok, normalize=True), experts),
@@ -67,8 +71,8 @@ def _load_experts(build: LayerBuilder, config: Config, prefix: str) -> Experts:
 
     def take(name: str, outputs: Dim, inputs: Dim) -> tuple[Weight, Tensor]:
         bias = build.bias(f"{name}_bias", count, outputs, inputs=inputs)
-        if isinstance(build.weights, Safetensors) and f"{name}_blocks" in build.weights:
-            return take_mxfp4(build.weights, name, count, outputs, inputs), bias
+        if f"{name}_blocks" in build.weights:
+            return build.weights.stack(name, count, outputs, inputs), bias
         return build.weights.take(name, count, inputs, outputs).mT, bias
 
     weight, bias = take(f"{prefix}.gate_up_proj", width * 2, build.hidden)
@@ -77,3 +81,40 @@ def _load_experts(build: LayerBuilder, config: Config, prefix: str) -> Experts:
     )  # they are stored in turn with the up rows
     gate_up = build.matrix(weight[:, gates_first], bias[:, gates_first], gate=config.activation)
     return Experts(gate_up, build.matrix(*take(f"{prefix}.down_proj", build.hidden, width)), count)
+
+
+def _load_split_experts(build: LayerBuilder, config: Config, prefix: str) -> Experts:
+    """As llama.cpp's converter leaves them: gate and up apart, and a row for each output."""
+    count, width = config.num_local_experts, build.ranks.width("intermediate_size", config.intermediate_size)
+
+    def take(outputs: dict[str, Dim], inputs: Dim) -> tuple[Weight, Tensor]:
+        biases = [
+            build.bias(f"{prefix}.{name}.bias", count, size, inputs=inputs) for name, size in outputs.items()
+        ]
+        return build.stacks(prefix, count, outputs, inputs), torch.cat(biases, 1)
+
+    gate_up = build.matrix(
+        *take({"gate_proj": width, "up_proj": width}, build.hidden), gate=config.activation
+    )
+    return Experts(gate_up, build.matrix(*take({"down_proj": build.hidden}, width)), count)
+
+
+def gguf_fields(file: ModelKeys) -> Fields:
+    return {"layer_types": window_pattern(file, 2)} | {"rope_parameters": rope_of(file) | {"truncate": False}}
+
+
+GGUF = GgufForm(
+    {
+        **EXPERT_KEYS,
+        "num_local_experts": "expert_count",
+        "intermediate_size": "expert_feed_forward_length",
+        "sliding_window": "attention.sliding_window",
+    },
+    gguf_fields,
+    lambda _: {
+        "post_attention_layernorm": "post_attention_norm",
+        "self_attn.sinks": "attn_sinks.weight",
+        "mlp.router": "ffn_gate_inp",
+        **mlp_names("mlp.experts", "_exps"),
+    },
+)

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from kvrelay_core.gguf.config import ModelKeys
 from kvrelay_core.model_config import Positive
 from kvrelay_kernels.interface import Ops
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.context import Block, ForwardContext, Model
 from pod_engine.models.families import llama
+from pod_engine.models.gguf_form import Fields, GgufForm
 from pod_engine.models.layers.attention import Attention
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.mlp import Mlp
@@ -51,3 +53,25 @@ def load(build: LayerBuilder, config: Config) -> Model:
         return Mlp.load(build, f"{prefix}.mlp", config.intermediate_size, bias=config.mlp_bias)
 
     return load_with(build, config, load_mlp)
+
+
+def gguf_fields(file: ModelKeys) -> Fields:
+    file.expect("rope.scaling.finetuned", True)  # in Granite's files, false means that there is no rope
+    file.expect("expert_shared_feed_forward_length", 0)
+    head_dim = file.size("embedding_length") // file.size("attention.head_count")
+    return {
+        "attention_multiplier": file.get("attention.scale")
+        or file.size("attention.key_length", head_dim) ** -0.5
+    }
+
+
+GGUF = GgufForm(
+    {
+        "embedding_multiplier": "embedding_scale",
+        "attention_multiplier": "attention.scale",
+        "residual_multiplier": "residual_scale",
+        "logits_scaling": "logit_scale",
+    },
+    gguf_fields,
+    llama.gguf_names,
+)

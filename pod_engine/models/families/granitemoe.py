@@ -4,8 +4,13 @@ from kvrelay_core.model_config import Size
 from kvrelay_kernels.weights import Routing
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.context import Block, Model
-from pod_engine.models.families import granite
+from pod_engine.models.families import granite, llama
+from pod_engine.models.gguf_form import EXPERT_KEYS, GgufForm
 from pod_engine.models.layers.moe import MoE, load_experts
+from pod_engine.models.weights.gguf_names import (
+    Names,
+    expert_names,
+)
 
 
 class Config(granite.Config):
@@ -24,3 +29,17 @@ def load(build: LayerBuilder, config: Config) -> Model:
         return MoE.of(build, router, Routing(config.num_experts_per_tok, normalize=True), experts)
 
     return granite.load_with(build, config, load_moe)
+
+
+def gguf_names(config: Config) -> Names:
+    return {
+        **llama.gguf_names(config),
+        **expert_names("block_sparse_moe"),
+        "block_sparse_moe.input_linear": "ffn_gate_up_exps",
+        "block_sparse_moe.router.layer": "ffn_gate_inp",
+    }
+
+
+GGUF = GgufForm(
+    {**granite.GGUF.keys, **EXPERT_KEYS, "num_local_experts": "expert_count"}, granite.gguf_fields, gguf_names
+)

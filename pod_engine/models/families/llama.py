@@ -1,12 +1,20 @@
 """Llama, and the many models of its shape, such as SmolLM2."""
 
+import torch
+
+from kvrelay_core.gguf.config import ModelKeys
 from kvrelay_core.model_config import Flag, Size
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import ModelConfig
 from pod_engine.models.context import Block, Model
+from pod_engine.models.gguf_form import Fields, GgufForm
 from pod_engine.models.layers.attention import Attention
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.mlp import Mlp
+from pod_engine.models.weights.gguf_names import (
+    Names,
+    qkv_names,
+)
 
 
 class Config(ModelConfig):
@@ -24,3 +32,17 @@ def load(build: LayerBuilder, config: Config) -> Model:
         )
 
     return Decoder.load(build, load_layer)
+
+
+def gguf_names(config: ModelConfig) -> Names:
+    """In each query and key head, the file has the two values that turn together side by side."""
+    dim = config.head_width
+    return qkv_names(lambda size: torch.arange(size).view(-1, dim // 2, 2).mT.flatten())
+
+
+def gguf_fields(file: ModelKeys) -> Fields:
+    file.expect("expert_count", 0)  # Mixtral's files have this architecture too
+    return {}
+
+
+GGUF = GgufForm(derive=gguf_fields, names=gguf_names)

@@ -5,7 +5,7 @@ import torch
 from kvrelay_core.model_config import Positive, RopeConfig, Size
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.context import Model
-from pod_engine.models.families import mistral
+from pod_engine.models.families import llama, mistral
 
 
 class Config(mistral.Config):
@@ -28,3 +28,6 @@ def load(build: LayerBuilder, config: Config) -> Model:
     laps = torch.arange(build.rotations.num_positions) // config.original_length
     gains = 1 + config.rope.llama_4_scaling_beta * laps.double().log1p()
     return mistral.load(build, config, gains.to(build.backend.device.torch, torch.float32))
+
+
+GGUF = llama.GGUF

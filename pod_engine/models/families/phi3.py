@@ -1,9 +1,11 @@
 """Phi-3 and Phi-4: Mistral with fused projections, a rope on part of each head, and LongRoPE."""
 
+from kvrelay_core.gguf.config import ModelKeys
 from kvrelay_core.model_config import Positive, RopeConfig, Size
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import ModelConfig
 from pod_engine.models.context import Block, Model
+from pod_engine.models.gguf_form import Fields, GgufForm
 from pod_engine.models.layers.attention import Attention, Heads
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.mlp import Mlp
@@ -34,3 +36,15 @@ def load(build: LayerBuilder, config: Config) -> Model:
         )
 
     return Decoder.load(build, load_layer)
+
+
+def gguf_fields(file: ModelKeys) -> Fields:
+    file.expect("rope.scaling.type", "none", "linear", "longrope")
+    return {"sliding_window": file.get("attention.sliding_window") or None}
+
+
+GGUF = GgufForm(
+    {"sliding_window": "attention.sliding_window"},
+    gguf_fields,
+    lambda _: {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
+)

@@ -6,6 +6,7 @@ from kvrelay_core.model_config import Count, Flag, Size
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import AttentionType, ModelConfig
 from pod_engine.models.context import Block, Model
+from pod_engine.models.gguf_form import GgufForm
 from pod_engine.models.layers.attention import Attention
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.mlp import Mlp
@@ -32,3 +33,6 @@ def load(build: LayerBuilder, config: Config) -> Model:
         )
 
     return Decoder.load(build, load_layer)
+
+
+GGUF = GgufForm()

@@ -27,3 +27,6 @@ def load(build: LayerBuilder, config: Config) -> Model:
         return attention, Mlp.load(build, f"{prefix}.mlp", config.intermediate_size)
 
     return Decoder.load(build, load_layer)
+
+
+GGUF = qwen2.GGUF

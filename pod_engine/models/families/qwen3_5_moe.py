@@ -4,6 +4,7 @@ from kvrelay_core.model_config import Size
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.context import Block, Model
 from pod_engine.models.families import qwen3_5, qwen3_moe
+from pod_engine.models.gguf_form import EXPERT_KEYS, GgufForm
 from pod_engine.models.layers.decoder import Decoder
 
 
@@ -28,3 +29,14 @@ def load(build: LayerBuilder, config: Config) -> Model:
         )
 
     return Decoder.load(build, load_layer)
+
+
+GGUF = GgufForm(
+    {
+        **qwen3_5.GGUF.keys,
+        **EXPERT_KEYS,
+        "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    },
+    lambda file: qwen3_5.gguf_fields(file) | qwen3_moe.gguf_fields(file),
+    lambda config: {**qwen3_5.gguf_names(config), **qwen3_moe.GGUF_NAMES},
+)

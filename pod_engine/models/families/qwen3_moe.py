@@ -4,14 +4,21 @@ from dataclasses import replace
 
 from pydantic import AliasChoices, Field
 
+from kvrelay_core.gguf.config import ModelKeys
 from kvrelay_core.model_config import Flag, Section, Size, WholeNumbers
 from kvrelay_kernels.weights import Routing
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.context import Block, Model
 from pod_engine.models.families import qwen3
+from pod_engine.models.gguf_form import EXPERT_KEYS, Fields, GgufForm
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.mlp import Mlp
 from pod_engine.models.layers.moe import MoE, load_experts
+from pod_engine.models.weights.gguf_names import (
+    Names,
+    expert_names,
+    mlp_names,
+)
 
 
 class ExpertsConfig(Section):
@@ -55,3 +62,19 @@ def load(build: LayerBuilder, config: Config) -> Model:
         return attention, Mlp.load(build, f"{prefix}.mlp", config.intermediate_size)
 
     return Decoder.load(build, load_layer)
+
+
+def gguf_fields(file: ModelKeys) -> Fields:
+    dense = [
+        index for index in range(file.num_layers) if f"blk.{index}.ffn_down.weight" in file.header.tensors
+    ]
+    return {"norm_topk_prob": file.one("expert_weights_norm", bool, True), "mlp_only_layers": dense}
+
+
+GGUF_NAMES: Names = {
+    "mlp.gate": "ffn_gate_inp",
+    **expert_names("mlp"),
+    **mlp_names("mlp.shared_expert", "_shexp"),
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
+GGUF = GgufForm(EXPERT_KEYS, gguf_fields, lambda _: GGUF_NAMES)

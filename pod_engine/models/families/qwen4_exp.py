@@ -6,13 +6,15 @@ from typing import Literal, Self
 from pydantic import model_validator
 from torch import Tensor
 
+from kvrelay_core.gguf.config import ModelKeys
 from kvrelay_core.model_config import Flag, Positive, Size, WholeNumbers
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.weights import Matrix
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import require
 from pod_engine.models.context import Block, ForwardContext, Model
-from pod_engine.models.families import qwen3_5, qwen3_moe
+from pod_engine.models.families import qwen3_5, qwen3_5_moe, qwen3_moe
+from pod_engine.models.gguf_form import Fields, GgufForm
 from pod_engine.models.layers.attention import Attention
 from pod_engine.models.layers.delta_net import DeltaNet
 from pod_engine.models.layers.embedding import Embedding, load_embedding_and_head
@@ -20,6 +22,11 @@ from pod_engine.models.layers.hyper_connections import HyperConnection, StreamRe
 from pod_engine.models.layers.indexer import IndexerConfig, KeySelector
 from pod_engine.models.layers.ngram_embedding import NgramEmbedding
 from pod_engine.models.ngram_input import NgramInput
+from pod_engine.models.weights.gguf_names import (
+    Names,
+    Origin,
+    minus_one,
+)
 from pod_engine.models.weights.ngram_tables import NgramConfig
 
 
@@ -81,6 +88,7 @@ class Qwen4Exp:
 def load(build: LayerBuilder, config: Config) -> Model:
     source = NgramInput(config.ngrams, config.vocab_size) if config.ple_layer_ids else None
     build.side_input = source or build.side_input
+    ends = load_embedding_and_head(build)
     updates: list[HyperConnection | NgramEmbedding] = []
     for index in range(config.num_hidden_layers):
         prefix = f"model.layers.{index}"
@@ -92,7 +100,7 @@ def load(build: LayerBuilder, config: Config) -> Model:
         updates.append(HyperConnection.load(build, f"{prefix}.attn_hyper_connection", config, mixer))
         updates.append(HyperConnection.load(build, f"{prefix}.mlp_hyper_connection", config, moe))
     final_reader = StreamReader.load(build, "model.hyper_connection_mixer", config)
-    return Qwen4Exp(*load_embedding_and_head(build), source, updates, final_reader)
+    return Qwen4Exp(*ends, source, updates, final_reader)
 
 
 def _load_token_mixer(build: LayerBuilder, config: Config, index: int, prefix: str) -> Block:
@@ -102,3 +110,73 @@ def _load_token_mixer(build: LayerBuilder, config: Config, index: int, prefix: s
         )
     selector = KeySelector.load(build, f"{prefix}.self_attn.indexer", config)
     return Attention.load_gated(build, f"{prefix}.self_attn", bias=config.attention_bias, selector=selector)
+
+
+def gguf_fields(file: ModelKeys) -> Fields:
+    layers = file.many("ple.layers", int, [])
+    if len(layers) > 1:
+        file.refuse("ple.layers", "one layer, since the file has one table")
+    fields = qwen3_5_moe.GGUF.derive(file) | {
+        "output_gate_type": "sigmoid",
+        "indexer_kv_heads": 1,
+        "indexer_compress_ratio": max(file.of_layers("attention.compress_ratios", int)),
+        "ple_layer_ids": [index + 1 for index in layers],
+    }
+    if layers:
+        num_heads = (file.size("ple.ngram_size") - 1) * file.size("ple.heads_per_ngram")
+        fields["ple_embed_dim"] = num_heads * file.size("embedding_length_per_layer_input")
+    return fields
+
+
+def gguf_names(config: Config) -> Names:
+    names = {
+        **qwen3_5_moe.GGUF.names(config),
+        "ple.key_proj": "ple_key",
+        "ple.value_proj": "ple_value",
+        "ple.conv1d": "ple_conv1d",
+        **{f"ple.norm_{name}": minus_one(f"ple_norm_{name}") for name in ("key", "query", "conv")},
+    }
+    for name in "qk":
+        names[f"self_attn.indexer.index_{name}_proj"] = f"indexer.{name}_proj"
+        names[f"self_attn.indexer.{name}_layernorm"] = minus_one(f"indexer.{name}_norm")
+    readers = {
+        "attn_hyper_connection": "hc_attn",
+        "mlp_hyper_connection": "hc_ffn",
+        "model.hyper_connection_mixer": "output_hc",
+    }
+    for ours, theirs in readers.items():
+        names |= {
+            f"{ours}.hc_norm": minus_one(f"{theirs}_norm"),
+            f"{ours}.input_mix_weight_down": f"{theirs}_down",
+            f"{ours}.input_mix_weight_up": f"{theirs}_up",
+            f"{ours}.block_inject_weight": f"{theirs}_inject",
+        }
+    for number in config.ple_layer_ids:
+        table = f"model.layers.{number - 1}.ple.ple_embedding"
+        names |= {
+            f"{table}.ngram_embedding": "per_layer_token_embd",
+            f"{table}.layer_multipliers": Origin("ple.layer_multipliers", is_key=True),
+            f"{table}.ngram_heads_offsets": Origin("ple.head_offsets", is_key=True),
+            f"{table}.ngram_heads_vocab_sizes": Origin("ple.head_vocab_sizes", is_key=True),
+        }
+    return names
+
+
+GGUF = GgufForm(
+    {
+        **qwen3_5_moe.GGUF.keys,
+        "hc_count": "hyper_connection.count",
+        "hc_lowrank": "hyper_connection.low_rank",
+        "indexer_n_heads": "attention.indexer.head_count",
+        "indexer_head_dim": "attention.indexer.key_length",
+        "indexer_budget": "attention.indexer.top_k",
+        "indexer_compress_ratio": "attention.compress_ratios",
+        "ple_layer_ids": "ple.layers",
+        "ple_conv_kernel_size": "ple.conv_kernel",
+        "ngram_size": "ple.ngram_size",
+        "heads_per_ngram": "ple.heads_per_ngram",
+        "eos_token_id": "ple.eos_token_id",
+    },
+    gguf_fields,
+    gguf_names,
+)

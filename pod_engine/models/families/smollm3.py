@@ -59,3 +59,6 @@ def load(build: LayerBuilder, config: Config) -> Model:
         )
 
     return Decoder.load(build, load_layer)
+
+
+GGUF = llama.GGUF

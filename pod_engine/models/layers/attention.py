@@ -70,7 +70,7 @@ class Attention:
     ) -> "Attention":
         """`heads`, `qkv` and `rotation` are Llama's unless they are given."""
         heads = heads or Heads.split(build)
-        rope = Rope(build.rotations.table(heads.dim) if rotation is None else rotation, eps=build.eps)
+        rope = Rope(build.rotation(heads.dim) if rotation is None else rotation, eps=build.eps)
         if head_norms:
             query_norm, key_norm = (build.norm(f"{prefix}.{name}_norm", heads.dim) for name in "qk")
             rope = replace(rope, query_norm=query_norm, key_norm=key_norm)

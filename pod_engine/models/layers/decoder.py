@@ -30,14 +30,14 @@ class Decoder:
         mlp_norm: str = "post_attention_layernorm",
     ) -> "Decoder":
         """`load_layer` takes a layer's index and its tensors' prefix, and gives its two blocks."""
+        # The largest tensors come first, so that their temporary copies don't add to a whole model's memory.
+        ends = load_embedding_and_head(build, embedding_scale)
         blocks: list[tuple[Tensor, Block]] = []
         for index in range(build.config.num_hidden_layers):
             prefix = f"model.layers.{index}"
             norms = (build.norm(f"{prefix}.{name}") for name in ("input_layernorm", mlp_norm))
             blocks += zip(norms, load_layer(index, prefix), strict=True)
-        return cls(
-            *load_embedding_and_head(build, embedding_scale), blocks, build.norm("model.norm"), build.eps
-        )
+        return cls(*ends, blocks, build.norm("model.norm"), build.eps)
 
     def forward(self, ops: Ops, context: ForwardContext) -> Tensor:
         residual, update = self.embedding(ops, context), None

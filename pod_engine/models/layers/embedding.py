@@ -26,12 +26,17 @@ class Embedding:
 
 def load_embedding_and_head(build: LayerBuilder, scale: float = 1) -> tuple[Embedding, Matrix]:
     tokens = build.ranks.vocabulary(build.config.vocab_size)
-    table = build.weights.take("model.embed_tokens.weight", tokens, build.hidden).to(build.dtype)
+    table = build.weight("model.embed_tokens", tokens, build.hidden)
     first = tokens.parts[0].start if build.ranks.num_ranks > 1 else None
     # Some tied checkpoints store the head as well. If it differs, transformers uses it, and so do we.
-    is_stored = any(f"lm_head.{name}" in build.weights for name in ("weight", "weight_packed"))
-    is_tied = build.config.tie_word_embeddings
-    weight = table if is_tied and not is_stored else build.weight("lm_head", tokens, build.hidden)
+    is_stored = any(f"lm_head.{name}" in build.weights for name in ("weight", "weight_packed", "qweight"))
+    if not build.config.tie_word_embeddings:
+        embedding = Embedding(build.table(table), first, scale)
+        del table  # before the next tensor of its size is read
+        return embedding, build.table(build.weight("lm_head", tokens, build.hidden), is_head=True)
+    weight = build.weight("lm_head", tokens, build.hidden) if is_stored else table
     head = build.table(weight, is_head=True)
-    is_shared = is_tied and isinstance(weight, Tensor) and (weight is table or torch.equal(weight, table))
-    return Embedding(head if is_shared else build.table(table), first, scale), head
+    is_copy = (
+        isinstance(weight, Tensor) and isinstance(table, Tensor) and is_stored and torch.equal(weight, table)
+    )
+    return Embedding(head if is_copy or not is_stored else build.table(table), first, scale), head

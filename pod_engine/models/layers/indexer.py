@@ -42,9 +42,13 @@ class KeySelector:
     @classmethod
     def load(cls, build: LayerBuilder, prefix: str, config: IndexerConfig) -> "KeySelector":
         dim, group = config.indexer_head_dim, config.indexer_compress_ratio
-        rotation = build.rotations.table(build.config.head_width)
+        rotation = build.rotation(build.config.head_width)
         build.require(2 * rotation.shape[2] <= dim, "a rope that is wider than indexer_head_dim")
-        weight = build.weight(f"{prefix}.index_qk_proj", (config.indexer_n_heads + 1) * dim, build.hidden)
+        rows = {"index_q_proj": config.indexer_n_heads * dim, "index_k_proj": dim}
+        is_split = any(f"{prefix}.{name}.weight" in build.weights for name in rows)
+        weight, _ = build.stacked(
+            prefix, rows if is_split else {"index_qk_proj": sum(rows.values())}, build.hidden
+        )
         query_norm, key_norm = (build.norm(f"{prefix}.{name}_layernorm", dim) for name in "qk")
         indexer = Indexer(
             Rope(rotation, query_norm, key_norm, build.eps), config.indexer_budget // group, group

@@ -24,12 +24,20 @@ def load_experts(
     field: str = "moe_intermediate_size",
     stack_names: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
 ) -> Experts:
-    """Stored as two stacks of these names, or else one by one. `field` is the config's name for `size`."""
+    """Stored as two stacks of these names, as a stack for each projection, or else one by one.
+
+    `field` is the config's name for `size`.
+    """
     width = build.ranks.width(field, size)
+    has_stacks = any(
+        f"{prefix}.experts.{name}_proj.weight" in build.weights for name in ("gate", "up", "down")
+    )
 
     def stack(name: str, rows: Dim, projections: Mapping[str, Dim], inputs: Dim) -> Weight:
         if f"{prefix}.{name}" in build.weights:
-            return build.weights.take(f"{prefix}.{name}", count, rows, inputs)
+            return build.weights.stack(f"{prefix}.{name}", count, rows, inputs)
+        if has_stacks:
+            return build.stacks(f"{prefix}.experts", count, projections, inputs)
         names = (f"{prefix}.experts.{index}" for index in range(count))
         weights = [build.stacked(each, projections, inputs)[0] for each in names]
         build.require(fused.can_stack(weights), f"{prefix}.experts whose formats differ from one to another")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvrelay_core.model_config import RopeConfig
 from pod_engine.models.config import ModelConfig, UnsupportedError
+from pod_engine.models.weights.source import WeightSource
 
 
 class RotationTables:
@@ -20,13 +21,15 @@ class RotationTables:
         self._device = device
         self._tables: dict[tuple[str, int], Tensor] = {}
 
-    def table(self, head_dim: int, rope: RopeConfig | None = None) -> Tensor:
-        """By default for the config's own rope."""
-        rope = rope or self._config.rope
+    def table(self, head_dim: int, rope: RopeConfig, weights: WeightSource) -> Tensor:
         if (key := (repr(rope), head_dim)) not in self._tables:
-            self._tables[key] = self._make(
-                *_frequencies(rope, head_dim, self._config.max_position_embeddings)
-            )
+            frequencies, gain = _frequencies(rope, head_dim, self._config.max_position_embeddings)
+            if rope.divisors:
+                divisors = weights.take(rope.divisors, len(frequencies))
+                if not (divisors > 0).all():
+                    raise UnsupportedError(f"a tensor {rope.divisors} with a factor that is not positive")
+                frequencies = frequencies / divisors
+            self._tables[key] = self._make(frequencies, gain * rope.gain)
         return self._tables[key]
 
     def identity(self) -> Tensor:

@@ -11,13 +11,14 @@ import xxhash
 
 from kvrelay_core.errors import SetupError
 from kvrelay_kernels.lane import RowFormat, Shard, Table, row_bytes
-from pod_engine.models.weights.source import Safetensors
+from pod_engine.models.weights.source import WeightFiles
 
 _FORMATS = {
     "F32": RowFormat.FLOAT32,
     "F16": RowFormat.FLOAT16,
     "BF16": RowFormat.BFLOAT16,
     "F8_E4M3": RowFormat.FP8,
+    "IQ4_NL": RowFormat.IQ4_NL,
 }
 _GGUF_TENSOR = "per_layer_token_embd.weight"
 _SAMPLED_ROWS = 256
@@ -34,7 +35,7 @@ class NgramConfig:
     eos: int
 
 
-def find_tables(ngrams: NgramConfig, weights: Safetensors, gguf_path: Path | None) -> list[Table]:
+def find_tables(ngrams: NgramConfig, weights: WeightFiles, gguf_path: Path | None) -> list[Table]:
     if gguf_path and len(ngrams.layers) > 1:
         raise SetupError(f"--ngram-table gives one table, and this model has {len(ngrams.layers)}")
     tables = []
@@ -68,7 +69,7 @@ def describe_tables(tables: Sequence[Table]) -> str:
     return f"{'+'.join(table.format.name for table in tables)} ({sample.hexdigest()})"
 
 
-def _in_checkpoint(table: Table, weights: Safetensors, prefix: str) -> Table:
+def _in_checkpoint(table: Table, weights: WeightFiles, prefix: str) -> Table:
     num_shards = len(weights.names(rf"{re.escape(prefix)}\.shard_\d+(\.weight)?"))
     names = [f"{prefix}.shard_{number}" for number in range(num_shards)] or [prefix]
     stored = [weights.locate(name if name in weights else f"{name}.weight") for name in names]

@@ -1,8 +1,9 @@
-"""Reads a checkpoint's safetensors files, and accounts for every tensor in them."""
+"""Where layers get their tensors from, and the source that reads safetensors files."""
 
 import json
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
+from kvrelay_kernels.fused import Uniform, Weight
 from pod_engine.models.weights.shard import Dim, find_shard, fingerprint, own_size, whole_size
 
 _DTYPES = {
@@ -23,10 +25,11 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "I64": torch.int64,
+    "I32": torch.int32,
     "U8": torch.uint8,
     "F8_E4M3": torch.float8_e4m3fn,
 }
-_FLOATS = ("F32", "BF16", "F16")
+FLOATS = ("F32", "BF16", "F16")
 _WRAPPER = re.compile(r"^(model\.)?language_model\.")
 
 
@@ -36,7 +39,7 @@ class Stored:
 
     path: Path
     offset: int
-    dtype: str  # as safetensors names it
+    dtype: str  # as its file's format names it
     shape: list[int]
 
 
@@ -52,16 +55,44 @@ class WeightSource:
     def __contains__(self, name: str) -> bool:
         return True
 
-    def take(self, name: str, *shape: Dim, dtypes: tuple[str, ...] = _FLOATS) -> Tensor:
+    def take(self, name: str, *shape: Dim, dtypes: tuple[str, ...] = FLOATS) -> Tensor:
         """Of a dimension that is a shard, only this rank's parts are read."""
         sizes = [*map(own_size, shape)]
-        return torch.zeros([*sizes[:-1], 0] if len(sizes) > 1 else sizes)
+        return torch.ones([*sizes[:-1], 0] if len(sizes) > 1 else sizes)
+
+    def matrix(self, name: str, outputs: Dim, inputs: Dim) -> Weight:
+        """The weight of the layer of this name, packed if it is stored so."""
+        return self.take(f"{name}.weight", outputs, inputs)
+
+    def stack(self, name: str, count: int, outputs: Dim, inputs: Dim) -> Weight:
+        """The same for a tensor that holds a matrix for each expert."""
+        return self.take(name, count, outputs, inputs)
+
+    def for_product(self, plain: Tensor, dtype: torch.dtype) -> Uniform:
+        """What a model of this dtype keeps of a matrix of floats."""
+        return plain.to(dtype)
 
     def skip(self, pattern: str) -> None:
         """Pass over the tensors whose names match."""
 
 
-class Safetensors(WeightSource):
+class WeightFiles(WeightSource, ABC):
+    """A source that accounts for every tensor in its files."""
+
+    @abstractmethod
+    def names(self, pattern: str) -> list[str]:
+        """Those that match, and are still to be taken."""
+
+    @abstractmethod
+    def locate(self, name: str) -> Stored:
+        """Take a tensor without reading it."""
+
+    @abstractmethod
+    def finish(self) -> int:
+        """Return a hash of what was read. The ranks' sum depends on neither their number nor the files'."""
+
+
+class Safetensors(WeightFiles):
     """Names are those of the text model by itself, also where a multimodal checkpoint nests them."""
 
     def __init__(self, checkpoint: Checkpoint, rank: int = 0) -> None:
@@ -87,7 +118,7 @@ class Safetensors(WeightSource):
         for name in self.names(pattern):
             del self._untaken[name]
 
-    def take(self, name: str, *shape: Dim, dtypes: tuple[str, ...] = _FLOATS) -> Tensor:
+    def take(self, name: str, *shape: Dim, dtypes: tuple[str, ...] = FLOATS) -> Tensor:
         stored, whole_shape = self.locate(name), [*map(whole_size, shape)]
         if stored.shape != whole_shape and not (shape == () and stored.shape == [1]):
             raise SetupError(
@@ -110,12 +141,10 @@ class Safetensors(WeightSource):
         return self._untaken[name]
 
     def locate(self, name: str) -> Stored:
-        """Take a tensor without reading it."""
         self.peek(name)
         return self._untaken.pop(name)
 
     def finish(self) -> int:
-        """Return a hash of what was read. The ranks' sum depends on neither their number nor the files'."""
         if left := sorted(self._untaken):
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""
             raise SetupError(

@@ -12,6 +12,7 @@ from kvrelay_kernels.native.backend import NativeBackend
 from kvrelay_kernels.weights import Matrix
 from pod_engine.loading.outline import build_model, outline
 from pod_engine.models.weights.packed import take_packed
+from pod_engine.models.weights.quantized import QuantizedSafetensors
 from pod_engine.models.weights.source import Safetensors
 from support.checkpoints import copy_with, make_small, make_tiny, random_prompt, with_tensors
 from support.engine import load
@@ -129,9 +130,8 @@ def test_weights_stay_packed_in_memory(tmp_path, preset):
         checkpoint,
         replace(
             outline(checkpoint),
-            weights=Safetensors(checkpoint),
+            weights=QuantizedSafetensors(checkpoint),
             backend=NativeBackend(1),
-            scheme=checkpoint.quantization(),
         ),
     )
     ratio = (

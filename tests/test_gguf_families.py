@@ -1,0 +1,40 @@
+"""Every family from a GGUF file that llama.cpp's converter made. A new family adds a row to support/gguf_models.py."""
+
+import shutil
+import zlib
+from types import SimpleNamespace
+
+import pytest
+
+from kvrelay_core.families import FAMILIES
+from support.engine import load, pod_settings
+from support.gguf_models import SHAPES, assert_same_answers, dequantized, make_converted, quantized
+from support.ranks import threaded_ranks
+
+
+@pytest.mark.quick
+def test_every_family_has_a_shape():
+    assert {shape.partition("-")[0].removesuffix("_text") for shape in SHAPES} == FAMILIES.keys()
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def case(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gguf")
+    checkpoint, path = make_converted(folder, request.param)
+    yield SimpleNamespace(checkpoint=checkpoint, path=path, seed=zlib.crc32(request.param.encode()))
+    shutil.rmtree(folder)
+
+
+def test_a_converted_checkpoint_gives_the_tokens_of_its_safetensors(case):
+    assert_same_answers(load(case.path, dtype="float32"), load(case.checkpoint, dtype="float32"))
+
+
+def test_mixed_types_give_the_tokens_of_the_dequantized_file_on_one_rank_and_on_two(case):
+    path = quantized(case.path, case.path.with_name("mixed.gguf"), seed=case.seed)
+    alone, plain = load(path, dtype="float32"), load(dequantized(path, path.with_name("plain.gguf")))
+    assert_same_answers(alone, plain)
+    settings = {"dtype": "float32", "tensor_parallel": 2}
+    with threaded_ranks(path, pod_settings(**settings)) as ranks:
+        shared = load(path, ranks, **settings)
+        assert_same_answers(shared, alone)
+    assert shared.identity == alone.identity
