@@ -1,4 +1,7 @@
-"""Every family from a GGUF file that llama.cpp's converter made. A new family adds a row to support/gguf_models.py."""
+"""Every family from a GGUF file that llama.cpp's converter made.
+
+A new family adds a row to support/gguf_models.py.
+"""
 
 import shutil
 import zlib

@@ -1,4 +1,4 @@
-"""Tiny GGUF models: a checkpoint of each family through llama.cpp's converter, and changed copies of those."""
+"""Tiny GGUF models: each family through llama.cpp's converter, and changed copies of those."""
 
 import contextlib
 import importlib
@@ -55,7 +55,7 @@ SHAPES = {
     "llama-fused": _BIASES | {"head_dim": 32, "converter": {"fuse_qkv": True}},
     "qwen2": {"rope_parameters": YARN},
     "qwen3": {"head_dim": 32},
-    "qwen3_moe": _EXPERTS | {"mlp_only_layers": [0]},
+    "qwen3_moe": _EXPERTS,
     "qwen3_5_text": _HYBRID | {"layer_types": [FULL, LINEAR], "multimodal": True, "mtp": True},
     "qwen3_5_moe_text": _HYBRID_EXPERTS | {"mtp": True, "converter": {"fuse_gate_up_exps": True}},
     "qwen3_next": _HYBRID_EXPERTS | {"mtp": True},
@@ -107,7 +107,8 @@ SHAPES = {
         "top_k_experts": 2,
         "moe_intermediate_size": 64,
     },
-    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "multimodal": True},
+    "gemma4_unified_text": _GEMMA4
+    | {"attention_k_eq_v": True, "multimodal": True, "moe_intermediate_size": None},
     "glm4_moe": {
         "attention_bias": True,
         "use_qk_norm": True,
@@ -138,6 +139,10 @@ def make_converted(folder, shape):
     options = _SIZES | SHAPES[shape]
     mtp, is_mxfp4, flags = options.pop("mtp", None), options.pop("mxfp4", False), options.pop("converter", {})
     checkpoint = make_tiny(folder / "plain", shape.partition("-")[0], **options)
+    config = (
+        checkpoint / "config.json"
+    )  # as released checkpoints name those layers, which the converter needs
+    config.write_text(config.read_text().replace("indexed_attention", FULL))
     if mtp:
         name = mtp if isinstance(mtp, str) else "mtp.layers.0.self_attn.o_proj.weight"
         checkpoint = with_tensors(
@@ -149,7 +154,7 @@ def make_converted(folder, shape):
 
 
 def convert(checkpoint, target, kind="ALL_F32", **flags):
-    """What convert_hf_to_gguf.py does, in this process. It is only told that the tiny tokenizer is GPT-2's kind."""
+    """convert_hf_to_gguf.py in this process. It is told that the tiny tokenizer is of GPT-2's kind."""
     _fill_vocabulary(checkpoint)
     with _converter() as (conversion, theirs), torch.inference_mode():
         settings = conversion.ModelBase.load_hparams(checkpoint, False)
@@ -164,10 +169,10 @@ def convert(checkpoint, target, kind="ALL_F32", **flags):
 
 
 def _fill_vocabulary(checkpoint):
-    """The converter cuts Gemma's embedding down to the tokenizer's size."""
+    """The converter cuts Gemma's embedding to the tokenizer's size. transformers adds a token for Qwen."""
     tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
     tokenizer.add_special_tokens(
-        [f"<|{number}|>" for number in range(tokenizer.get_vocab_size(), VOCAB_SIZE)]
+        [f"<|{number}|>" for number in range(tokenizer.get_vocab_size(), VOCAB_SIZE - 1)]
     )
     tokenizer.save(str(checkpoint / "tokenizer.json"))
     config = checkpoint / "tokenizer_config.json"

@@ -65,10 +65,7 @@ def load(build: LayerBuilder, config: Config) -> Model:
 
 
 def gguf_fields(file: ModelKeys) -> Fields:
-    dense = [
-        index for index in range(file.num_layers) if f"blk.{index}.ffn_down.weight" in file.header.tensors
-    ]
-    return {"norm_topk_prob": file.one("expert_weights_norm", bool, True), "mlp_only_layers": dense}
+    return {"norm_topk_prob": file.one("expert_weights_norm", bool, True)}
 
 
 GGUF_NAMES: Names = {

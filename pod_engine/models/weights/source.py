@@ -58,7 +58,7 @@ class WeightSource:
     def take(self, name: str, *shape: Dim, dtypes: tuple[str, ...] = FLOATS) -> Tensor:
         """Of a dimension that is a shard, only this rank's parts are read."""
         sizes = [*map(own_size, shape)]
-        return torch.ones([*sizes[:-1], 0] if len(sizes) > 1 else sizes)
+        return torch.ones([*sizes[:-1], 0] if len(sizes) > 1 and not name.endswith("bias") else sizes)
 
     def matrix(self, name: str, outputs: Dim, inputs: Dim) -> Weight:
         """The weight of the layer of this name, packed if it is stored so."""
