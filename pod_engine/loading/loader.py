@@ -16,6 +16,7 @@ from pod_engine.execution.runner import Runner
 from pod_engine.execution.stores import CacheStore
 from pod_engine.loading.outline import outline
 from pod_engine.loading.rank_loader import LoadedRank, load_rank
+from pod_engine.loading.sources import is_quantized
 from pod_engine.ranks.lockstep import LeadForward
 from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.scheduler import Scheduler
@@ -104,7 +105,7 @@ def check_settings(checkpoint: Checkpoint, settings: PodSettings) -> None:
                 f"--page-size must be a multiple of {spec.index_tokens}, not {settings.page_size}: "
                 f"this model's sparse attention keeps one key for every {spec.index_tokens} tokens"
             )
-    if settings.quantize != "none" and checkpoint.quantization():
+    if settings.quantize != "none" and is_quantized(checkpoint):
         raise SetupError("--quantize is for unquantized checkpoints, and this one is quantized already")
     sketch.side_input.check(settings)
 

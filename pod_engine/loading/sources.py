@@ -30,12 +30,17 @@ def open_weights(checkpoint: Checkpoint, config: ModelConfig, rank: int = 0) -> 
     return GgufWeights(checkpoint, ModelKeys(checkpoint.gguf), names, rank)
 
 
+def is_quantized(checkpoint: Checkpoint) -> bool:
+    if checkpoint.gguf:
+        return any(each.type not in FLOAT_TYPES for each in checkpoint.gguf.tensors.values())
+    return bool(checkpoint.quantization())
+
+
 def input_unit(checkpoint: Checkpoint) -> int:
     """Its matrices' inputs can be divided among ranks only at multiples of this."""
-    if checkpoint.gguf:
-        return 1 if all(each.type in FLOAT_TYPES for each in checkpoint.gguf.tensors.values()) else CHUNK
-    scheme = checkpoint.quantization()
-    return scheme.unit if scheme else 1
+    if scheme := checkpoint.quantization():
+        return scheme.unit
+    return CHUNK if is_quantized(checkpoint) else 1
 
 
 def in_own_words(checkpoint: Checkpoint, error: Exception) -> str:

@@ -139,10 +139,6 @@ def make_converted(folder, shape):
     options = _SIZES | SHAPES[shape]
     mtp, is_mxfp4, flags = options.pop("mtp", None), options.pop("mxfp4", False), options.pop("converter", {})
     checkpoint = make_tiny(folder / "plain", shape.partition("-")[0], **options)
-    config = (
-        checkpoint / "config.json"
-    )  # as released checkpoints name those layers, which the converter needs
-    config.write_text(config.read_text().replace("indexed_attention", FULL))
     if mtp:
         name = mtp if isinstance(mtp, str) else "mtp.layers.0.self_attn.o_proj.weight"
         checkpoint = with_tensors(
@@ -158,10 +154,12 @@ def convert(checkpoint, target, kind="ALL_F32", **flags):
     _fill_vocabulary(checkpoint)
     with _converter() as (conversion, theirs), torch.inference_mode():
         settings = conversion.ModelBase.load_hparams(checkpoint, False)
+        # transformers renames these layers of Qwen4, and the converter knows only their first name.
+        settings = json.loads(json.dumps(settings).replace("indexed_attention", FULL))
         model = conversion.get_model_class(
             conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
         )
-        model = model(checkpoint, theirs.LlamaFileType[kind], target, eager=True, **flags)
+        model = model(checkpoint, theirs.LlamaFileType[kind], target, eager=True, hparams=settings, **flags)
         text_model = getattr(model, "impl", model)
         text_model.set_vocab, text_model.get_vocab_base_pre = text_model._set_vocab_gpt2, lambda _: "gpt-2"
         model.write()
