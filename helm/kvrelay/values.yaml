@@ -1,5 +1,8 @@
-# A Hugging Face id, or a folder under /models if modelVolume is set. It is also the served model's name.
+# A Hugging Face id, owner/repo:Q4_K_M, or a folder or GGUF file under /models if modelVolume is set. It is also
+# the served model's name.
 model: ""
+# In place of the model's own: a Hugging Face id, or a folder or tokenizer.json under /models.
+tokenizer: ""
 
 # No image is published. docs/kubernetes.md says how to build one.
 image:
@@ -12,8 +15,8 @@ image:
 modelVolume: {}
 # A GGUF file under /models, for --ngram-table.
 ngramTable: ""
-# Pods first copy the model's folder and the table from modelVolume to cacheVolume. An n-gram table is read at
-# random, so it needs a local disk.
+# Pods first copy the model's folder or GGUF parts, and the table, from modelVolume to cacheVolume. An n-gram table
+# is read at random, so it needs a local disk.
 copyToCache: false
 # Any volume source, for downloads, copies and compiled kernels. The default is an emptyDir.
 cacheVolume: {}

@@ -17,6 +17,8 @@ SUPPORTED_TYPES = (
 )
 
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
+# Files of these types are still about, but llama.cpp has dropped them.
+_RETIRED_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
 _MAX_KEYS = 1 << 14
 _MAX_TENSORS = 1 << 16
 _MAX_DIMENSIONS = 4
@@ -151,9 +153,9 @@ def _read_tensor(reader: Reader, name: str, alignment: int) -> TensorInfo:
     shape = tuple(reversed([reader.number("Q", subject) for _ in range(num_dimensions)]))
     number, offset = reader.number("I", subject), reader.number("Q", subject)
     if number not in GGML_QUANT_SIZES:
+        called = f"type {_RETIRED_TYPES[number]}" if number in _RETIRED_TYPES else f"unknown type {number}"
         raise SetupError(
-            f"{reader.path} has a tensor of the unknown type {number} ({name}); "
-            f"kvrelay runs {', '.join(SUPPORTED_TYPES)}"
+            f"{reader.path} has a tensor of the {called} ({name}); kvrelay runs {', '.join(SUPPORTED_TYPES)}"
         )
     kind = GGMLQuantizationType(number)
     block_values, block_bytes = GGML_QUANT_SIZES[kind]

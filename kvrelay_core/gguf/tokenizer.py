@@ -14,6 +14,8 @@ from kvrelay_core.gguf.vocabulary import Vocabulary
 _SPACE = "\u2581"  # as SentencePiece writes it
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _MAX_MERGES = 1 << 21
+# Trying every cut of a token costs the square of its length. Gemma's tokens come to a quarter of this.
+_MAX_CUT_COST = 1 << 26
 
 log = logging.getLogger(__name__)
 
@@ -117,6 +119,8 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[str]:
     with a longer left side first does the same.
     """
     ids, scores = _mergeable(vocabulary), vocabulary.per_token("scores", [0] * len(vocabulary.tokens))
+    if sum(len(token) ** 2 for token in ids) > _MAX_CUT_COST:
+        raise SetupError(f"{vocabulary.metadata.path} is damaged: its tokens are too long for SentencePiece")
     if len(set(scores)) == 1:  # the converter had none. A vocabulary lists its tokens from best to worst
         scores = [-id_ for id_ in range(len(scores))]
     pairs = (

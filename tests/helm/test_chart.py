@@ -43,6 +43,8 @@ def test_every_example_passes_lint(example):
         ({"decode": {"maxSurge": 0}}, "both be 0"),
         ({"image": {"repository": "host:5000/kvrelay:1"}}, "/image/repository"),
         ({"model": "/models/a"}, "needs modelVolume"),
+        ({"tokenizer": "/models/a"}, "needs modelVolume"),
+        ({"kvCacheDtype": "fp8"}, "/kvCacheDtype"),
         ({"copyToCache": True}, "a path under /models"),
         ({"routes": {"http": {"hostnames": ["a.example.com"]}}}, "no parentRefs"),
     ],
@@ -50,6 +52,25 @@ def test_every_example_passes_lint(example):
 def test_a_bad_or_unknown_value_is_refused(values, words):
     done = helm("template", CHART, "--kube-version=1.34.0", values=MODEL | values)
     assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+
+
+def test_a_gguf_tag_and_the_tokenizer_reach_every_role_and_the_rounding_only_pods():
+    values = {"model": "a/b:UD-Q4_K_XL", "tokenizer": "/models/t.json", "modelVolume": {"emptyDir": {}}}
+    objects = render(values=values | {"quantize": "int4", "kvCacheDtype": "int8"})
+    for role in ("router", "prefill", "decode"):
+        (container,) = objects["Deployment", f"kvrelay-{role}"]["spec"]["template"]["spec"]["containers"]
+        assert {"a/b:UD-Q4_K_XL", "--tokenizer=/models/t.json"} <= {*container["args"]}
+        rounding = [word for word in container["args"] if word.startswith(("--quantize", "--kv-cache"))]
+        assert rounding == ["--quantize=int4", "--kv-cache-dtype=int8"] * (role != "router")
+
+
+def test_every_part_of_a_split_gguf_file_is_copied():
+    values = {"model": "/models/q/m-00001-of-00010.gguf", "ngramTable": "/models/t.gguf", "copyToCache": True}
+    objects = render(values=values | {"modelVolume": {"emptyDir": {}}})
+    spec = objects["Deployment", "kvrelay-decode"]["spec"]["template"]["spec"]
+    parts = [f"/models/q/m-{number:05}-of-00010.gguf" for number in range(1, 11)]
+    assert spec["initContainers"][0]["args"] == [*parts, "/models/t.gguf", "/cache"]
+    assert spec["containers"][0]["args"][0] == "/cache/m-00001-of-00010.gguf"
 
 
 def test_each_role_gets_its_own_ranks_and_gpus_and_both_the_transport():

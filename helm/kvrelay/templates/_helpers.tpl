@@ -70,14 +70,28 @@ securityContext:
 {{- end -}}
 {{- end -}}
 
+{{/* Takes a path, and lists it, or all parts of the split GGUF file that it is one of. */}}
+{{- define "kvrelay.parts" -}}
+{{- $ending := regexFind "-[0-9]{5}-of-[0-9]{5}[.]gguf$" . -}}
+{{- if $ending -}}
+{{- $count := substr 10 15 $ending | atoi -}}
+{{- range $index := until $count }}
+- {{ printf "%s-%05d-of-%05d.gguf" (trimSuffix $ending $) (add1 $index) $count | quote }}
+{{- end -}}
+{{- else }}
+- {{ quote . }}
+{{- end -}}
+{{- end -}}
+
 {{/* What values.schema.json can't say. */}}
 {{- define "kvrelay.checks" -}}
 {{- $fromVolume := or (hasPrefix "/models" .Values.model) .Values.ngramTable -}}
+{{- $needsVolume := or $fromVolume (hasPrefix "/models" (.Values.tokenizer | default "")) -}}
 {{- if not .Values.model -}}
-{{- fail "model is required: a Hugging Face id, or a folder under /models" -}}
-{{- else if and $fromVolume (not .Values.modelVolume) -}}
+{{- fail "model is required: a Hugging Face id, or a folder or GGUF file under /models" -}}
+{{- else if and $needsVolume (not .Values.modelVolume) -}}
 {{- fail "a path under /models needs modelVolume" -}}
-{{- else if and (or .Values.modelVolume .Values.copyToCache) (not $fromVolume) -}}
+{{- else if or (and .Values.modelVolume (not $needsVolume)) (and .Values.copyToCache (not $fromVolume)) -}}
 {{- fail "modelVolume and copyToCache need model or ngramTable to be a path under /models" -}}
 {{- else if lt (int .Values.router.drainSeconds) (max .Values.prefill.drainSeconds .Values.decode.drainSeconds) -}}
 {{- fail "router.drainSeconds must be at least that of the pods, whose streams pass through it" -}}

@@ -60,7 +60,7 @@ spec:
           args:
             {{- range list $.Values.model $.Values.ngramTable }}
             {{- if hasPrefix "/models" . }}
-            - {{ quote . }}
+            {{- include "kvrelay.parts" . | trim | nindent 12 }}
             {{- end }}
             {{- end }}
             - /cache
@@ -102,6 +102,9 @@ spec:
             {{- if $own.gpus }}
             - --device=cuda
             {{- end }}
+            {{- end }}
+            {{- with $.Values.tokenizer }}
+            - {{ printf "--tokenizer=%s" . | quote }}
             {{- end }}
             - --port=50051
             - --http-port=8000

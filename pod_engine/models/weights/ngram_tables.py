@@ -10,6 +10,7 @@ from pathlib import Path
 import xxhash
 
 from kvrelay_core.errors import SetupError
+from kvrelay_core.gguf.header import read_header
 from kvrelay_kernels.lane import RowFormat, Shard, Table, row_bytes
 from pod_engine.models.weights.source import WeightFiles
 
@@ -93,18 +94,13 @@ def _in_checkpoint(table: Table, weights: WeightFiles, prefix: str) -> Table:
 
 
 def _in_gguf(table: Table, path: Path, ngrams: NgramConfig) -> Table:
-    import gguf  # slow to import
-
     try:
-        reader = gguf.GGUFReader(path)
-    except OSError as error:
-        raise SetupError(f"cannot read {path} (--ngram-table): {error.strerror}") from None
-    except (ValueError, LookupError, MemoryError):
-        raise SetupError(f"{path} (--ngram-table) is truncated, or is no GGUF file") from None
-    tensor = next((tensor for tensor in reader.tensors if tensor.name == _GGUF_TENSOR), None)
-    if tensor is None:
+        header = read_header(path)
+    except SetupError as error:
+        raise SetupError(f"{error} (--ngram-table)") from None
+    if not (tensor := header.tensors.get(_GGUF_TENSOR)):
         raise SetupError(f"{path} (--ngram-table) has no tensor {_GGUF_TENSOR}")
-    kind, shape = tensor.tensor_type.name, tensor.shape.tolist()[::-1]
+    kind, shape = tensor.type, list(tensor.shape)
     if kind != "IQ4_NL" or shape[1:] != [table.row_values]:
         raise SetupError(f"{_GGUF_TENSOR} in {path} is {kind} {shape}, not IQ4_NL rows of {table.row_values}")
 
@@ -117,9 +113,9 @@ def _in_gguf(table: Table, path: Path, ngrams: NgramConfig) -> Table:
         "heads_per_ngram": ngrams.num_heads // (ngrams.size - 1),
         "layers": ngrams.layers,
     }
-    if reader.get_field("qwen4exp.ple.layer_multipliers") is None:
+    if "qwen4exp.ple.layer_multipliers" not in header.metadata:
         log.warning("%s has no hash constants, so nothing shows that it is this model's table", path)
     for key, ours in expected.items():
-        if (field := reader.get_field(f"qwen4exp.ple.{key}")) and field.contents() != ours:
-            raise SetupError(f"{path} is another model's table: its {key} is {field.contents()}, not {ours}")
-    return replace(table, shards=[Shard(path, int(tensor.data_offset), shape[0])])
+        if (theirs := header.metadata.get(f"qwen4exp.ple.{key}", ours)) != ours:
+            raise SetupError(f"{path} is another model's table: its {key} is {theirs}, not {ours}")
+    return replace(table, shards=[Shard(tensor.path, tensor.offset, shape[0])])

@@ -10,11 +10,15 @@ import pytest
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
+from transformers import AutoTokenizer
 
 from kvrelay import Sampling
 from kvrelay_core import rpc
+from kvrelay_core.checkpoint import open_checkpoint
+from router_service.api.vllm.servicer import _zip_text_files
 from support.checkpoints import EOS, VOCAB_SIZE, copy_with, random_prompt
 from support.cluster import until
+from support.gguf_files import write_llama
 
 PROMPT = random_prompt(100)
 
@@ -163,6 +167,16 @@ async def test_it_describes_the_model_and_hands_out_its_tokenizer(cluster):
     await decode.stop()
     await until(lambda: not router.router.ready)
     assert not (await stub.HealthCheck(pb.HealthCheckRequest())).healthy
+
+
+def test_a_gguf_models_archive_opens_in_transformers(tmp_path):
+    checkpoint = open_checkpoint(str(write_llama(tmp_path / "m.gguf")), weights=False)
+    zipfile.ZipFile(io.BytesIO(_zip_text_files(checkpoint))).extractall(tmp_path / "files")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "files")
+    assert tokenizer.encode("ab") == [1, 261]
+    assert (
+        tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "<s>[user] a</s>"
+    )
 
 
 async def test_without_the_extra_a_caller_is_told_what_to_install(cluster, monkeypatch):

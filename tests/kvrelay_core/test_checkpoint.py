@@ -1,0 +1,69 @@
+"""What a local MODEL and --tokenizer stand for."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.errors import SetupError
+from router_service.request.served_model import ServedModel
+from support import checkpoints, gguf_files
+from support.gguf_files import write_llama
+
+UNKNOWN_TOKENIZER = {
+    "tokenizer.ggml.model": "gpt2",
+    "tokenizer.ggml.pre": "new",
+    "tokenizer.ggml.tokens": [f"t{index}" for index in range(400)],
+    "tokenizer.ggml.token_type": None,
+}
+
+
+def served(model, tokenizer=None):
+    return ServedModel(open_checkpoint(str(model), weights=False, tokenizer=tokenizer and str(tokenizer)))
+
+
+def test_a_folder_stands_for_its_one_gguf_model_unless_it_has_safetensors(tmp_path, tiny):
+    first = write_llama(tmp_path / "m.gguf", split_max_tensors=6)
+    write_llama(tmp_path / "mmproj-m.gguf")
+    assert open_checkpoint(str(tmp_path), weights=True).path == first
+    write_llama(tmp_path / "n.gguf")
+    with pytest.raises(SetupError, match=f"several GGUF files; .*{first.name}, n.gguf"):
+        open_checkpoint(str(tmp_path), weights=True)
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    assert open_checkpoint(str(tmp_path), weights=True).gguf is None
+
+
+def test_a_file_that_is_not_there_is_not_looked_for_on_the_hub(tiny):
+    with pytest.raises(SetupError, match=r"models/m\.gguf is not a folder or a file; MODEL"):
+        served("models/m.gguf")
+    with pytest.raises(SetupError, match=r"t\.json is not a folder or a file; --tokenizer"):
+        served(tiny, "t.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "template"), [("", checkpoints.TEMPLATE), ("tokenizer.json", gguf_files.TEMPLATE)]
+)
+def test_another_tokenizer_brings_its_template_if_it_has_one(tmp_path, tiny, name, template):
+    path = write_llama(tmp_path / "m.gguf", UNKNOWN_TOKENIZER | {"tokenizer.ggml.eos_token_id": 7})
+    model = served(path, tiny / name)
+    assert model.tokenize(checkpoints.ENGLISH) == served(tiny).tokenize(checkpoints.ENGLISH)
+    assert (model.template.source, model.info.eos_token_ids) == (template, (7,))
+
+
+def test_a_file_with_no_vocabulary_stops_where_its_tokenizer_says(tmp_path, tiny):
+    path = write_llama(
+        tmp_path / "m.gguf",
+        dict.fromkeys(gguf_files.VOCABULARY),
+        {"token_embd.weight": np.ones((400, 64), np.float32)},
+    )
+    assert served(path, tiny).info.eos_token_ids == (served(tiny).tokenizer.token_id("<|end|>"),)
+
+
+def test_safetensors_take_another_tokenizer_too(tmp_path, tiny):
+    assert served(tiny, write_llama(tmp_path / "m.gguf")).tokenize("ab") == [1, 261]
+
+
+def test_a_tokenizer_that_is_larger_than_the_model_is_refused(tmp_path, tiny):
+    with pytest.raises(SetupError, match=r"--tokenizer is another model's: .* 320 tokens, .* has 265"):
+        served(write_llama(tmp_path / "m.gguf"), tiny)
