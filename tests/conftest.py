@@ -17,7 +17,7 @@ os.environ["UCX_NET_DEVICES"] = "lo"
 pytest.register_assert_rewrite("support")
 
 from kvrelay_core.checkpoint import open_checkpoint  # noqa: E402
-from support import chats, checkpoints  # noqa: E402
+from support import chats, checkpoints, gguf_models  # noqa: E402
 from support.cluster import Cluster  # noqa: E402
 from support.processes import Processes  # noqa: E402
 
@@ -60,6 +60,13 @@ def tiny(tmp_path_factory):
 def hybrid(tmp_path_factory):
     """The folder of a tiny float32 qwen4_exp, which has every kind of layer."""
     return checkpoints.make_tiny(tmp_path_factory.mktemp("hybrid"), "qwen4_exp_text")
+
+
+@pytest.fixture(scope="session")
+def packed_gguf(tmp_path_factory):
+    """A GGUF file of a tiny Granite with experts, whose matrices are of many types."""
+    folder = tmp_path_factory.mktemp("gguf")
+    return gguf_models.quantized(gguf_models.make_converted(folder, "granitemoe")[1], folder / "mixed.gguf")
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvrelay import Client, Sampling
 from kvrelay_core.families import FAMILIES
-from support.engine import load, pod_settings
+from support.checkpoints import random_prompt
+from support.engine import Driver, load, pod_settings
 from support.gguf_models import SHAPES, assert_same_answers, dequantized, make_converted, quantized
 from support.ranks import threaded_ranks
 
@@ -41,3 +43,15 @@ def test_mixed_types_give_the_tokens_of_the_dequantized_file_on_one_rank_and_on_
         shared = load(path, ranks, **settings)
         assert_same_answers(shared, alone)
     assert shared.identity == alone.identity
+
+
+def test_kvrelay_serve_takes_a_gguf_file(packed_gguf, processes):
+    server, prompt = processes.start("serve", packed_gguf, "--kv-cache-tokens=1024"), random_prompt(100)
+    with Client(server.address()) as client:
+        answer = client.generate(prompt, Sampling(temperature=0, max_tokens=12, ignore_eos=True))
+        chat = client.generate(
+            [{"role": "user", "content": "Hello"}], Sampling(max_tokens=2, ignore_eos=True)
+        )
+    alone = Driver.real(packed_gguf)
+    assert list(answer.token_ids) == list(alone.token_ids(alone.run(prompt, max_tokens=12)))
+    assert (answer.trace.placement, len(chat.token_ids)) == ("remote", 2)

@@ -28,7 +28,15 @@ def submit(driver, index, **options):
 
 @pytest.fixture(
     scope="module",
-    params=["tiny-bfloat16", "tiny-float32", "tiny-int8", "hybrid-bfloat16", "hybrid-float32", "hybrid-int8"],
+    params=[
+        "tiny-bfloat16",
+        "tiny-float32",
+        "tiny-int8",
+        "hybrid-bfloat16",
+        "hybrid-float32",
+        "hybrid-int8",
+        "packed_gguf-auto",
+    ],
 )
 def start(request):
     """Starts a pod of one model and dtype."""
