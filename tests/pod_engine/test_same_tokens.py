@@ -28,15 +28,7 @@ def submit(driver, index, **options):
 
 @pytest.fixture(
     scope="module",
-    params=[
-        "tiny-bfloat16",
-        "tiny-float32",
-        "tiny-int8",
-        "hybrid-bfloat16",
-        "hybrid-float32",
-        "hybrid-int8",
-        "packed_gguf-auto",
-    ],
+    params=["tiny-bfloat16", "tiny-float32", "tiny-int8", "hybrid-bfloat16", "hybrid-float32", "hybrid-int8"],
 )
 def start(request):
     """Starts a pod of one model and dtype."""
@@ -126,6 +118,20 @@ def test_a_chunk_that_skips_the_last_layer_stores_the_same_pages(start):
     whole, skipping = (start() for _ in range(2))
     expected = whole.tokens(whole.run(random_prompt(700), prompt_logprobs=0, **RULES))
     assert skipping.tokens(skipping.run(random_prompt(700), **RULES)) == expected
+
+
+def test_a_gguf_file_of_mixed_types_batched_chunked_cached_drafted_and_paused(packed_gguf):
+    alone = Driver.real(packed_gguf, draft_tokens=0)
+    for index in range(len(PROMPTS)):
+        submit(alone, index, cache_salt=str(index))
+        alone.finish()
+    crowded = Driver.real(packed_gguf, page_size=3, kv_cache_tokens=576, threads=2)
+    crowded.scheduler.drafting = drafting = scripted_drafting(
+        lambda prompt: alone.token_ids(str(PROMPTS.index(prompt))), 7, crowded.runner.context.side_input
+    )
+    run_together(crowded, [alone] * len(PROMPTS), chunk=37)
+    assert 0 < drafting.counts.accepted_tokens < drafting.counts.drafted_tokens
+    assert crowded.scheduler.load().pauses > 0
 
 
 def test_smollm2_in_bfloat16(smollm2):
