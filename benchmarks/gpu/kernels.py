@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +17,9 @@ from benchmarks.gpu.bandwidth import copy_bandwidth
 from benchmarks.gpu.results import Recorder
 from benchmarks.gpu.shapes import Sizes
 from kvrelay_kernels.device import Device, Gpu
+from kvrelay_kernels.formats import FORMATS
 from kvrelay_kernels.interface import Batch
-from kvrelay_kernels.packed import SCALE_SPANS, Packed, Packing
+from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.triton.attention import Tile, attention
 from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
@@ -28,6 +29,7 @@ from kvrelay_kernels.weights import AttentionParams, Matrix
 _PAGE = 16
 # Not MATH, which is so slow that any kernel would meet the target against it.
 _FUSED_SDPA = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION")
+_COMMON_FORMATS = ("fp8", "nvfp4", "Q4_K", "w4a16_with_zeros")
 
 
 def time_kernels(record: Recorder, sizes: Sizes, scratch: Path) -> None:
@@ -40,9 +42,13 @@ def time_kernels(record: Recorder, sizes: Sizes, scratch: Path) -> None:
     _time_prefill(record, timer)
     hidden, wide = sizes.dense["hidden_size"], sizes.dense["intermediate_size"]
     shapes = [(hidden, hidden), (hidden, wide), (2 * wide, hidden)]
-    for packing, (outputs, inputs) in itertools.product(get_args(Packing), shapes):
-        with record.attempt(item := f"{packing} against {sizes.dtype}, {inputs} in and {outputs} out"):
-            row, prompt = (timer.packed_speed_up(packing, outputs, inputs, n) for n in (1, sizes.long_prompt))
+    # Each pair is two kernels to compile, so only the most common formats get every shape.
+    for name, (outputs, inputs) in [
+        *itertools.product(FORMATS, shapes[:1]),
+        *itertools.product(_COMMON_FORMATS, shapes[1:]),
+    ]:
+        with record.attempt(item := f"{name} against {sizes.dtype}, {inputs} in and {outputs} out"):
+            row, prompt = (timer.packed_speed_up(name, outputs, inputs, n) for n in (1, sizes.long_prompt))
             record.add(item, f"{row:.2f}x on one row, {prompt:.2f}x on a prompt")
 
 
@@ -75,6 +81,25 @@ def _time_prefill(record: Recorder, timer: "KernelTimer") -> None:
             record.speed(f"{item}'s {fastest}", figure, ours / theirs[fastest], 0.8)
         else:
             record.add(item, f"{figure}, and no fused back end ran", "0.8x", "not run")
+
+
+def any_packed(name: str, *shape: int, device: torch.device) -> Packed:
+    """Random codes, none of which is a NaN, with scales of 1."""
+    format, (*rows, inputs) = FORMATS[name], shape
+    width = -(-inputs // format.block) * format.block
+
+    def ones(size: int, dtype: torch.dtype | None) -> Tensor | None:
+        return None if dtype is None else torch.ones(*rows, width // size, dtype=dtype, device=device)
+
+    return Packed(
+        format,
+        inputs,
+        torch.randint(120, (*rows, width * format.bits // 8), dtype=torch.uint8, device=device),
+        torch.ones(*rows, width // format.block, dtype=format.scale_dtype, device=device),
+        ones(format.block, format.scale_dtype if format.has_mins else None),
+        ones(format.span, format.sub_scale_dtype),
+        ones(format.span, torch.uint8 if format.has_sub_mins else None),
+    )
 
 
 class KernelTimer:
@@ -126,22 +151,21 @@ class KernelTimer:
                 raise
             return self._prefill_flops / self._seconds(attend)
 
-    def packed_speed_up(self, packing: Packing, outputs: int, inputs: int, num_rows: int) -> float:
+    def packed_speed_up(self, name: str, outputs: int, inputs: int, num_rows: int) -> float:
         """Over plain weights. Copies of the matrix take turns, or the card's cache would hold it."""
-        is_fp8, num_spans = packing == "fp8", -(-inputs // SCALE_SPANS[packing])
-        codes = torch.randint(127, (outputs, inputs if is_fp8 else inputs // 2), dtype=torch.uint8)
-        scales = torch.ones(outputs, num_spans, dtype=torch.float32 if is_fp8 else torch.uint8)
+        weight = any_packed(name, outputs, inputs, device=self._device.torch)
         backend, x = TritonBackend(self._device), self._random(num_rows, inputs)
         rows = x.new_zeros(num_rows, dtype=torch.int32)
         ops = TritonOps(x.dtype, Extent(rows, 1, 1) if num_rows == 1 else Extent(rows, 0, 0, 1, num_rows))
-        copies = range(1 + self._sizes.cache_bytes // codes.nbytes)
-        weight = Packed(packing, inputs, codes, scales, torch.ones(outputs, 1))
+        copies = range(1 + self._sizes.cache_bytes // weight.codes.nbytes)
 
         def seconds(matrices: list[Matrix]) -> float:
             return self._seconds(lambda: [ops.linear(x, matrix) for matrix in matrices][-1])
 
         plain = seconds([backend.matrix(self._random(outputs, inputs)) for _ in copies])
-        return plain / seconds([backend.packed_matrix(weight) for _ in copies])
+        return plain / seconds(
+            [backend.matrix(weight.with_fields(lambda _, own: own.clone())) for _ in copies]
+        )
 
     def _seconds(self, launch: Callable[[], Tensor]) -> float:
         """In a graph, as in a pod, so that Python's time to launch doesn't count."""

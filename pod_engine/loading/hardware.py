@@ -53,9 +53,7 @@ class Hardware:
 
 def choose_hardware(settings: PodSettings, checkpoint: Checkpoint, rank: int, *, exports: bool) -> Hardware:
     """`exports` says whether other pods will take pages from this one."""
-    # float32 holds float16 weights exactly, and bfloat16 would not.
-    stored = checkpoint.text.dtype
-    dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if stored == "bfloat16" else "float32"
+    dtype = _usual_dtype(settings, checkpoint) if settings.dtype == "auto" else settings.dtype
     for_cpu = settings.kernels in ("native", "reference")
     if settings.device == "cuda" and for_cpu:
         raise SetupError(f"--kernels {settings.kernels} runs on the CPU, not on --device cuda")
@@ -66,6 +64,12 @@ def choose_hardware(settings: PodSettings, checkpoint: Checkpoint, rank: int, *,
         if settings.device == "cuda":
             raise SetupError(f"--device cuda needs {problem}")
         log.warning("Running on the CPU, because --device cuda needs %s", problem)
+    elif (
+        settings.quantize != "none"
+        and settings.device == settings.kernels == "auto"
+        and torch.cuda.is_available()
+    ):
+        log.info("--quantize runs on the CPU unless --device cuda asks for the GPU")
     if settings.gpu_memory_share is not None:
         raise SetupError("--gpu-memory-share is for a GPU, and this pod runs on the CPU")
     if settings.kernels == "triton":
@@ -91,6 +95,13 @@ def gpu_hardware(device: Gpu, dtype: str, share: float) -> Hardware:
     # Memory for the largest chunk is set aside, and a longer one would be no faster. A row costs a GPU almost
     # nothing, but a step with drafts can't be prepared during the one before.
     return Hardware(backend, dtype, backend.description, rows_per_read=16, max_chunk=8192, gpu_share=share)
+
+
+def _usual_dtype(settings: PodSettings, checkpoint: Checkpoint) -> str:
+    """float32 holds float16 weights exactly, and bfloat16 would not. Rounding to integers loses more."""
+    scheme = checkpoint.quantization()
+    is_coarse = settings.quantize == "int4" or (scheme and scheme.integers)
+    return "bfloat16" if is_coarse or checkpoint.text.dtype == "bfloat16" else "float32"
 
 
 def _seat(settings: PodSettings, rank: int) -> tuple[int, int]:
@@ -152,7 +163,7 @@ def _gpu_problem(settings: PodSettings, rank: int) -> str | None:
 
 
 def _gpu(settings: PodSettings, dtype: str, rank: int) -> Hardware:
-    _refuse_native_options(settings)
+    _refuse_isa(settings)
     if (size := settings.tensor_parallel) > (count := torch.cuda.device_count()):
         raise SetupError(f"--tensor-parallel {size} needs a GPU for each rank, and torch finds {count}")
     share = _USUAL_GPU_SHARE if settings.gpu_memory_share is None else settings.gpu_memory_share
@@ -170,7 +181,7 @@ def _gpu(settings: PodSettings, dtype: str, rank: int) -> Hardware:
 
 
 def _interpreter(settings: PodSettings) -> Hardware:
-    _refuse_native_options(settings)
+    _refuse_isa(settings)
     if settings.dtype == "bfloat16":
         raise SetupError("on the CPU, --kernels triton runs in an interpreter that needs --dtype float32")
     os.environ["TRITON_INTERPRET"] = "1"
@@ -187,10 +198,9 @@ def _release(package: str) -> tuple[int, ...]:
     return tuple(map(int, metadata.version(package).split(".")[:2]))
 
 
-def _refuse_native_options(settings: PodSettings) -> None:
-    for flag, given in (("--isa", settings.isa != "auto"), ("--quantize", settings.quantize != "none")):
-        if given:
-            raise SetupError(f"{flag} is not for the Triton kernels; it needs --device cpu --kernels native")
+def _refuse_isa(settings: PodSettings) -> None:
+    if settings.isa != "auto":
+        raise SetupError("--isa is not for the Triton kernels; it needs --device cpu --kernels native")
 
 
 def _triton_backend(device: Device) -> "TritonBackend":

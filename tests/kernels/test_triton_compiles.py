@@ -78,7 +78,7 @@ def test_a_packed_decode_product_of_4096_outputs_fills_an_h100(report):
         for kernel in report["kernels"]
         if kernel["name"] == "_packed_linear" and kernel["constants"]["ROWS"] == "16"
     ]
-    assert [math.prod(grid) >= 2 * 132 for grid in grids] == [True, True]
+    assert [math.prod(grid) >= 2 * 132 for grid in grids] == [True] * 3
 
 
 def test_nothing_compiles_once_a_model_has_loaded(report):

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -17,13 +18,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.gpu.kernels import any_packed
 from benchmarks.gpu.shapes import FEW_LAYERS, FLASH_NEXT, LLAMA_8B
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.device import Device, Gpu
+from kvrelay_kernels.fused import join_rows
 from kvrelay_kernels.lane import RowFormat
-from kvrelay_kernels.packed import SCALE_SPANS, Packed
 from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.ops import TritonOps
@@ -136,21 +138,23 @@ def compile_packed_weights():
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def matrix(packing, *shape, gated=False):
-        *rows, inputs = shape
-        scales = empty(
-            *rows, inputs // SCALE_SPANS[packing], dtype=torch.float32 if packing == "fp8" else torch.uint8
-        )
-        codes = empty(*rows, inputs if packing == "fp8" else inputs // 2, dtype=torch.uint8)
-        return backend.packed_matrix(
-            Packed(packing, inputs, codes, scales, empty(*rows, 1, dtype=torch.float32)), gated=gated
-        )
+    def packed(name, *shape):
+        return any_packed(name, *shape, device="meta")
 
-    for packing, num_chunks in (("fp8", 0), ("nvfp4", 0), ("mxfp4", 1)):
-        ops = TritonOps(torch.bfloat16, Extent(empty(8, dtype=torch.int32), 0, 0, num_chunks, 8))
-        experts = Experts(matrix(packing, 512, 1280, 2560, gated=True), matrix(packing, 512, 2560, 640), 512)
+    def mix(ops, gate_up, down):
+        experts = Experts(backend.matrix(gate_up, gated=True), backend.matrix(down), 512)
         ops.experts(empty(8, 2560), ops.route(empty(8, 512), Routing(10, True)), experts)
-        ops.linear(empty(8, 4096), matrix(packing.replace("mx", "nv"), 4096, 4096))  # only experts are MXFP4
+
+    # Between them, these formats have every field and every width of a plane.
+    decode, chunk = (
+        TritonOps(torch.bfloat16, Extent(empty(8, dtype=torch.int32), 0, 0, n, 8)) for n in (0, 1)
+    )
+    for ops, name in ((decode, "fp8"), (decode, "nvfp4"), (decode, "Q3_K"), (chunk, "Q6_K")):
+        ops.linear(empty(8, 4096), backend.matrix(packed(name, 4096, 4096)))
+    decode.embed(backend.matrix(packed("int8", 128256, 4096)), empty(8, dtype=torch.int32))
+    mix(chunk, packed("Q5_K", 512, 1280, 2560), packed("MXFP4", 512, 2560, 640))
+    ordered = replace(packed("w4a16_with_zeros", 512, 640, 2560), order=empty(512, 2560, dtype=torch.int32))
+    mix(decode, join_rows([ordered, packed("F16", 512, 640, 2560)]), packed("int4", 512, 2560, 640))
     floats = empty(160, dtype=torch.float32)
     ops.route(empty(8, 160, dtype=torch.float32), Routing(8, True, True, floats, floats, 8, 4))
 

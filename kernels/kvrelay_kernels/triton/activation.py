@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvrelay_kernels.triton.launch import launch, tiles
 from kvrelay_kernels.triton.rowwise import load_floats, silu
-from kvrelay_kernels.weights import IDENTITY, Matrix
+from kvrelay_kernels.weights import IDENTITY, Activation, Matrix
 
 _TILE_VALUES = 1024
 
@@ -16,7 +16,7 @@ def apply_activation(products: Tensor, matrix: Matrix) -> Tensor:
     if matrix.activation == IDENTITY and not matrix.gated:
         return products
     out = products.new_empty(len(products), matrix.outputs)
-    grid, constants = (tiles(out.numel(), _TILE_VALUES),), activation_constants(matrix)
+    grid, constants = (tiles(out.numel(), _TILE_VALUES),), activation_constants(matrix.activation)
     launch(
         _apply,
         grid,
@@ -31,9 +31,8 @@ def apply_activation(products: Tensor, matrix: Matrix) -> Tensor:
     return out
 
 
-def activation_constants(matrix: Matrix) -> dict[str, object]:
+def activation_constants(own: Activation) -> dict[str, object]:
     """The last arguments of `activate`."""
-    own = matrix.activation
     return {"FUNCTION": own.function, "LIMIT": float(own.limit), "SLOPE": float(own.slope)}
 
 

@@ -1,23 +1,23 @@
 """The Triton back end's weights, KV pool and sampling."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from kvrelay_kernels.device import Device
+from kvrelay_kernels.fused import Weight
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
-from kvrelay_kernels.packed import Packed
 from kvrelay_kernels.triton import rowwise, sampling
 from kvrelay_kernels.triton.activation import apply_activation
 from kvrelay_kernels.triton.lane_port import LanePort
 from kvrelay_kernels.triton.launch import INTERPRETED, Extent
+from kvrelay_kernels.triton.linear import make_part, products
 from kvrelay_kernels.triton.ops import TritonOps
-from kvrelay_kernels.triton.packed import packed_linear
 from kvrelay_kernels.triton.pool import TritonPool
 from kvrelay_kernels.weights import Matrix
 
@@ -32,21 +32,10 @@ class TritonBackend:
         self._port: LanePort | None = None
 
     def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, quantized: bool = False
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = False
     ) -> Matrix:
-        if quantized:
-            raise ValueError("the Triton kernels have no int8 weights")
-        (rows, inputs), where = weight.shape[-2:], self.device.torch
-        bias = None if bias is None else bias.to(where, weight.dtype)
-        return Matrix(weight.to(where).contiguous(), bias, inputs, rows // 2 if gated else rows, gated)
-
-    def packed_matrix(self, weight: Packed, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        (rows, inputs), where = weight.shape[-2:], self.device.torch
-        codes, scales, row_scales = (
-            each.to(where).contiguous() for each in (weight.codes, weight.scales, weight.row_scales)
-        )
-        bias, outputs = None if bias is None else bias.to(where), rows // 2 if gated else rows
-        return Matrix(codes, bias, inputs, outputs, gated, weight.packing, scales, row_scales)
+        """No product rounds its inputs here, so `exact` changes nothing."""
+        return Matrix.of(weight, bias, gated, partial(make_part, self.device.torch))
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
         return TritonPool(self.device, shape, num_slots)
@@ -68,8 +57,7 @@ class TritonBackend:
             self._port.finish()
 
     def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
-        out = packed_linear(hidden, head, 16) if head.packing else functional.linear(hidden, head.data)
-        return apply_activation(out.float(), head)
+        return apply_activation(products(hidden, head, hidden.dtype, 16).float(), head)
 
     def pick_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         out = x.new_empty(len(rows), x.shape[1], device=self.device.torch)  # `x` may be in pinned memory

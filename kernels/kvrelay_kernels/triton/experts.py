@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.interface import Routes
-from kvrelay_kernels.triton.activation import activate, activation_constants
+from kvrelay_kernels.triton.activation import activate, activation_constants, apply_activation
 from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
-from kvrelay_kernels.triton.packed import load_weights, weights_of
+from kvrelay_kernels.triton.linear import side_by_side
 from kvrelay_kernels.triton.rowwise import load_floats
-from kvrelay_kernels.weights import Experts, Matrix
+from kvrelay_kernels.triton.unpack import load_weights, tensors_of
+from kvrelay_kernels.weights import IDENTITY, Activation, Experts, MatrixPart
 
 
 def mix_experts(x: Tensor, routes: Routes, experts: Experts, extent: Extent) -> Tensor:
@@ -20,28 +21,62 @@ def mix_experts(x: Tensor, routes: Routes, experts: Experts, extent: Extent) -> 
     order, starts = routes.chosen.new_empty(num_choices), routes.chosen.new_empty(count + 1)
     launch(_group, (count,), routes.chosen, order, starts, num_choices, BLOCK=1024)
 
-    def multiply(inputs: Tensor, matrix: Matrix) -> Tensor:
-        out, tile = x.new_empty(num_choices, matrix.outputs), extent.tile_rows
+    def multiply(
+        inputs: Tensor,
+        part: MatrixPart,
+        activation: Activation,
+        weights: Tensor | None = None,
+        *,
+        gated: bool = False,
+    ) -> Tensor:
+        if part.order is not None:
+            inputs = _in_stored_order(inputs, routes.chosen, part.order, top_k if inputs is x else 1)
+        out, tile = x.new_empty(num_choices, part.rows // (2 if gated else 1)), extent.tile_rows
         launch(
             _multiply,
-            (tiles(matrix.outputs, 64), min(num_choices, num_choices // tile + count)),
-            *(inputs, *weights_of(matrix), matrix.bias, out, order, starts),
-            None if matrix.gated else routes.weights,
-            PACKING=matrix.packing,
+            (tiles(out.shape[1], 64), min(num_choices, num_choices // tile + count)),
+            *(inputs, tensors_of(part.data), part.bias, out, order, starts, weights),
+            FORMAT=part.format,
+            GATED=gated,
             EXPERTS=count,
             ALL=padded(count),
-            CHOICES_PER_INPUT=top_k if matrix.gated else 1,
-            INPUTS=matrix.inputs,
-            OUTPUTS=matrix.outputs,
+            CHOICES_PER_INPUT=top_k if inputs is x else 1,
+            INPUTS=inputs.shape[1],
+            OUTPUTS=out.shape[1],
             ROWS=tile,
             COLUMNS=64,
             STEP=128 // x.itemsize,
-            **activation_constants(matrix),
+            **activation_constants(activation),
         )
         return out
 
-    parts = multiply(multiply(x, experts.gate_up), experts.down)
-    return parts.view(len(x), top_k, -1).sum(1)
+    gate_up, down = experts.gate_up, experts.down
+    if len(gate_up.parts) == 1:
+        inner = multiply(x, gate_up.parts[0], gate_up.activation, gated=True)
+    else:
+        inner = apply_activation(
+            side_by_side([multiply(x, part, IDENTITY) for part in gate_up.parts]), gate_up
+        )
+    outer = side_by_side([multiply(inner, part, down.activation, routes.weights) for part in down.parts])
+    return outer.view(len(x), top_k, -1).sum(1)
+
+
+def _in_stored_order(x: Tensor, chosen: Tensor, orders: Tensor, choices_per_input: int) -> Tensor:
+    """Each choice's inputs, in the order of its expert's columns."""
+    out = x.new_empty(chosen.numel(), x.shape[1])
+    constants = {"CHOICES_PER_INPUT": choices_per_input, "INPUTS": x.shape[1], "COLUMNS": 1024}
+    launch(_reorder, (len(out), tiles(x.shape[1], 1024)), x, chosen, orders, out, **constants)
+    return out
+
+
+@triton.jit
+def _reorder(
+    x, chosen, orders, out, CHOICES_PER_INPUT: tl.constexpr, INPUTS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    choice, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    source = tl.load(orders + tl.load(chosen + choice) * INPUTS + column, column < INPUTS, 0)
+    values = tl.load(x + choice // CHOICES_PER_INPUT * INPUTS + source)
+    tl.store(out + choice * INPUTS + column, values, column < INPUTS)
 
 
 @triton.jit(do_not_specialize=["num_choices"])
@@ -63,12 +98,12 @@ def _group(chosen, order, starts, num_choices, BLOCK: tl.constexpr):
 
 @triton.jit
 def _multiply(
-    x, data, scales, row_scales, bias, out, order, starts, weights, PACKING: tl.constexpr,
+    x, tensors, bias, out, order, starts, weights, FORMAT: tl.constexpr, GATED: tl.constexpr,
     EXPERTS: tl.constexpr, ALL: tl.constexpr, CHOICES_PER_INPUT: tl.constexpr, INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
     FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
 ):  # fmt: skip
-    """A tile is some choices of one expert. The product is gated, or else scaled by `weights`."""
+    """A tile is some choices of one expert. The product may be gated, or else scaled by `weights`."""
     tile, each = tl.program_id(1), tl.arange(0, ALL)
     counts = tl.load(starts + each + 1, each < EXPERTS, 0) - tl.load(starts + each, each < EXPERTS, 0)
     is_earlier = tl.cumsum(tl.cdiv(counts, ROWS)) <= tile
@@ -81,25 +116,25 @@ def _multiply(
     choice = tl.load(order + at, live, 0).to(tl.int64)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
 
-    HEIGHT: tl.constexpr = 2 * OUTPUTS if weights is None else OUTPUTS
-    output, exists = expert.to(tl.int64) * HEIGHT + column, column < OUTPUTS
+    HEIGHT: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
+    matrix, exists = expert.to(tl.int64), column < OUTPUTS
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     up = total
     for first in range(0, INPUTS, STEP):
         step = first + tl.arange(0, STEP)[None, :]
         own = tl.load(x + choice // CHOICES_PER_INPUT * INPUTS + step, live & (step < INPUTS), 0)
-        part = load_weights(data, scales, row_scales, output, exists, first, PACKING, INPUTS, STEP)
+        part = load_weights(tensors, matrix, column, exists, first, FORMAT, HEIGHT, INPUTS, STEP)
         total = tl.dot(own, tl.trans(part.to(own.dtype)), total, input_precision="ieee")
-        if weights is None:
+        if GATED:
             part = load_weights(
-                data, scales, row_scales, output + OUTPUTS, exists, first, PACKING, INPUTS, STEP
+                tensors, matrix, column + OUTPUTS, exists, first, FORMAT, HEIGHT, INPUTS, STEP
             )
             up = tl.dot(own, tl.trans(part.to(own.dtype)), up, input_precision="ieee")
     if bias is not None:
-        total += load_floats(bias + output, exists)[None, :]
-        if weights is None:
-            up += load_floats(bias + output + OUTPUTS, exists)[None, :]
-    result = activate(
-        total, up if weights is None else tl.load(weights + choice, live, 0), FUNCTION, LIMIT, SLOPE
-    )
+        total += load_floats(bias + matrix * HEIGHT + column, exists)[None, :]
+        if GATED:
+            up += load_floats(bias + matrix * HEIGHT + column + OUTPUTS, exists)[None, :]
+    result = activate(total, up if GATED else None, FUNCTION, LIMIT, SLOPE)
+    if weights is not None:
+        result *= tl.load(weights + choice, live, 0)
     tl.store(out + choice * OUTPUTS + column[None, :], result, live & exists[None, :])

@@ -9,7 +9,7 @@ from kvrelay_kernels.device import Device
 from kvrelay_kernels.interface import Batch
 from kvrelay_kernels.lane import IQ4_LEVELS, LANE_OUTCOMES, Lane, LaneError, LaneTap, RowFormat, row_bytes
 from kvrelay_kernels.triton.launch import INTERPRETED, launch, tiles
-from kvrelay_kernels.triton.packed import e4m3, float16
+from kvrelay_kernels.triton.unpack import e4m3, float16
 
 _TILE_VALUES = 2048
 _VIEWS = {

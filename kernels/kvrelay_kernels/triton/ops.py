@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from kvrelay_kernels.interface import Batch, Routes, Selection
 from kvrelay_kernels.kv_pool import KVPool
@@ -17,7 +16,8 @@ from kvrelay_kernels.triton.experts import mix_experts
 from kvrelay_kernels.triton.indexer import select_groups
 from kvrelay_kernels.triton.lane_port import LanePort
 from kvrelay_kernels.triton.launch import Extent
-from kvrelay_kernels.triton.packed import packed_linear
+from kvrelay_kernels.triton.linear import products
+from kvrelay_kernels.triton.packed import unpack_rows
 from kvrelay_kernels.triton.rope import rope_store
 from kvrelay_kernels.triton.routing import route
 from kvrelay_kernels.triton.window import conv
@@ -33,17 +33,16 @@ class TritonOps:
         self._port = port
 
     def embed(self, table: Matrix, token_ids: Tensor, first: int | None = None) -> Tensor:
-        return rowwise.pick_rows(table.data, token_ids, self._new(table.inputs, torch.float32), first or 0)
+        (part,), out = table.parts, self._new(table.inputs, torch.float32)
+        if isinstance(part.data, Tensor):
+            return rowwise.pick_rows(part.data, token_ids, out, first or 0)
+        return unpack_rows(part, token_ids, out, first or 0)
 
     def collective(self, x: Tensor, call: Callable[[Tensor], None]) -> None:
         call(x)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.packing:
-            out = packed_linear(x.to(self._dtype), matrix, self._extent.tile_rows)
-        else:
-            out = functional.linear(x.to(matrix.data.dtype), matrix.data, matrix.bias)
-        return apply_activation(out, matrix)
+        return apply_activation(products(x, matrix, self._dtype, self._extent.tile_rows), matrix)
 
     def route(self, logits: Tensor, routing: Routing) -> Routes:
         return route(logits, routing)

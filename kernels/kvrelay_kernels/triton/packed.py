@@ -1,25 +1,25 @@
-"""Products with FP8 and 4-bit weights, which are unpacked in registers, a tile at a time."""
+"""Products with packed weights, and lookups of their rows."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.packed import SCALE_SPANS
 from kvrelay_kernels.triton.launch import launch, padded, tiles
-from kvrelay_kernels.weights import Matrix
+from kvrelay_kernels.triton.unpack import load_weights, tensors_of
+from kvrelay_kernels.weights import MatrixPart
 
-_FP8_SPAN, _NVFP4_SPAN, _MXFP4_SPAN = (tl.constexpr(SCALE_SPANS[name]) for name in ("fp8", "nvfp4", "mxfp4"))
 _COLUMNS = 64
 _ENOUGH_PROGRAMS = 512  # about four for each of an H100's 132 multiprocessors
 _MIN_SPLIT_INPUTS = 512  # a shorter loop would spend its time filling its pipeline
 
 
-def packed_linear(x: Tensor, matrix: Matrix, tile_rows: int) -> Tensor:
+def packed_linear(x: Tensor, part: MatrixPart, tile_rows: int) -> Tensor:
     """Decode rows and few outputs make too few programs to fill a card, so those divide the inputs too."""
-    out, step = x.new_empty(len(x), len(matrix.data)), 128 // x.itemsize
+    x = x if part.order is None else x.index_select(1, part.order)
+    out, step = x.new_empty(len(x), part.rows), 128 // x.itemsize
     row_tiles, column_tiles = tiles(len(x), tile_rows), tiles(out.shape[1], _COLUMNS)
-    most_splits = min(_ENOUGH_PROGRAMS // column_tiles, matrix.inputs // _MIN_SPLIT_INPUTS)
+    most_splits = min(_ENOUGH_PROGRAMS // column_tiles, x.shape[1] // _MIN_SPLIT_INPUTS)
     # This must not depend on the number of rows: it picks the kernel, and a step may not compile one.
     is_split = tile_rows == 16 and most_splits > 1
     splits = max(1, min(most_splits, _ENOUGH_PROGRAMS // max(1, row_tiles * column_tiles))) if is_split else 1
@@ -27,9 +27,9 @@ def packed_linear(x: Tensor, matrix: Matrix, tile_rows: int) -> Tensor:
     launch(
         _packed_linear,
         (row_tiles, column_tiles, splits),
-        *(x, *weights_of(matrix), matrix.bias, parts, len(x)),
-        PACKING=matrix.packing,
-        INPUTS=matrix.inputs,
+        *(x, tensors_of(part.data), part.bias, parts, len(x)),
+        FORMAT=part.format,
+        INPUTS=x.shape[1],
         OUTPUTS=out.shape[1],
         ROWS=tile_rows,
         COLUMNS=_COLUMNS,
@@ -41,19 +41,14 @@ def packed_linear(x: Tensor, matrix: Matrix, tile_rows: int) -> Tensor:
     return out
 
 
-def weights_of(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The first arguments of `load_weights`."""
-    return matrix.data, matrix.scales, matrix.row_scales
-
-
 @triton.jit(do_not_specialize=["num_rows"])
 def _packed_linear(
-    x, codes, scales, row_scales, bias, out, num_rows,
-    PACKING: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr,
+    x, tensors, bias, out, num_rows,
+    FORMAT: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total, exists = tl.zeros([ROWS, COLUMNS], tl.float32), column < OUTPUTS
     NUM_STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
     split, splits = tl.program_id(2), tl.num_programs(2)
@@ -61,7 +56,7 @@ def _packed_linear(
         first = index * STEP
         step = first + tl.arange(0, STEP)[None, :]
         own = tl.load(x + row * INPUTS + step, (row < num_rows) & (step < INPUTS), 0)
-        weights = load_weights(codes, scales, row_scales, column, exists, first, PACKING, INPUTS, STEP)
+        weights = load_weights(tensors, 0, column, exists, first, FORMAT, OUTPUTS, INPUTS, STEP)
         total = tl.dot(own, tl.trans(weights.to(own.dtype)), total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + column, exists, 0).to(tl.float32)[None, :] * (split == 0).to(tl.float32)
@@ -79,48 +74,32 @@ def _add_splits(parts, out, splits, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr,
     tl.store(out + row * OUTPUTS + column, total, column < OUTPUTS)
 
 
-@triton.jit
-def load_weights(
-    data, scales, row_scales, output, exists, first,
-    PACKING: tl.constexpr, INPUTS: tl.constexpr, STEP: tl.constexpr,
+def unpack_rows(table: MatrixPart, rows: Tensor, out: Tensor, first: int) -> Tensor:
+    """The table's rows are numbered from `first`. Those that it lacks are zeros."""
+    launch(
+        _unpack_rows,
+        (tiles(len(out), 4), tiles(out.shape[1], 256)),
+        *(tensors_of(table.data), table.order, rows, out, len(out), first),
+        FORMAT=table.format,
+        HEIGHT=table.rows,
+        WIDTH=out.shape[1],
+        ROWS=4,
+        STEP=256,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["num_rows", "first"])
+def _unpack_rows(
+    tensors, order, rows, out, num_rows, first,
+    FORMAT: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """[outputs, STEP] from the input `first` on, with zeros beyond the matrix. PACKING may be None."""
-    output, exists, step = output[:, None], exists[:, None], first + tl.arange(0, STEP)[None, :]
-    if PACKING is None:
-        weights = tl.load(data + output * INPUTS + step, exists & (step < INPUTS), 0)
-    elif PACKING == "fp8":
-        scale = tl.load(
-            scales + output * ((INPUTS + _FP8_SPAN - 1) // _FP8_SPAN) + first // _FP8_SPAN, exists, 0
-        )
-        codes = tl.load(data + output * INPUTS + step, exists & (step < INPUTS), 0)
-        weights = e4m3(codes) * (scale * tl.load(row_scales + output, exists, 0))
-    else:
-        pair = first // 2 + tl.arange(0, STEP // 2)[None, :]
-        codes = tl.load(data + output * (INPUTS // 2) + pair, exists & (pair < INPUTS // 2), 0).to(tl.int32)
-        SPAN: tl.constexpr = _NVFP4_SPAN if PACKING == "nvfp4" else _MXFP4_SPAN
-        values = tl.reshape(tl.join(_e2m1(codes), _e2m1(codes >> 4)), [output.shape[0], STEP // SPAN, SPAN])
-        span = first // SPAN + tl.arange(0, STEP // SPAN)[None, :]
-        stored = tl.load(scales + output * (INPUTS // SPAN) + span, exists & (span < INPUTS // SPAN), 0)
-        scale = (
-            e4m3(stored) if PACKING == "nvfp4" else (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        )
-        scale *= tl.load(row_scales + output, exists, 0)
-        weights = tl.reshape(values * scale[:, :, None], [output.shape[0], STEP])
-    return weights
-
-
-@triton.jit
-def e4m3(codes):
-    """sm_80 has no such type. As the bits of a float16, it is 256 times too small."""
-    codes = codes.to(tl.int32)
-    return float16((codes & 128) << 8 | (codes & 127) << 7) * 256
-
-
-@triton.jit
-def _e2m1(codes):
-    return float16((codes & 8) << 12 | (codes & 7) << 9) * 16384
-
-
-@triton.jit
-def float16(bits):
-    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    row, start = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * STEP
+    source = tl.load(rows + row, row < num_rows, -1) - first
+    is_held = (source >= 0) & (source < HEIGHT)
+    weights = load_weights(tensors, 0, source, is_held, start, FORMAT, HEIGHT, WIDTH, STEP)
+    column = start + tl.arange(0, STEP)[None, :]
+    live = (row[:, None] < num_rows) & (column < WIDTH)
+    if order is not None:
+        column = tl.load(order + column, column < WIDTH, 0)
+    tl.store(out + row[:, None] * WIDTH + column, weights, live)

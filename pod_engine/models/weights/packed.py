@@ -1,4 +1,4 @@
-"""Takes FP8, NVFP4 or MXFP4 weights from a checkpoint, under any layout's names."""
+"""Takes packed weights from a checkpoint, under any layout's names. FP8, NVFP4 and MXFP4 are read here."""
 
 import math
 
@@ -11,6 +11,7 @@ from kvrelay_core.quantization import Quantization
 from kvrelay_kernels.bit_planes import pack_codes, read_plane
 from kvrelay_kernels.formats import CHUNK, FORMATS
 from kvrelay_kernels.packed import Packed, mxfp4_scales, with_blocks_that_fit
+from pod_engine.models.weights.integers import has_integers, take_integers
 from pod_engine.models.weights.shard import Dim, own_indexes, own_size, whole_size
 from pod_engine.models.weights.source import Safetensors
 
@@ -19,6 +20,8 @@ def take_packed(
     weights: Safetensors, scheme: Quantization, name: str, outputs: Dim, inputs: Dim
 ) -> Packed | None:
     """None if this layer was left unquantized."""
+    if scheme.integers and has_integers(weights, scheme.integers, name):
+        return take_integers(weights, scheme.integers, name, outputs, inputs)
     codes_name = f"{name}.weight_packed" if f"{name}.weight_packed" in weights else f"{name}.weight"
     num_outputs, num_inputs = own_size(outputs), own_size(inputs)
     match weights.peek(codes_name).dtype:

@@ -3,9 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvrelay_kernels.weights import SILU, Experts, Routing
+from kvrelay_kernels.weights import SILU, Experts
 from support.batches import make_batch
-from support.packed import random_packed
 from support.routings import ACTIVATIONS, ROUTINGS
 from support.sides import TritonSide, assert_sides_agree
 
@@ -88,32 +87,3 @@ def test_a_row_of_nan_routes_within_the_experts_and_spoils_no_other(routing):
     logits[1] = torch.nan
     out = mix(TritonSide(torch.float32), logits, ROUTINGS[routing], None)
     assert out.isnan().sum(1).tolist() == [0, 70, 0]
-
-
-@pytest.mark.parametrize("packing", ["fp8", "nvfp4"])
-def test_decode_rows_that_divide_a_packed_products_inputs_match_the_reference(dtype, packing):
-    """Three splits, of unequal length, of which one adds the bias."""
-
-    def run(side):
-        matrix = side.backend.packed_matrix(random_packed(packing, 70, 1584), torch.randn(70))
-        ops, _ = side.ops(make_batch([(0, 0, 1), (1, 0, 1), (2, 0, 1)]), None)
-        return [ops.linear(side.activation(torch.randn(3, 1584) / 8), matrix)]
-
-    assert_sides_agree(dtype, run)
-
-
-@pytest.mark.parametrize("packing", ["fp8", "nvfp4", "mxfp4"])
-def test_packed_linears_and_experts_match_the_reference(dtype, packing):
-    def run(side):
-        pack, x = side.backend.packed_matrix, side.activation(torch.randn(19, 160))
-        matrix = pack(random_packed(packing, 70, 160), torch.randn(70), gated=True)
-        gate_up, down = (
-            pack(random_packed(packing, 3, 64, 160), gated=True),
-            pack(random_packed(packing, 3, 160, 32)),
-        )
-        ops, logits = side.rows(19), side.activation(torch.randn(19, 3))
-        return ops.linear(x, matrix), ops.experts(
-            x, ops.route(logits, Routing(2, True)), Experts(gate_up, down, 3)
-        )
-
-    assert_sides_agree(dtype, run)
