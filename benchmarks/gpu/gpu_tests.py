@@ -17,7 +17,8 @@ TESTS = {
     "tests/kvtransfer/test_on_device.py": None,
     "tests/kvrelay/process/test_ranks.py": "test_triton_ranks_give_the_tokens_of_transformers_over_nixl",
     "tests/test_families.py": "test_the_triton_kernels_give_transformers_tokens",
-    "tests/pod_engine/models/test_packed_weights.py": "test_nvfp4_experts_beside_fp8_attention",
+    "tests/pod_engine/models/test_packed_weights.py": "triton",
+    "tests/pod_engine/models/test_integer_weights.py": "triton",
 }
 # A rehearsal imports them all, but the interpreter is slow. So it runs one, and some that skip without a GPU.
 _REHEARSED = "one_token_repeated or test_a_step_neither_waits"

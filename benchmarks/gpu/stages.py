@@ -21,7 +21,7 @@ class Stage(NamedTuple):
 # Cheapest first.
 STAGES = {
     "setup": Stage("environment:check_environment", 60),
-    "kernels": Stage("kernels:time_kernels", 120),
+    "kernels": Stage("kernels:time_kernels", 240),
     "nixl": Stage("transfers:check_nixl", 180),
     "tests": Stage("gpu_tests:run_tests", 300),
     "hybrid": Stage("serving:check_hybrid", 300),

@@ -4,10 +4,14 @@ import json
 import re
 
 import torch
-from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.compressors import ModelCompressor, PackedQuantizationCompressor
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.quantization import (
+    QuantizationArgs,
     QuantizationConfig,
+    QuantizationScheme,
     apply_quantization_config,
     preset_name_to_scheme,
 )
@@ -18,6 +22,12 @@ from safetensors.torch import load_file
 from support.checkpoints import copy_with, with_tensors
 
 
+def integers(group_size=128, *, bits=4, symmetric=True):
+    """In place of a preset's name. A size of -1 is a whole row."""
+    groups = {"strategy": "channel"} if group_size == -1 else {"strategy": "group", "group_size": group_size}
+    return QuantizationArgs(num_bits=bits, type="int", symmetric=symmetric, **groups)
+
+
 def quantize(folder, target, presets):
     """`presets` names a scheme of the library's for each pattern of layer names."""
     tensors, tree, layers = load_file(folder / "model.safetensors"), torch.nn.Module(), {}
@@ -25,7 +35,10 @@ def quantize(folder, target, presets):
         if any(re.fullmatch(pattern, name) for pattern in presets):
             layers[name] = _add_linear(tree, name, tensors[f"{name}.weight"])
     groups = {
-        preset: preset_name_to_scheme(preset, [f"re:{pattern}$"]) for pattern, preset in presets.items()
+        f"group_{index}": preset_name_to_scheme(preset, [f"re:{pattern}$"])
+        if isinstance(preset, str)
+        else QuantizationScheme(targets=[f"re:{pattern}$"], weights=preset)
+        for index, (pattern, preset) in enumerate(presets.items())
     }
     apply_quantization_config(tree, QuantizationConfig(config_groups=groups))
     for layer in layers.values():
@@ -70,6 +83,93 @@ def as_modelopt(packed, target, algorithm):
     return folder
 
 
+def dequantize_integers(tensors, arguments):
+    """One layer's, in float32."""
+    tensors = {**tensors, "weight_scale": tensors["weight_scale"].float()}
+    return PackedQuantizationCompressor.decompress(
+        tensors, QuantizationScheme(targets=[], weights=arguments)
+    )["weight"]
+
+
+def with_act_order(packed, twin, target, group_size):
+    """Shuffles each 4-bit layer's inputs, in both. Layers of one input differ in order, which is legal."""
+    orders, random = {}, torch.Generator().manual_seed(0)
+
+    def shuffle_codes(tensors):
+        for layer in _layers(tensors):
+            codes = unpack_from_int32(tensors[f"{layer}.weight_packed"], 4, tensors[f"{layer}.weight_shape"])
+            orders[layer] = order = torch.randperm(codes.shape[1], generator=random)
+            tensors[f"{layer}.weight_packed"] = pack_to_int32(codes[:, order], 4)
+            tensors[f"{layer}.weight_g_idx"] = (order // group_size).int()
+
+    def shuffle_floats(tensors):
+        for layer, order in orders.items():
+            tensors[f"{layer}.weight"] = tensors[f"{layer}.weight"][:, order].contiguous()
+
+    return with_tensors(packed, target / "ordered", shuffle_codes), with_tensors(
+        twin, target / "ordered twin", shuffle_floats
+    )
+
+
+def as_gptq(packed, target, **config):
+    """The same numbers, as AutoGPTQ saves them: with a bias for every layer, and always with zero points."""
+    config = {"quant_method": "gptq", "bits": 4} | config
+
+    def rename(tensors):
+        for layer in _layers(tensors):
+            own = _pop_layer(tensors, layer)
+            outputs, inputs = own["weight_shape"].tolist()
+            bits = 32 * own["weight_packed"].shape[1] // inputs
+            middles = pack_to_int32(
+                torch.zeros_like(own["weight_scale"], dtype=torch.int8), bits, packed_dim=0
+            )
+            ones = 0 if config.get("checkpoint_format") == "gptq_v2" else {4: 0x11111111, 8: 0x01010101}[bits]
+            tensors[f"{layer}.qweight"] = own["weight_packed"].T.contiguous()
+            tensors[f"{layer}.qzeros"] = own.get("weight_zero_point", middles).T.contiguous() - ones
+            tensors[f"{layer}.scales"] = own["weight_scale"].T.contiguous()
+            plain = torch.arange(inputs, dtype=torch.int32) * own["weight_scale"].shape[1] // inputs
+            tensors[f"{layer}.g_idx"] = own.get("weight_g_idx", plain)
+            tensors.setdefault(f"{layer}.bias", torch.zeros(outputs, dtype=torch.float16))
+
+    return with_tensors(
+        copy_with(packed, target / "bare", quantization_config=config), target / "gptq", rename
+    )
+
+
+def as_awq(packed, target, **config):
+    """The same numbers in AutoAWQ's gemm layout, and the library's converter must get them back from it."""
+
+    def in_words(codes):
+        evens_first = codes.T.unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1)
+        return pack_to_int32(evens_first.contiguous(), 4)
+
+    def rename(tensors):
+        before = dict(tensors)
+        for layer in _layers(tensors):
+            own = _pop_layer(tensors, layer)
+            zeros = unpack_from_int32(own["weight_zero_point"], 4, own["weight_scale"].shape, packed_dim=0)
+            tensors[f"{layer}.qweight"] = in_words(
+                unpack_from_int32(own["weight_packed"], 4, own["weight_shape"])
+            )
+            tensors[f"{layer}.qzeros"] = in_words(zeros)
+            tensors[f"{layer}.scales"] = own["weight_scale"].T.contiguous()
+        torch.testing.assert_close(AutoAWQConverter(ignore=()).process(dict(tensors)), before, rtol=0, atol=0)
+
+    config = {"quant_method": "awq", "bits": 4, "zero_point": True, "version": "gemm"} | config
+    return with_tensors(
+        copy_with(packed, target / "bare", quantization_config=config), target / "awq", rename
+    )
+
+
+def _layers(tensors):
+    return [name.removesuffix(".weight_packed") for name in tensors if name.endswith(".weight_packed")]
+
+
+def _pop_layer(tensors, layer):
+    names = [name for name in tensors if name.startswith(f"{layer}.weight_")]
+    return {name.removeprefix(f"{layer}."): tensors.pop(name) for name in names}
+
+
 def _add_linear(tree, name, weight):
     *path, last = name.split(".")
     for step in path:
@@ -86,7 +186,14 @@ def _calibrate(layer):
     arguments, weight = layer.quantization_scheme.weights, layer.weight.data
     weight *= torch.linspace(0.5, 1.5, len(weight))[:, None] * torch.linspace(1.5, 0.5, weight.shape[1])
     usual = {"tensor": weight.shape, "channel": (1, weight.shape[1]), "tensor_group": (1, 16)}
-    block = tuple(arguments.block_structure or usual[arguments.strategy])
+    block = tuple(arguments.block_structure or usual.get(arguments.strategy, (1, arguments.group_size)))
+    if arguments.type == "int":
+        highest, lowest = (
+            sign * torch.max_pool2d(sign * weight[None], block, ceil_mode=True)[0] for sign in (1, -1)
+        )
+        scales, layer.weight_zero_point.data = calculate_qparams(lowest, highest, arguments)
+        layer.weight_scale.data = scales.to(weight.dtype)
+        return
     peaks, whole = torch.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0], None
     if hasattr(layer, "weight_global_scale"):
         layer.weight_global_scale.data = whole = generate_gparam(weight.min(), weight.max())
@@ -100,6 +207,8 @@ def _calibrate(layer):
 
 def _dequantized(layer):
     """In float32. The library's own `decompress` would round NVFP4 to bfloat16."""
+    if layer.quantization_scheme.weights.type == "int":
+        return dequantize_integers(layer.state_dict(), layer.quantization_scheme.weights)
     codes, whole = getattr(layer, "weight_packed", None), getattr(layer, "weight_global_scale", None)
     values = (
         layer.weight

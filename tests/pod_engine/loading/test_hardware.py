@@ -1,11 +1,15 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import PodSettings
-from pod_engine.loading import budgets
+from kvrelay_kernels.device import Device
+from pod_engine.loading import budgets, hardware
 from pod_engine.loading.hardware import take_gpu
 from support.engine import load
 
@@ -24,7 +28,6 @@ def test_asking_for_a_gpu_that_is_not_there_says_so_in_one_line(processes, tiny)
     [
         ({"device": "cuda", "kernels": "native"}, "runs on the CPU"),
         ({"kernels": "triton", "dtype": "bfloat16"}, "needs --dtype float32"),
-        ({"kernels": "triton", "quantize": "int8"}, "--quantize is not for the Triton kernels"),
         ({"gpu_memory_share": 0.5}, "this pod runs on the CPU"),
         ({"device": "cuda", "isa": "portable"}, "--isa is not for the Triton kernels"),
         ({"device": "auto", "gpu_memory_share": float("nan")}, "above 0 and at most 1"),
@@ -34,6 +37,27 @@ def test_settings_that_do_not_fit_the_hardware_are_refused(tiny, monkeypatch, se
     pretend_gpu(monkeypatch, (9, 0))
     with pytest.raises(SetupError, match=words):
         load(tiny, **settings)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantize_takes_the_gpu_only_when_asked(tiny, monkeypatch, caplog, quantize):
+    pretend_gpu(monkeypatch, (9, 0))
+    monkeypatch.setattr(hardware, "Gpu", lambda index: Device())
+    monkeypatch.setattr(hardware, "_triton_backend", lambda device: Mock(description="Triton"))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    caplog.set_level("INFO")
+
+    def choose(**settings):
+        checkpoint = open_checkpoint(str(tiny), weights=False)
+        return hardware.choose_hardware(
+            PodSettings(quantize=quantize, **settings), checkpoint, 0, exports=False
+        )
+
+    assert "Triton" in choose(device="cuda").description
+    assert "--quantize" not in caplog.text
+    assert "native" in (usual := choose()).description
+    assert "--quantize runs on the CPU unless --device cuda" in caplog.text
+    assert usual.dtype_name == {"int8": "float32", "int4": "bfloat16"}[quantize]
 
 
 def pretend_gpu(monkeypatch, capability):

@@ -8,7 +8,9 @@ from safetensors.torch import load_file
 
 from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.errors import SetupError
+from kvrelay_kernels.formats import FORMATS
 from kvrelay_kernels.native.backend import NativeBackend
+from kvrelay_kernels.rounding import round_weight
 from kvrelay_kernels.weights import Matrix
 from pod_engine.loading.outline import build_model, outline
 from pod_engine.models.weights.packed import take_packed
@@ -16,7 +18,7 @@ from pod_engine.models.weights.source import Safetensors
 from support.checkpoints import copy_with, make_small, make_tiny, random_prompt, with_tensors
 from support.engine import load
 from support.oracle import assert_matches_transformers
-from support.quantized import as_modelopt, quantize
+from support.quantized import as_modelopt, integers, quantize
 from support.sides import DEVICE_NAME
 
 PROMPT, LAYERS, UP = random_prompt(60), r".*_proj|lm_head", "model.layers.0.mlp.up_proj"
@@ -46,6 +48,12 @@ def test_a_packed_model_gives_the_tokens_of_the_librarys_dequantized_one(quantiz
     packed, twin = quantized[preset]
     folder = as_modelopt(packed, tmp_path, MODELOPT[preset]) if layout == "modelopt" else packed
     assert_matches_transformers(folder, PROMPT, 10, oracle_folder=twin)
+
+
+def test_the_projections_of_one_product_may_differ_in_format(dense, tmp_path):
+    presets = {r".*(q|gate)_proj": "NVFP4", r".*k_proj": "FP8", r".*down_proj": integers(-1)}
+    packed, twin = quantize(dense, tmp_path, presets)
+    assert_matches_transformers(packed, PROMPT, 4, oracle_folder=twin)
 
 
 def test_modelopts_mixed_precision_passes_over_the_parts_that_never_run(quantized, tmp_path):
@@ -112,6 +120,24 @@ def test_nvfp4_experts_beside_fp8_attention_and_an_fp8_table(tmp_path, kernels):
     )
 
 
+@pytest.mark.parametrize("rounding", ["int8", "int4"])
+def test_quantize_on_triton_gives_the_tokens_of_the_rounded_weights(tmp_path, rounding):
+    def round_weights(tensors):
+        for name, weight in tensors.items():
+            if weight.ndim == 2:
+                tensors[name] = (
+                    round_weight(weight, FORMATS[rounding if "_proj" in name else "int8"])
+                    .unpacked()
+                    .contiguous()
+                )
+
+    plain = make_small(tmp_path / "plain", "llama", num_hidden_layers=1)
+    twin = with_tensors(plain, tmp_path / "twin", round_weights)
+    assert_matches_transformers(
+        plain, PROMPT[:5], 2, oracle_folder=twin, kernels="triton", device=DEVICE_NAME, quantize=rounding
+    )
+
+
 def matrices(value):
     if isinstance(value, Matrix):
         yield value
@@ -120,7 +146,7 @@ def matrices(value):
             yield from matrices(each)
 
 
-@pytest.mark.parametrize("preset", ["FP8", "NVFP4"])
+@pytest.mark.parametrize("preset", ["FP8", "NVFP4", "W4A16"])
 def test_weights_stay_packed_in_memory(tmp_path, preset):
     sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 4}
     packed, _ = quantize(make_tiny(tmp_path / "plain", **sizes), tmp_path, {LAYERS: preset})
@@ -135,7 +161,8 @@ def test_weights_stay_packed_in_memory(tmp_path, preset):
         ),
     )
     ratio = (
-        sum(matrix.data.nbytes for matrix in matrices(model)) / (packed / "model.safetensors").stat().st_size
+        sum(part.data.nbytes for matrix in matrices(model) for part in matrix.parts)
+        / (packed / "model.safetensors").stat().st_size
     )
     print(f"{preset}: resident weights are {ratio:.3f} of the file")
     assert 0.95 < ratio < 1.2
@@ -143,10 +170,6 @@ def test_weights_stay_packed_in_memory(tmp_path, preset):
 
 def with_nan(tensors):
     tensors[f"{UP}.weight"].view(torch.uint8)[3, 3] = 0xFF
-
-
-def unquantized(tensors):
-    tensors[f"{UP}.weight"] = tensors[f"{UP}.weight"].float()
 
 
 @pytest.mark.parametrize(
@@ -166,7 +189,6 @@ def unquantized(tensors):
         ),
         ("FP8", lambda own: own.update({f"{UP}.weight_zero_point": torch.ones(1)}), "weight_zero_point"),
         ("FP8", with_nan, f"{UP}.weight in .* has a NaN"),
-        ("FP8", unquantized, f"beside unquantized {UP}"),
     ],
 )
 def test_a_missing_or_bad_scale_or_weight_is_named(quantized, tmp_path, preset, change, words):
@@ -186,11 +208,11 @@ def compressed(**weights):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"quant_method": "awq"}, "quant_method 'awq'"),
+        ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo 'W4A8_AWQ'"),
         ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "malformed modelopt"),
         ({"quant_method": "fp8", "weight_block_size": [32, 32]}, r"blocks of \[32, 32\]"),
-        (compressed() | {"format": "pack-quantized"}, "format 'pack-quantized'"),
+        (compressed() | {"format": "marlin-24"}, "format 'marlin-24'"),
         (compressed() | {"transform_config": {"config_groups": {"u": {}}}}, "a transform_config"),
         (compressed(type="int"), r"\(8, 'int', 'tensor'\)"),
         (compressed(symmetric=False), "symmetric False"),
