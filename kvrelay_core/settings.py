@@ -13,6 +13,7 @@ Isa = Literal["auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni"
 Quantize = Literal["none", "int8", "int4"]
 Transport = Literal["auto", "grpc", "nixl"]
 TokenIndexMode = Literal["token", "page", "device"]
+KvCacheDtype = Literal["auto", "int8"]
 Switch = Literal["on", "off"]
 LogFormat = Literal["text", "json"]
 LogLevel = Literal["info", "warning", "error"]
@@ -32,6 +33,7 @@ class PodSettings:
     threads: int | None = None
     page_size: int = 16
     kv_cache_tokens: int | None = None
+    kv_cache_dtype: KvCacheDtype = "auto"
     token_index_mode: TokenIndexMode = "page"
     draft_tokens: int = 4
     ngram_table: Path | None = None
@@ -41,6 +43,7 @@ class PodSettings:
     cuda_graphs: Switch = "on"
     tensor_parallel: int = 1
     transfer: Transport = "auto"
+    tokenizer: str | None = None
     # `serve` starts so many pods, which take the machine's GPUs in turn.
     pod_index: int = 0
     pod_count: int = 1
