@@ -16,7 +16,13 @@ from kvrelay_core.gguf.config import config_of
 from kvrelay_core.gguf.header import Header, read_header
 from kvrelay_core.gguf.tokenizer import check_tokenizer
 from kvrelay_core.model_config import Section, TextConfig
-from kvrelay_core.quantization import UNUSED_PARTS, Quantization, read_quantization
+from kvrelay_core.quantization import (
+    QUANTIZATION_FILES,
+    UNUSED_PARTS,
+    Quantization,
+    as_quantization_config,
+    read_quantization,
+)
 from kvrelay_core.text_files import TOKENIZER_FILES, Folder, GgufFiles, TextFiles, read_json, text_files_at
 
 # The last are a quantized checkpoint's scales for activations and the KV cache, which stay unquantized here.
@@ -30,7 +36,7 @@ TEXT_FILES = [
     "config.json",
     "generation_config.json",
     *TOKENIZER_FILES,
-    "hf_quant_config.json",
+    *QUANTIZATION_FILES,
     "model.safetensors.index.json",
 ]
 
@@ -103,10 +109,10 @@ class Checkpoint:
             raise SetupError(f"{self.config_path}: {error}") from None
 
     def quantization(self) -> Quantization | None:
-        """ModelOpt may describe it in a file of its own."""
         path, config = self.config_path, self.config.get("quantization_config")
-        if not config and not self.gguf:
-            path, config = self.folder / "hf_quant_config.json", self.files.read_json("hf_quant_config.json")
+        for name in QUANTIZATION_FILES:
+            if not config and not self.gguf:
+                path, config = self.folder / name, as_quantization_config(name, self.files.read_json(name))
         try:
             return read_quantization(config) if config else None
         except ValueError as error:
@@ -120,12 +126,21 @@ class Checkpoint:
         if self.gguf:
             return self.gguf.paths
         single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
-        if single.exists() or not index.exists():
+        if single.exists():
             return [single]
+        if not index.exists():
+            return [own if (own := self.auto_gptq_file) and own.exists() else single]
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise SetupError(f"{index} needs a weight_map from tensor names to file names")
         return sorted({self.folder / file for tensor, file in shards.items() if not self.skips(tensor)})
+
+    @property
+    def auto_gptq_file(self) -> Path | None:
+        """AutoGPTQ has a name of its own for model.safetensors, which many publishers have changed back."""
+        own = self.files.read_json("quantize_config.json")
+        stem = own.get("model_file_base_name") or f"gptq_model-{own.get('bits')}bit-{own.get('group_size')}g"
+        return self.folder / Path(f"{stem}.safetensors").name if own else None
 
 
 def open_checkpoint(
@@ -201,7 +216,9 @@ def _download_weights(checkpoint: Checkpoint, on_hub: hub.HubGguf | None) -> Non
     missing = [path for path in checkpoint.weight_files() if not path.exists()]
     names = [path.name for path in missing]
     hub.download(checkpoint.name, names, revision=checkpoint.folder.name, progress=True)
-    if not missing[0].exists():
+    if not missing[0].exists() and (own := checkpoint.auto_gptq_file):
+        hub.download(checkpoint.name, [own.name], revision=checkpoint.folder.name, progress=True)
+    elif not missing[0].exists():
         hub.refuse_if_only_gguf(checkpoint.name)
 
 

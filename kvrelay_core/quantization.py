@@ -22,12 +22,8 @@ _COMPRESSED_WEIGHTS = [
 ]
 WHOLE_ROW = 0  # as a group's size. Every number divides it, so a row can be cut anywhere
 
-# Where config.json has no quantization_config, these tools' own files say it, maybe without a quant_method.
-QUANTIZATION_FILES = {
-    "hf_quant_config.json": None,
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-}
+# ModelOpt's, AutoGPTQ's and AutoAWQ's own files. They count where config.json has no quantization_config.
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
 @dataclass(frozen=True)
@@ -55,12 +51,20 @@ class Quantization:
         return math.gcd(64, *self.integers.group_sizes) if self.integers else self.min_unit
 
 
-def read_quantization(config: Any, usual_method: str | None = None) -> Quantization:
-    """Of a quantization_config, or one of QUANTIZATION_FILES. Raises ValueError with what is unsupported."""
+def as_quantization_config(file: str, content: dict[str, Any]) -> dict[str, Any]:
+    """Of one of QUANTIZATION_FILES. Empty if it is some other tool's file of the same name."""
+    if file == "hf_quant_config.json":
+        return content
+    method, key = ("gptq", "bits") if file == "quantize_config.json" else ("awq", "w_bit")
+    return {"quant_method": method} | content if key in content else {}
+
+
+def read_quantization(config: Any) -> Quantization:
+    """Raises ValueError with what is unsupported."""
     if not isinstance(config, dict):
         raise ValueError("a quantization_config that is no JSON object")
     method = config.get(
-        "quant_method", "modelopt" if "quantization" in config or "quant_algo" in config else usual_method
+        "quant_method", "modelopt" if "quantization" in config or "quant_algo" in config else None
     )
     try:
         if method in ("modelopt", "modelopt_fp4"):

@@ -71,11 +71,16 @@ def take_integers(
         return pack_codes(functional.pad(ordered, (0, -own_size(inputs) % block)), layer.bits)
 
     codes, scales = layer.own_rows(torch.cat([*map(pack, layer.code_slabs())])), scales[:, groups]
-    usual = FORMATS["w4a16" if zeros is None else "w4a16_with_zeros"]
-    format = replace(usual, bits=layer.bits, span=block, block=block, scale_dtype=scales.dtype)
-    if zeros is None:
-        return Packed(replace(format, zero=1 << layer.bits - 1), own_size(inputs), codes, scales, order=order)
-    return Packed(format, own_size(inputs), codes, scales, scales, sub_mins=zeros[:, groups], order=order)
+    format = replace(FORMATS["w4a16"], bits=layer.bits, zero=1 << layer.bits - 1)
+    mins = sub_mins = None
+    if zeros is not None and layer.bits == 4:
+        format, mins, sub_mins = FORMATS["w4a16_with_zeros"], scales, zeros[:, groups]
+    elif zeros is not None:
+        # Levels must fit int8, so these keep the middle as their zero. float32 holds what is left exactly.
+        format, scales = replace(format, has_mins=True), scales.float()
+        mins = scales * (zeros[:, groups].float() - format.zero)
+    format = replace(format, span=block, block=block, scale_dtype=scales.dtype)
+    return Packed(format, own_size(inputs), codes, scales, mins, sub_mins=sub_mins, order=order)
 
 
 def skip_zero_biases(weights: Safetensors) -> None:

@@ -2,6 +2,7 @@
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_kernels.fused import Weight
+from pod_engine.models.weights.integers import skip_zero_biases
 from pod_engine.models.weights.packed import take_mxfp4, take_packed
 from pod_engine.models.weights.shard import Dim
 from pod_engine.models.weights.source import Safetensors
@@ -20,3 +21,8 @@ class QuantizedSafetensors(Safetensors):
         if f"{name}_blocks" in self:
             return take_mxfp4(self, name, count, outputs, inputs)
         return super().stack(name, count, outputs, inputs)
+
+    def finish(self) -> int:
+        if self._scheme and self._scheme.integers:
+            skip_zero_biases(self)
+        return super().finish()

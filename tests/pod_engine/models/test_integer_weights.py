@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.quantization import read_quantization
 from pod_engine.models.weights.packed import take_packed
@@ -205,6 +205,11 @@ def test_an_older_checkpoint_says_it_in_a_file_of_its_own(
     (folder / file).write_text(json.dumps(config))
     (folder / "model.safetensors").rename(folder / f"{weights_file}.safetensors")
     assert_matches_transformers(folder, PROMPT, 2, oracle_folder=asymmetric[1])
+
+
+def test_another_tools_file_of_the_same_name_means_nothing(dense, tmp_path):
+    (copy_with(dense, tmp_path) / "quant_config.json").write_text('{"calibration": "minmax"}')
+    assert open_checkpoint(str(tmp_path), weights=True).quantization() is None
 
 
 @pytest.mark.parametrize(
