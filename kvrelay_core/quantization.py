@@ -99,7 +99,7 @@ def _awq(config: dict[str, Any]) -> IntegerScheme:
 
 
 def _gptq(config: dict[str, Any]) -> IntegerScheme:
-    layout = config.get("checkpoint_format") or config.get("format") or "gptq"
+    layout: Any = config.get("checkpoint_format") or config.get("format") or "gptq"
     _require("the GPTQ format", "marlin" if config.get("is_marlin_format") else layout, ("gptq", "gptq_v2"))
     if config.get("adapter"):
         raise ValueError("a GPTQ adapter")

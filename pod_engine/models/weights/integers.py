@@ -170,7 +170,7 @@ class _Layer:
             words, axis = self._take(self._names.codes, self._outputs, self._inputs // len(self._shifts)), 1
         return (
             self._split(slab.contiguous(), axis)
-            for slab in words.split(max(1, _SLAB_WORDS // words.shape[1]))
+            for slab in torch.split(words, max(1, _SLAB_WORDS // words.shape[1]))
         )
 
     def own_rows(self, codes: Tensor) -> Tensor:

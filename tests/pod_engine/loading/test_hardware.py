@@ -11,6 +11,7 @@ from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.device import Device
 from pod_engine.loading import budgets, hardware
 from pod_engine.loading.hardware import take_gpu
+from support.checkpoints import copy_with
 from support.engine import load
 
 GIB = 1 << 30
@@ -40,7 +41,7 @@ def test_settings_that_do_not_fit_the_hardware_are_refused(tiny, monkeypatch, se
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
-def test_quantize_takes_the_gpu_only_when_asked(tiny, monkeypatch, caplog, quantize):
+def test_quantize_takes_the_gpu_only_when_asked(tiny, tmp_path, monkeypatch, caplog, quantize):
     pretend_gpu(monkeypatch, (9, 0))
     monkeypatch.setattr(hardware, "Gpu", lambda index: Device())
     monkeypatch.setattr(hardware, "_triton_backend", lambda device: Mock(description="Triton"))
@@ -48,7 +49,7 @@ def test_quantize_takes_the_gpu_only_when_asked(tiny, monkeypatch, caplog, quant
     caplog.set_level("INFO")
 
     def choose(**settings):
-        checkpoint = open_checkpoint(str(tiny), weights=False)
+        checkpoint = open_checkpoint(str(copy_with(tiny, tmp_path, dtype="float16")), weights=False)
         return hardware.choose_hardware(
             PodSettings(quantize=quantize, **settings), checkpoint, 0, exports=False
         )
