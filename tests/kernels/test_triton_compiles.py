@@ -65,6 +65,12 @@ def test_no_kernel_spills_registers(report):
     assert not [kernel for kernel in report["kernels"] if kernel["stack_bytes"]]
 
 
+def test_no_kernel_that_unpacks_weights_spills_on_either_card(report):
+    kernels = [kernel for kernel in report["kernels"] if "bits" in kernel["constants"].get("FORMAT", "")]
+    assert {kernel["name"] for kernel in kernels} == {"_packed_linear", "_multiply", "_unpack_rows"}
+    assert not [kernel for kernel in kernels if kernel["stack_bytes"]]
+
+
 def test_decode_attention_loads_one_block_of_keys_and_values_while_it_multiplies_another(report):
     kernels = [kernel for kernel in report["kernels"] if kernel["name"] == "_rows"]
     assert {kernel["constants"]["NUM_GROUPS"] != "0" for kernel in kernels} == {False, True}

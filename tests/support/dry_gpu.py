@@ -152,7 +152,7 @@ def compile_packed_weights():
     for ops, name in ((decode, "fp8"), (decode, "nvfp4"), (decode, "Q3_K"), (chunk, "Q6_K")):
         ops.linear(empty(8, 4096), backend.matrix(packed(name, 4096, 4096)))
     decode.embed(backend.matrix(packed("int8", 128256, 4096)), empty(8, dtype=torch.int32))
-    mix(chunk, packed("Q5_K", 512, 1280, 2560), packed("MXFP4", 512, 2560, 640))
+    mix(chunk, packed("MXFP4", 512, 1280, 2560), packed("Q5_K", 512, 2560, 640))
     ordered = replace(packed("w4a16_with_zeros", 512, 640, 2560), order=empty(512, 2560, dtype=torch.int32))
     mix(decode, join_rows([ordered, packed("F16", 512, 640, 2560)]), packed("int4", 512, 2560, 640))
     floats = empty(160, dtype=torch.float32)

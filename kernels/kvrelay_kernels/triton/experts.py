@@ -32,9 +32,10 @@ def mix_experts(x: Tensor, routes: Routes, experts: Experts, extent: Extent) -> 
         if part.order is not None:
             inputs = _in_stored_order(inputs, routes.chosen, part.order, top_k if inputs is x else 1)
         out, tile = x.new_empty(num_choices, part.rows // (2 if gated else 1)), extent.tile_rows
+        columns = 32 if gated and part.format else 64  # unpacking two tiles of 64 would spill registers
         launch(
             _multiply,
-            (tiles(out.shape[1], 64), min(num_choices, num_choices // tile + count)),
+            (tiles(out.shape[1], columns), min(num_choices, num_choices // tile + count)),
             *(inputs, tensors_of(part.data), part.bias, out, order, starts, weights),
             FORMAT=part.format,
             GATED=gated,
@@ -44,7 +45,7 @@ def mix_experts(x: Tensor, routes: Routes, experts: Experts, extent: Extent) -> 
             INPUTS=inputs.shape[1],
             OUTPUTS=out.shape[1],
             ROWS=tile,
-            COLUMNS=64,
+            COLUMNS=columns,
             STEP=128 // x.itemsize,
             **activation_constants(activation),
         )
