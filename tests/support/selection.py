@@ -36,6 +36,7 @@ SLOW_PATHS = [
     "kernels/triton/test_rowwise.py",
     "pod_engine/ranks/test_lockstep.py",
     "router_service/chat/test_real_templates.py",
+    "kvrelay_core/gguf/test_tokenizer.py",
 ]
 SLOW_FIXTURES = {"smollm2", "processes"}
 # Of a test that is repeated for each transport or instruction set, only this repetition is quick.

@@ -18,6 +18,7 @@ from router_service.request.served_model import ServedModel
 from support.checkpoints import ENGLISH
 from support.gguf_files import TOKENS, VOCABULARY, real_vocabulary, write, write_llama
 
+SEPARATOR = "\n__ggml_vocab_test__\n"
 TEXTS = ["Привет, мир 你好 नमस्ते 🦙👩‍👩‍👧", "  1234567   x\n\n\ty  ", "I'LL don't HTTPServer/a.b"]
 
 
@@ -52,7 +53,7 @@ def with_tokens(types):
 def test_ids_equal_llama_cpps_and_spell_the_text(name, text, token_ids):
     path = real_vocabulary(name)
     tokenizer = tokenizer_of(path)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     recorded = [[*map(int, line.split())] for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40
     assert [tokenizer.encode(each, add_special_tokens=False) for each in texts] == recorded
@@ -139,7 +140,7 @@ def test_the_template_and_the_defaults_come_from_the_file_and_not_from_its_folde
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 9}')
     sampling = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
     model = served(tmp_path, with_tokens({"[PAD265]": 5, "<b>": 4}) | sampling)
-    assert model.dialect.render(Chat([{"role": "user", "content": "ab"}]))[0] == "<s>[user] ab</s>"
+    assert model.dialect.render(Chat(messages=[{"role": "user", "content": "ab"}]))[0] == "<s>[user] ab</s>"
     assert (model.info.eos_token_ids, model.info.defaults.temperature, model.info.defaults.top_k) == (
         (2,),
         0.6,
