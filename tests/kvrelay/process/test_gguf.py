@@ -33,7 +33,9 @@ def test_a_split_file_from_the_hub_chats_under_a_grammar(processes, tmp_path):
     write_llama(tmp_path / "hub/m-F32.gguf", vocabulary, split_max_tensors=6)
     with Hub(tmp_path / "hub") as hub:
         env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0"}
-        server = processes.start("serve", f"{REPOSITORY}:F32", "--threads=1", env=env | {"NO_PROXY": "*"})
+        server = processes.start(
+            "serve", f"{REPOSITORY}:F32", "--prefill-pods=0", env=env | {"NO_PROXY": "*"}
+        )
         ask_for_json(server, f"{REPOSITORY}:F32")
 
 

@@ -9,7 +9,6 @@ import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay_core.api import Chat
 from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.gguf.pre_tokenizers import PRE_TOKENIZERS
@@ -140,7 +139,7 @@ def test_the_template_and_the_defaults_come_from_the_file_and_not_from_its_folde
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 9}')
     sampling = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
     model = served(tmp_path, with_tokens({"[PAD265]": 5, "<b>": 4}) | sampling)
-    assert model.dialect.render(Chat(messages=[{"role": "user", "content": "ab"}]))[0] == "<s>[user] ab</s>"
+    assert model.template.render([{"role": "user", "content": "ab"}], {}) == "<s>[user] ab</s>"
     assert (model.info.eos_token_ids, model.info.defaults.temperature, model.info.defaults.top_k) == (
         (2,),
         0.6,
