@@ -60,7 +60,7 @@ spec:
           args:
             {{- range list $.Values.model $.Values.ngramTable }}
             {{- if hasPrefix "/models" . }}
-            - {{ quote . }}
+            {{- include "kvrelay.parts" . | trim | nindent 12 }}
             {{- end }}
             {{- end }}
             - /cache
@@ -92,9 +92,19 @@ spec:
             {{- end }}
             - --tensor-parallel={{ $own.ranks }}
             - --transfer={{ $.Values.transfer }}
+            {{- /* A default is left out, or it would win over a variable in `env`. */}}
+            {{- with without (list $.Values.quantize) "none" | first }}
+            - --quantize={{ . }}
+            {{- end }}
+            {{- with without (list $.Values.kvCacheDtype) "auto" | first }}
+            - --kv-cache-dtype={{ . }}
+            {{- end }}
             {{- if $own.gpus }}
             - --device=cuda
             {{- end }}
+            {{- end }}
+            {{- with $.Values.tokenizer }}
+            - {{ printf "--tokenizer=%s" . | quote }}
             {{- end }}
             - --port=50051
             - --http-port=8000

@@ -10,14 +10,16 @@ from pathlib import Path
 import xxhash
 
 from kvrelay_core.errors import SetupError
+from kvrelay_core.gguf.header import read_header
 from kvrelay_kernels.lane import RowFormat, Shard, Table, row_bytes
-from pod_engine.models.weights.source import Safetensors
+from pod_engine.models.weights.source import WeightFiles
 
 _FORMATS = {
     "F32": RowFormat.FLOAT32,
     "F16": RowFormat.FLOAT16,
     "BF16": RowFormat.BFLOAT16,
     "F8_E4M3": RowFormat.FP8,
+    "IQ4_NL": RowFormat.IQ4_NL,
 }
 _GGUF_TENSOR = "per_layer_token_embd.weight"
 _SAMPLED_ROWS = 256
@@ -34,7 +36,7 @@ class NgramConfig:
     eos: int
 
 
-def find_tables(ngrams: NgramConfig, weights: Safetensors, gguf_path: Path | None) -> list[Table]:
+def find_tables(ngrams: NgramConfig, weights: WeightFiles, gguf_path: Path | None) -> list[Table]:
     if gguf_path and len(ngrams.layers) > 1:
         raise SetupError(f"--ngram-table gives one table, and this model has {len(ngrams.layers)}")
     tables = []
@@ -68,7 +70,7 @@ def describe_tables(tables: Sequence[Table]) -> str:
     return f"{'+'.join(table.format.name for table in tables)} ({sample.hexdigest()})"
 
 
-def _in_checkpoint(table: Table, weights: Safetensors, prefix: str) -> Table:
+def _in_checkpoint(table: Table, weights: WeightFiles, prefix: str) -> Table:
     num_shards = len(weights.names(rf"{re.escape(prefix)}\.shard_\d+(\.weight)?"))
     names = [f"{prefix}.shard_{number}" for number in range(num_shards)] or [prefix]
     stored = [weights.locate(name if name in weights else f"{name}.weight") for name in names]
@@ -92,18 +94,13 @@ def _in_checkpoint(table: Table, weights: Safetensors, prefix: str) -> Table:
 
 
 def _in_gguf(table: Table, path: Path, ngrams: NgramConfig) -> Table:
-    import gguf  # slow to import
-
     try:
-        reader = gguf.GGUFReader(path)
-    except OSError as error:
-        raise SetupError(f"cannot read {path} (--ngram-table): {error.strerror}") from None
-    except (ValueError, LookupError, MemoryError):
-        raise SetupError(f"{path} (--ngram-table) is truncated, or is no GGUF file") from None
-    tensor = next((tensor for tensor in reader.tensors if tensor.name == _GGUF_TENSOR), None)
-    if tensor is None:
+        header = read_header(path)
+    except SetupError as error:
+        raise SetupError(f"{error} (--ngram-table)") from None
+    if not (tensor := header.tensors.get(_GGUF_TENSOR)):
         raise SetupError(f"{path} (--ngram-table) has no tensor {_GGUF_TENSOR}")
-    kind, shape = tensor.tensor_type.name, tensor.shape.tolist()[::-1]
+    kind, shape = tensor.type, list(tensor.shape)
     if kind != "IQ4_NL" or shape[1:] != [table.row_values]:
         raise SetupError(f"{_GGUF_TENSOR} in {path} is {kind} {shape}, not IQ4_NL rows of {table.row_values}")
 
@@ -116,9 +113,9 @@ def _in_gguf(table: Table, path: Path, ngrams: NgramConfig) -> Table:
         "heads_per_ngram": ngrams.num_heads // (ngrams.size - 1),
         "layers": ngrams.layers,
     }
-    if reader.get_field("qwen4exp.ple.layer_multipliers") is None:
+    if "qwen4exp.ple.layer_multipliers" not in header.metadata:
         log.warning("%s has no hash constants, so nothing shows that it is this model's table", path)
     for key, ours in expected.items():
-        if (field := reader.get_field(f"qwen4exp.ple.{key}")) and field.contents() != ours:
-            raise SetupError(f"{path} is another model's table: its {key} is {field.contents()}, not {ours}")
-    return replace(table, shards=[Shard(path, int(tensor.data_offset), shape[0])])
+        if (theirs := header.metadata.get(f"qwen4exp.ple.{key}", ours)) != ours:
+            raise SetupError(f"{path} is another model's table: its {key} is {theirs}, not {ours}")
+    return replace(table, shards=[Shard(tensor.path, tensor.offset, shape[0])])
