@@ -119,9 +119,12 @@ class Ops(Protocol):
         """For each stream, value * sigmoid(m), where m is the signed root of key @ query / sqrt(width)."""
 
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
-        """Apply `rope`, store keys and values in the batch's slots, and return the queries."""
+        """Apply `rope`, store keys and values in the batch's slots, and return the queries.
 
-    def rotate_queries(self, queries: Tensor, rope: Rope, head_dim: int, batch: Batch) -> Tensor:
+        For a quantized pool, queries and keys are then transformed as in kv_int8.py.
+        """
+
+    def rotate_queries(self, queries: Tensor, rope: Rope, shape: KVShape, batch: Batch) -> Tensor:
         """The same for a layer that stores nothing, because it reads another layer's keys and values."""
 
     def select_keys(

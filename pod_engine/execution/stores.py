@@ -50,13 +50,13 @@ class CacheStore(ABC):
 class KVStore(CacheStore):
     def __init__(self, pool: KVPool, num_heads: int, page_size: int, rank: int, num_ranks: int) -> None:
         shape = pool.shape
-        head_bytes, count = shape.head_dim * shape.dtype.itemsize, 2 * shape.num_layers
+        head_bytes, count = shape.dims[3] * shape.stored_dtype.itemsize, 2 * shape.num_layers
         sections = [
             Section(index * shape.num_heads * head_bytes, head_bytes, num_heads) for index in range(count)
         ]
         index_start = count * shape.num_heads * head_bytes
         sections.append(Section(index_start, shape.slot_bytes - index_start))
-        super().__init__(CacheSharding(sections, num_ranks), [pool.storage, pool.index_keys])
+        super().__init__(CacheSharding(sections, num_ranks), [*pool.head_buffers, pool.index_keys])
         self.block_places = page_size
         self._pool = pool
         self._first_head = own_heads(num_heads, rank, num_ranks).start
@@ -65,16 +65,16 @@ class KVStore(CacheStore):
         return self._pool.read(places)
 
     def write(self, places: Slots, spans: Spans, data: Tensor) -> None:
-        self._pool.write(places, data.view(self._pool.shape.dtype).view(len(places), -1))
+        self._pool.write(places, data.view(self._pool.shape.stored_dtype).view(len(places), -1))
 
     def planes(self) -> list[Plane]:
         if (pages := self._pool.pages(self.block_places)) is None:
             raise SetupError(
                 "--transfer nixl needs Triton kernels, or native ones and a --page-size of whole 16s"
             )
-        planes, keys = [Plane(pages.view(torch.int32), self._first_head)], self._pool.index_keys
-        if keys.numel():
-            planes.append(Plane(keys.view(len(keys), 1, pages.shape[2], -1).view(torch.int32), COMMON))
+        planes = [Plane(each.view(torch.int32), self._first_head) for each in pages]
+        if (keys := self._pool.index_keys).numel():
+            planes.append(Plane(keys.view(len(keys), 1, pages[0].shape[2], -1).view(torch.int32), COMMON))
         return planes
 
 

@@ -64,6 +64,7 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
         )
     notes = [hardware.dtype_name, f"{ranks.count} ranks with " * (ranks.count > 1) + hardware.description]
     notes += [f"{settings.quantize} weights"] * (settings.quantize != "none")
+    notes += [f"{settings.kv_cache_dtype} KV cache"] * (settings.kv_cache_dtype != "auto")
     for num_pages, _, window in own.pools:
         notes += [f"{num_pages} pages of {page_size} tokens" + f" for windows of {window}" * bool(window)]
     notes += [f"{num_states} states for up to {num_sequences} sequences"] * bool(num_states)
@@ -81,7 +82,7 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
             dtype=hardware.dtype_name,
             quantization=settings.quantize,
             page_size=page_size,
-            slot_layout=_slot_layout(own.cache),
+            slot_layout=_slot_layout(own.cache, settings.kv_cache_dtype),
             ngram_table=side_input.description or "none",
             weights=own.weights_hash,
             transport=transport,
@@ -109,10 +110,11 @@ def check_settings(checkpoint: Checkpoint, settings: PodSettings) -> None:
     sketch.side_input.check(settings)
 
 
-def _slot_layout(cache: CacheSpec) -> str:
+def _slot_layout(cache: CacheSpec, kv_cache_dtype: str) -> str:
     """It is the same at any number of ranks."""
     sizes: list[object] = []
     for spec, num_layers in cache.paged.items():
         sizes += [f"{num_layers}x2x{spec.num_heads}x{spec.head_dim}", spec.index_width]
     sizes.append(sum(field.width * (field.num_heads or 1) for field in cache.state_fields))
-    return "+".join(str(size) for size in sizes if size)
+    layout = "+".join(str(size) for size in sizes if size)
+    return layout if kv_cache_dtype == "auto" else f"{layout} with --kv-cache-dtype {kv_cache_dtype}"

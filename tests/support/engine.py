@@ -21,6 +21,7 @@ from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import SpanResult
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.scheduler.sequence import Destination, Job, SharedPolicy
+from support.kv_rows import nan_rows
 from support.grammars import InlineProcess
 
 
@@ -36,7 +37,7 @@ def load(folder, ranks=None, **settings):
     context, cache = model.runner.context, model.scheduler.cache
 
     def poison(pool, slots):
-        pool.write(slots, torch.full((len(slots), pool.shape.width), torch.nan, dtype=pool.shape.dtype))
+        pool.write(slots, nan_rows(pool.shape, len(slots)))
 
     for group, pool in zip(cache.paged, context.pools, strict=True):
         _on_free(group.allocator, functools.partial(poison, pool))

@@ -27,13 +27,13 @@ _SLAB_VALUES = 1 << 18
 class NativePool(HostPool):
     """Storage is [layers, heads, tiles, one tile]."""
 
-    def pages(self, page_size: int) -> Tensor | None:
+    def pages(self, page_size: int) -> list[Tensor] | None:
         if page_size % STRIP:
             return None
-        return self.storage.view(*self.storage.shape[:2], self.index_keys.shape[1] // page_size, -1)
+        return [self.storage.view(*self.storage.shape[:2], self.index_keys.shape[1] // page_size, -1)]
 
     def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
-        rows = torch.empty(len(slots), *self.shape.dims, dtype=self.shape.dtype)
+        rows = torch.empty(len(slots), *self.shape.dims, dtype=self.storage.dtype)
         _core.read_slots(self.storage, slots, rows)
         return rows
 
@@ -76,7 +76,7 @@ class NativeBackend(HostBackend):
         return Matrix(words, _bias(bias, gated), inputs, rows // 2 if gated else rows, gated, weight.packing)
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
-        tile_size = 2 * STRIP * math.ceil(shape.head_dim / STRIP) * STRIP
+        tile_size = 2 * STRIP * (shape.dims[3] + -shape.head_dim % STRIP)
         dims = (shape.num_layers, shape.num_heads, math.ceil(num_slots / STRIP), tile_size)
         return NativePool(shape, dims, num_slots, self.device)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_kernels.interface import Batch, Ops, Routes, Selection
-from kvrelay_kernels.kv_pool import KVPool
+from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
@@ -94,9 +94,9 @@ class Recorder:
         self.program.rope_store(qkv, rope, pool.storage[layer], head_dim, batch, out)
         return out
 
-    def rotate_queries(self, queries: Tensor, rope: Rope, head_dim: int, batch: Batch) -> Tensor:
+    def rotate_queries(self, queries: Tensor, rope: Rope, shape: KVShape, batch: Batch) -> Tensor:
         out = self._output(queries.shape[1], queries, rope, batch)
-        self.program.rotate_queries(queries, rope, head_dim, batch, out)
+        self.program.rotate_queries(queries, rope, shape.head_dim, shape.quantized, batch, out)
         return out
 
     def select_keys(

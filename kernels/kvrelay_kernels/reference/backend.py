@@ -17,7 +17,7 @@ from kvrelay_kernels.weights import Matrix
 
 
 class ReferencePool(HostPool):
-    """Storage is [layers, slots, 2, heads, head_dim]."""
+    """Storage is [layers, slots, 2, heads, one head]."""
 
     def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
         return self.storage[:, torch.tensor(slots)].transpose(0, 1).contiguous()

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay_kernels import kv_int8
 from kvrelay_kernels.interface import Batch, Routes, Selection
-from kvrelay_kernels.kv_pool import KVPool
+from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap, RowFormat
 from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Indexer, Matrix, Rope, Routing
 
@@ -102,13 +103,17 @@ class ReferenceOps:
         positions, slots = batch.positions[self._rows], batch.slots[self._rows]
         if rope.value_norm is not None:
             values = functional.rms_norm(values, rope.value_norm.shape, rope.value_norm, rope.eps)
-        entries = torch.stack([_rotate(keys, rope.key_norm, rope, positions), values], dim=1)
-        pool.storage[layer, slots[slots >= 0]] = entries[slots >= 0].to(pool.shape.dtype)
-        return self.rotate_queries(queries.flatten(1), rope, pool.shape.head_dim, batch)
+        keys = _rotate(keys, rope.key_norm, rope, positions)
+        if pool.shape.quantized:
+            keys, values = kv_int8.encode(kv_int8.transform_keys(keys)), kv_int8.encode(values)
+        entries = torch.stack([keys, values], dim=1).to(pool.storage.dtype)
+        pool.storage[layer, slots[slots >= 0]] = entries[slots >= 0]
+        return self.rotate_queries(queries.flatten(1), rope, pool.shape, batch)
 
-    def rotate_queries(self, queries: Tensor, rope: Rope, head_dim: int, batch: Batch) -> Tensor:
+    def rotate_queries(self, queries: Tensor, rope: Rope, shape: KVShape, batch: Batch) -> Tensor:
         positions = batch.positions[self._rows]
-        turned = _rotate(self._split(queries, head_dim), rope.query_norm, rope, positions).flatten(1)
+        heads = _rotate(self._split(queries, shape.head_dim), rope.query_norm, rope, positions)
+        turned = (kv_int8.transform_queries(heads) if shape.quantized else heads).flatten(1)
         return turned if rope.query_gains is None else turned * rope.query_gains[positions, None]
 
     def select_keys(
@@ -158,7 +163,8 @@ class ReferenceOps:
             if selection:
                 visible &= selection.groups[own, seen // selection.group_size]
             heads = self._split(queries, dim)[own].transpose(0, 1)
-            entries = pool.storage[layer, _slots(batch, sequence, seen)].float().permute(1, 2, 0, 3)
+            stored = pool.storage[layer, _slots(batch, sequence, seen)].permute(1, 2, 0, 3)
+            entries = kv_int8.decode(stored) if pool.shape.quantized else stored.float()
             keys, values = entries.repeat_interleave(len(heads) // pool.shape.num_heads, 1)
             scores = (heads @ keys.mT * (params.scale or dim**-0.5)).masked_fill(~visible, -torch.inf)
             sinks = torch.full([len(heads)], -torch.inf) if params.sinks is None else params.sinks

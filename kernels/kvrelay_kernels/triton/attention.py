@@ -37,20 +37,22 @@ def attention(
     params: AttentionParams,
     selection: Selection | None,
     tile: Tile | None = None,
+    scales: Tensor | None = None,
 ) -> Tensor:
-    """`layer` is [KV heads, slots, 2, head_dim]. `tile` is for tuning."""
+    """`layer` is [KV heads, slots, 2, head_dim]. An int8 one has a scale for each head. `tile` is to tune."""
     out = torch.empty_like(queries)
-    row_tile = tile or _row_tile(layer, selection)
-    by_row = partial(_by_row, queries, layer, batch, extent, params, selection, out, row_tile)
+    row_tile = tile or _row_tile(queries.dtype, layer.shape[3], selection)
+    by_row = partial(_by_row, queries, layer, scales, batch, extent, params, selection, out, row_tile)
     by_row(range(extent.num_decode_rows), SPLITS)
     if selection:  # each row has keys of its own
         by_row(range(extent.num_decode_rows, len(out)), 1)
     elif extent.num_chunks:
-        sizes, (rows, keys, warps, stages) = _sizes(queries, layer, batch, params), tile or _chunk_tile(layer)
+        sizes = _sizes(queries, layer, batch, params)
+        rows, keys, warps, stages = tile or _chunk_tile(queries.dtype, layer.shape[3])
         launch(
             _chunks,
             (len(layer), tiles(extent.longest_chunk * sizes["GROUP"], rows), extent.num_chunks),
-            *(queries, layer, out, batch.positions, batch.block_table, batch.sizes, layer.shape[1]),
+            *(queries, layer, scales, out, batch.positions, batch.block_table, batch.sizes, layer.shape[1]),
             *(params.sinks, batch.query_starts, extent.num_decoding),
             **sizes,
             ROWS=rows,
@@ -75,31 +77,33 @@ def _sizes(queries: Tensor, layer: Tensor, batch: Batch, params: AttentionParams
     }
 
 
-def _head_bytes(layer: Tensor) -> int:
-    return padded(layer.shape[3], 64) * layer.itemsize
+def _head_bytes(dtype: torch.dtype, head_dim: int) -> int:
+    """As it is multiplied, which is in the queries' dtype."""
+    return padded(head_dim, 64) * dtype.itemsize
 
 
-def _chunk_tile(layer: Tensor) -> Tile:
+def _chunk_tile(dtype: torch.dtype, head_dim: int) -> Tile:
     """It fits the 99 KiB of shared memory that every card from sm_80 has."""
-    if layer.dtype == torch.float32:  # with no tensor cores
-        return Tile(32, 32, 4, 1) if _head_bytes(layer) <= 512 else Tile(16, 16, 4, 1)
+    if dtype == torch.float32:  # with no tensor cores
+        return Tile(32, 32, 4, 1) if _head_bytes(dtype, head_dim) <= 512 else Tile(16, 16, 4, 1)
     by_bytes = {128: Tile(128, 64, 4, 3), 256: Tile(128, 64, 8, 3), 512: Tile(64, 32, 4, 2)}
-    return by_bytes.get(_head_bytes(layer), Tile(16, 16, 4, 2))
+    return by_bytes.get(_head_bytes(dtype, head_dim), Tile(16, 16, 4, 2))
 
 
-def _row_tile(layer: Tensor, selection: Selection | None) -> Tile:
+def _row_tile(dtype: torch.dtype, head_dim: int, selection: Selection | None) -> Tile:
     """Small, so that several programs share a multiprocessor and hide each other's waits for memory.
 
     Triton divides the stages after the first among a chain of dependent loads: the chosen group if there is
     a selection, the page, and the keys. Each needs two for one block to load while another is multiplied.
     """
-    stages = 1 if layer.dtype == torch.float32 else 1 + 2 * (3 if selection else 2)
-    return Tile(0, min(64, max(16, 16384 // _head_bytes(layer))), 4, stages)
+    stages = 1 if dtype == torch.float32 else 1 + 2 * (3 if selection else 2)
+    return Tile(0, min(64, max(16, 16384 // _head_bytes(dtype, head_dim))), 4, stages)
 
 
 @triton.jit(do_not_specialize=["num_slots", "first_sequence"])
 def _chunks(
-    queries, layer, out, positions, block_table, sizes, num_slots, sinks, query_starts, first_sequence,
+    queries, layer, scales, out, positions, block_table, sizes, num_slots, sinks, query_starts,
+    first_sequence,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -120,6 +124,8 @@ def _chunks(
 
     pages = block_table + sequence * tl.load(sizes + 1) * TABLE_STRIDE
     entries, position = _head(layer, head, num_slots, DIM), start + token[:, None]
+    if scales is not None:
+        scales = _head(scales, head, num_slots, 1)
     end = start + tl.minimum(num_tokens, (first_item + ROWS - 1) // GROUP + 1)
     sums, peak, total = _nothing_seen(sinks, head * GROUP + item % GROUP, True, COLUMNS)
     if WINDOW is None:  # the keys before the tile's first token need no mask
@@ -127,7 +133,7 @@ def _chunks(
         for first in range(0, first_masked, KEYS):
             key = first + tl.arange(0, KEYS)
             slot = tl.load(pages + key // PAGE * TABLE_STRIDE) * PAGE + key % PAGE
-            sums, peak, total = _attend(own, sums, peak, total, entries, slot, None, None, DIM, SCALE)
+            sums, peak, total = _attend(own, sums, peak, total, entries, scales, slot, None, None, DIM, SCALE)
     else:
         first_masked = _first_visible(start + first_item // GROUP, WINDOW)
     for first in range(first_masked, end, KEYS):
@@ -136,13 +142,14 @@ def _chunks(
         visible = key[None, :] <= position
         if WINDOW is not None:
             visible &= key[None, :] > position - WINDOW
-        sums, peak, total = _attend(own, sums, peak, total, entries, slot, key < end, visible, DIM, SCALE)
+        sums, peak, total = _attend(own, sums, peak, total, entries, scales, slot, key < end, visible, DIM, SCALE)
     tl.store(out + cell, sums / total[:, None], live)
 
 
 def _by_row(
     queries: Tensor,
     layer: Tensor,
+    scales: Tensor | None,
     batch: Batch,
     extent: Extent,
     params: AttentionParams,
@@ -161,7 +168,7 @@ def _by_row(
     launch(
         _rows,
         (len(rows) * len(layer), splits),
-        *(queries, layer, parts, batch.positions, batch.block_table, batch.sizes, layer.shape[1]),
+        *(queries, layer, scales, parts, batch.positions, batch.block_table, batch.sizes, layer.shape[1]),
         *(params.sinks, weights, extent.row_sequences, rows.start, selection.groups if selection else None),
         **sizes,
         ROWS=padded(sizes["GROUP"], 16),
@@ -181,7 +188,7 @@ def _by_row(
 
 @triton.jit(do_not_specialize=["num_slots", "first_row"])
 def _rows(
-    queries, layer, parts, positions, block_table, sizes, num_slots, sinks, weights, row_sequences,
+    queries, layer, scales, parts, positions, block_table, sizes, num_slots, sinks, weights, row_sequences,
     first_row, groups,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
@@ -206,6 +213,8 @@ def _rows(
     own = tl.load(queries + query_head[:, None] * DIM + column, live, 0)
     pages = block_table + tl.load(row_sequences + row) * tl.load(sizes + 1) * TABLE_STRIDE
     entries = _head(layer, head, num_slots, DIM)
+    if scales is not None:
+        scales = _head(scales, head, num_slots, 1)
     rounds, rest = num_keys // (SPLITS * SPAN), num_keys % (SPLITS * SPAN) - split * SPAN
     sums, peak, total = _nothing_seen(sinks, head * GROUP + member % GROUP, split == 0, COLUMNS)
     for done in range(0, rounds * SPAN + tl.minimum(tl.maximum(rest, 0), SPAN), KEYS):
@@ -217,7 +226,7 @@ def _rows(
             key = tl.where(rank < num_chosen, group, seen // GROUP_SIZE) * GROUP_SIZE + key % GROUP_SIZE
         slot = tl.load(pages + key // PAGE * TABLE_STRIDE, exists, 0) * PAGE + key % PAGE
         sums, peak, total = _attend(
-            own, sums, peak, total, entries, slot, exists, exists[None, :], DIM, SCALE
+            own, sums, peak, total, entries, scales, slot, exists, exists[None, :], DIM, SCALE
         )
     tl.store(parts + (query_head[:, None] * SPLITS + split) * DIM + column, sums / total[:, None], live)
     if SPLITS > 1:
@@ -266,18 +275,29 @@ def _nothing_seen(sinks, query_head, counts_sink, COLUMNS: tl.constexpr):
 
 @triton.jit
 def _attend(
-    queries, sums, peak, total, entries, slot, exists, visible, DIM: tl.constexpr, SCALE: tl.constexpr
+    queries, sums, peak, total, entries, scales, slot, exists, visible, DIM: tl.constexpr, SCALE: tl.constexpr
 ):
     """Add a block of keys to a running softmax. An unwritten slot may hold NaN, so it is never loaded."""
     column = tl.arange(0, queries.shape[1])[None, :]
     at, mask = entries + slot.to(tl.int64)[:, None] * (2 * DIM) + column, column < DIM
     if exists is not None:
         mask &= exists[:, None]
-    scores = tl.dot(queries, tl.trans(tl.load(at, mask, 0)), input_precision="ieee")
+    keys = tl.load(at, mask, 0).to(queries.dtype)
+    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+    if scales is not None:
+        scores *= _load_scales(scales, slot, exists)
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
     weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
-    values = tl.load(at + DIM, mask, 0)
-    sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
+    values, factors = tl.load(at + DIM, mask, 0).to(queries.dtype), weights
+    if scales is not None:
+        factors *= _load_scales(scales + 1, slot, exists)
+    sums = tl.dot(factors.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
     return sums, new_peak, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def _load_scales(scales, slot, exists):
+    at = scales + slot * 2
+    return (tl.load(at) if exists is None else tl.load(at, exists, 0))[None, :]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay_kernels.interface import Batch, Routes, Selection
-from kvrelay_kernels.kv_pool import KVPool
+from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.triton import rowwise
 from kvrelay_kernels.triton.activation import apply_activation
@@ -81,10 +81,10 @@ class TritonOps:
         return rowwise.match_gate(keys, queries, value)
 
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
-        return rope_store(qkv, rope, pool.shape.head_dim, pool.storage[layer], batch)
+        return rope_store(qkv, rope, pool.shape, batch, *pool.layer(layer))
 
-    def rotate_queries(self, queries: Tensor, rope: Rope, head_dim: int, batch: Batch) -> Tensor:
-        return rope_store(queries, rope, head_dim, None, batch)
+    def rotate_queries(self, queries: Tensor, rope: Rope, shape: KVShape, batch: Batch) -> Tensor:
+        return rope_store(queries, rope, shape, batch)
 
     def select_keys(
         self,
@@ -107,7 +107,8 @@ class TritonOps:
         params: AttentionParams,
         selection: Selection | None = None,
     ) -> Tensor:
-        return attention(queries, pool.storage[layer], batch, self._extent, params, selection)
+        stored, scales = pool.layer(layer)
+        return attention(queries, stored, batch, self._extent, params, selection, scales=scales)
 
     def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
         return conv(x, weight, dilation, states, batch, self._extent)

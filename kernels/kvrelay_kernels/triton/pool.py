@@ -1,6 +1,7 @@
 """The KV pool on the device, and the kernel that gathers and scatters its slots for transfers."""
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
@@ -14,16 +15,21 @@ _TILE_VALUES = 65536 if INTERPRETED else 1024  # the interpreter's time goes by 
 
 
 class TritonPool(KVPool):
-    """Storage is [layers, heads, slots, 2, head_dim], so that one head's share of a page lies together."""
+    """Storage is [layers, heads, slots, 2, head_dim], so that one head's share of a page lies together.
+
+    Scales are [layers, heads, slots, 2]. Among the codes, they would break the alignment that wide loads need.
+    """
 
     def __init__(self, device: Device, shape: KVShape, num_slots: int) -> None:
-        storage = device.zeros((shape.num_layers, shape.num_heads, num_slots, 2, shape.head_dim), shape.dtype)
+        vectors = (shape.num_layers, shape.num_heads, num_slots, 2)
+        storage = device.zeros((*vectors, shape.head_dim), shape.stored_dtype)
         index_keys = device.zeros((shape.num_layers, num_slots, shape.index_width), shape.dtype)
-        super().__init__(shape, storage, index_keys)
+        scales = device.zeros(vectors, torch.float32) if shape.quantized else None
+        super().__init__(shape, storage, index_keys, scales)
         self._device = device
 
-    def pages(self, page_size: int) -> Tensor | None:
-        return self.storage.view(*self.storage.shape[:2], self.storage.shape[2] // page_size, -1)
+    def pages(self, page_size: int) -> list[Tensor] | None:
+        return [each.view(*each.shape[:2], each.shape[2] // page_size, -1) for each in self.head_buffers]
 
     def read(self, slots: NDArray[np.int32]) -> Tensor:
         rows = self.storage.new_empty(len(slots), self.shape.width)
@@ -35,15 +41,18 @@ class TritonPool(KVPool):
 
     def _move(self, slots: NDArray[np.int32], rows: Tensor, *, into_pool: bool) -> None:
         shape = self.shape
+        scales = None if self.scales is None else self.scales.view(rows.dtype)
+        index_keys = self.index_keys.view(rows.dtype) if shape.index_width else None
         launch(
             _move,
             (tiles(rows.numel(), _TILE_VALUES),),
-            *(self.storage, self.index_keys if shape.index_width else None, self._device.send(slots), rows),
+            *(self.storage, scales, index_keys, self._device.send(slots), rows),
             *(len(slots), self.storage.shape[2]),
             LAYERS=shape.num_layers,
             HEADS=shape.num_heads,
             DIM=shape.head_dim,
-            INDEX_WIDTH=shape.index_width,
+            HEAD_WIDTH=shape.dims[3],
+            INDEX_WIDTH=0 if index_keys is None else index_keys.shape[2],
             INTO_POOL=into_pool,
             TILE=_TILE_VALUES,
         )
@@ -51,19 +60,23 @@ class TritonPool(KVPool):
 
 @triton.jit(do_not_specialize=["count", "num_slots"])
 def _move(
-    storage, index_keys, slots, rows, count, num_slots,
-    LAYERS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, INDEX_WIDTH: tl.constexpr,
-    INTO_POOL: tl.constexpr, TILE: tl.constexpr,
+    storage, scales, index_keys, slots, rows, count, num_slots,
+    LAYERS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, HEAD_WIDTH: tl.constexpr,
+    INDEX_WIDTH: tl.constexpr, INTO_POOL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """A row is [layers, 2, heads, head_dim], and then [layers, index_width]."""
-    KV_WIDTH: tl.constexpr = LAYERS * 2 * HEADS * DIM
+    """A row is [layers, 2, heads, head_dim and any scale], and then [layers, index_width]."""
+    KV_WIDTH: tl.constexpr = LAYERS * 2 * HEADS * HEAD_WIDTH
     WIDTH: tl.constexpr = KV_WIDTH + LAYERS * INDEX_WIDTH
     cell = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     live, column = cell // WIDTH < count, cell % WIDTH
-    slot, vector = tl.load(slots + cell // WIDTH, live, 0), column // DIM
+    slot, vector = tl.load(slots + cell // WIDTH, live, 0), column // HEAD_WIDTH
     head = vector // (2 * HEADS) * HEADS + vector % HEADS
     entry = (head * num_slots + slot) * 2 + vector // HEADS % 2
-    _copy(rows + cell, storage + entry * DIM + column % DIM, live & (column < KV_WIDTH), INTO_POOL)
+    element, in_head = column % HEAD_WIDTH, live & (column < KV_WIDTH)
+    _copy(rows + cell, storage + entry * DIM + element, in_head & (element < DIM), INTO_POOL)
+    if scales is not None:
+        scale = scales + entry * (HEAD_WIDTH - DIM) + (element - DIM)
+        _copy(rows + cell, scale, in_head & (element >= DIM), INTO_POOL)
     if index_keys is not None:
         own = column - KV_WIDTH
         at = (own // INDEX_WIDTH * num_slots + slot) * INDEX_WIDTH + own % INDEX_WIDTH

@@ -110,7 +110,7 @@ class Attention:
         if self.stores:
             queries = ops.rope_store(heads, self.rope, pool, layer, batch)
         else:
-            queries = ops.rotate_queries(heads, self.rope, pool.shape.head_dim, batch)
+            queries = ops.rotate_queries(heads, self.rope, pool.shape, batch)
         selection = (
             self.selector(ops, x, pool.index_keys[layer], context.states, batch) if self.selector else None
         )
