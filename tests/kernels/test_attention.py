@@ -9,8 +9,22 @@ from kvrelay_kernels.native.backend import NativeBackend
 from kvrelay_kernels.reference.backend import ReferenceBackend
 from kvrelay_kernels.weights import AttentionParams, Indexer, Rope
 from support.batches import make_batch
+from support.kv_rows import assert_same_int8_rows, nan_rows
 
 LENGTHS = [1, 17, 300, 530]
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.int8], ids=["float32", "bfloat16", "int8"])
+def dtype(request):
+    """That of the keys and values."""
+    return request.param
+
+
+def assert_outputs_close(dtype, native, reference):
+    tolerance = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.int8: 2e-2}[dtype]
+    torch.testing.assert_close(native, reference, atol=tolerance, rtol=tolerance)
+    if dtype is torch.int8:  # a few codes may differ by one, and nothing else is coarse
+        assert (native - reference).abs().mean() < 5e-5
 
 
 class Layer:
@@ -45,11 +59,10 @@ class Layer:
             self.index_inputs = [(torch.randn(length, 3 * 22), torch.randn(length, 22)) for length in LENGTHS]
             self.tails = torch.full((2 * len(LENGTHS), (sparse[1] - 1) * 22), torch.nan)
         self.num_forwards = 0
-        shape = KVShape(2, num_kv_heads, dim, dtype, index_width)
+        is_int8 = dtype is torch.int8
+        shape = KVShape(2, num_kv_heads, dim, torch.float32 if is_int8 else dtype, index_width, is_int8)
         self.pool = backend.kv_pool(shape, len(self.all_slots))
-        self.pool.write(
-            self.all_slots, torch.full((len(self.all_slots), shape.width), torch.nan, dtype=dtype)
-        )
+        self.pool.write(self.all_slots, nan_rows(shape, len(self.all_slots)))
 
     def forward(self, spans):
         batch = make_batch(spans, self.num_forwards, self.pages, self.page_size)
@@ -83,10 +96,12 @@ class Layer:
 def test_rope_and_attention_match_the_reference(isa, dtype, heads, page_size, head_norms):
     native = Layer(NativeBackend(2, isa), dtype, page_size, heads, head_norms)
     reference = Layer(ReferenceBackend(), dtype, page_size, heads, head_norms)
-    tolerance = 2e-5 if dtype is torch.float32 else 2e-2
-    torch.testing.assert_close(native.whole(), reference.whole(), atol=tolerance, rtol=tolerance)
+    assert_outputs_close(dtype, native.whole(), reference.whole())
     stored, expected = (layer.pool.read(layer.all_slots) for layer in (native, reference))
-    torch.testing.assert_close(stored, expected, equal_nan=True)  # so nothing else was written, either
+    if dtype is torch.int8:
+        assert_same_int8_rows(native.pool.shape, stored, expected)
+    else:
+        torch.testing.assert_close(stored, expected, equal_nan=True)  # so nothing else was written, either
 
 
 @pytest.mark.parametrize(
@@ -128,8 +143,7 @@ def test_sparse_bits_depend_on_neither_chunks_nor_pages_nor_threads(isa, dtype, 
 def test_windows_and_sinks_match_the_reference(isa, dtype, page_size, window):
     backends = NativeBackend(2, isa), ReferenceBackend()
     native, reference = (Layer(backend, dtype, page_size, window=window).whole() for backend in backends)
-    tolerance = 2e-5 if dtype is torch.float32 else 2e-2
-    torch.testing.assert_close(native, reference, atol=tolerance, rtol=tolerance)
+    assert_outputs_close(dtype, native, reference)
 
 
 @pytest.mark.parametrize(
@@ -152,3 +166,43 @@ def test_a_page_outside_the_pool_raises_instead_of_writing(isa):
     layer.pages[1, 1] = layer.pages.numel()
     with pytest.raises(IndexError, match="outside the KV pool"):
         layer.whole()
+
+
+@pytest.mark.parametrize(("heads", "sparse"), [((1, 1, 512), None), ((2, 1, 24), (9, 4))])
+def test_int8_matches_the_reference_with_the_widest_heads_and_with_a_selection(isa, heads, sparse):
+    backends = NativeBackend(2, isa), ReferenceBackend()
+    layers = [Layer(backend, torch.int8, 16, heads, sparse=sparse) for backend in backends]
+    assert_outputs_close(torch.int8, *(layer.forward([(2, 0, 300)]) for layer in layers))
+    assert_same_int8_rows(layers[0].pool.shape, *(layer.pool.read(layer.all_slots) for layer in layers))
+
+
+def test_int8_stays_close_to_float32_when_one_channel_of_the_keys_is_huge(isa):
+    """Rounded as they are, such keys would give a mean error of 0.02."""
+    outputs = []
+    for dtype in (torch.int8, torch.float32):
+        layer = Layer(NativeBackend(1, isa), dtype, 16, (1, 1, 128))
+        layer.rope = Rope(layer.rope.rotation[:, :, :32].contiguous())
+        layer.qkv[2][:, 128 + 100] = 200
+        outputs.append(layer.forward([(2, 0, 300)]))
+    assert (outputs[0] - outputs[1]).abs().mean() < 0.006
+
+
+def test_the_largest_int8_products_do_not_overflow(isa):
+    """After the transform, every element of these queries and keys is the largest integer."""
+    layer = Layer(NativeBackend(1, isa), torch.int8, 16, (1, 1, 512))
+    layer.rope = Rope(torch.tensor([[[1.0], [0.0]]]).repeat(max(LENGTHS), 1, 1))
+    queries, keys, values = layer.qkv[1].zero_().chunk(3, dim=1)
+    queries[:, 0], keys[0, 0], values[0] = 30, 30, 1
+    torch.testing.assert_close(layer.forward([(1, 0, 17)]), torch.ones(17, 512))
+
+
+@pytest.mark.parametrize("column", [3, 16 + 3, 32 + 3], ids=["query", "key", "value"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_int8_hides_no_nan_or_infinity(isa, column, value):
+    """The row sees just one key of the first block."""
+    for backend in (NativeBackend(1, isa), ReferenceBackend()):
+        layer = Layer(backend, torch.int8, 16, (1, 1, 16), window=10)
+        layer.qkv[2][264 if column < 16 else 255, column] = value
+        layer.forward([(2, 0, 264)])
+        assert layer.forward([(2, 264, 265)]).isnan().all()
+        assert layer.forward([(2, 265, 266)]).isfinite().all()

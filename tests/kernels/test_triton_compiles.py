@@ -68,8 +68,13 @@ def test_no_kernel_spills_registers(report):
 def test_decode_attention_loads_one_block_of_keys_and_values_while_it_multiplies_another(report):
     kernels = [kernel for kernel in report["kernels"] if kernel["name"] == "_rows"]
     assert {kernel["constants"]["NUM_GROUPS"] != "0" for kernel in kernels} == {False, True}
+    types = set()
     for kernel in kernels:
-        assert kernel["buffers"].count("2x{KEYS}x{DIM}xbf16".format(**kernel["constants"])) == 2, kernel
+        pair = "2x{KEYS}x{DIM}x".format(**kernel["constants"])
+        own = [buffer.removeprefix(pair) for buffer in kernel["buffers"] if buffer.startswith(pair)]
+        assert len(own) == 2, kernel
+        types.update(own)
+    assert types == {"bf16", "i8"}
 
 
 def test_a_packed_decode_product_of_4096_outputs_fills_an_h100(report):

@@ -26,19 +26,24 @@ def submit(driver, index, **options):
     driver.submit(str(index), PROMPTS[index], seed=index, **RULES | options)
 
 
-@pytest.fixture(
-    scope="module",
-    params=["tiny-bfloat16", "tiny-float32", "tiny-int8", "hybrid-bfloat16", "hybrid-float32", "hybrid-int8"],
-)
+KINDS = {
+    "bfloat16": {"dtype": "bfloat16"},
+    "float32": {"dtype": "float32"},
+    "int8": {"quantize": "int8"},
+    "int8_kv": {"kv_cache_dtype": "int8"},
+}
+
+
+@pytest.fixture(scope="module", params=[f"{name}-{kind}" for name in ("tiny", "hybrid") for kind in KINDS])
 def start(request):
-    """Starts a pod of one model and dtype."""
-    name, dtype = request.param.split("-")
-    folder, kind = request.getfixturevalue(name), {"quantize" if dtype == "int8" else "dtype": dtype}
+    """Starts a pod of one model and kind."""
+    name, kind = request.param.split("-")
+    folder = request.getfixturevalue(name)
 
     def start(page_size=16, **settings):
         if name == "hybrid":  # sparse attention needs a multiple of 4
             page_size = {1: 4, 3: 12}.get(page_size, page_size)
-        return Driver.real(folder, page_size=page_size, **kind, **settings)
+        return Driver.real(folder, page_size=page_size, **KINDS[kind], **settings)
 
     return start
 

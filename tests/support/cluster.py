@@ -241,6 +241,7 @@ class Cluster(contextlib.AsyncExitStack):
     async def undisturbed(self, prompt, sampling):
         """The answer of a cold decode pod that has nothing else to do."""
         async with Cluster(self.folder) as other:
+            other.settings = {name: self.settings[name] for name in self.settings.keys() - {"transfer"}}
             router = await other.router(await other.pod("decode", draft_tokens=0))
             return await router.client.generate(prompt, sampling)
 

@@ -22,17 +22,20 @@ from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.device import Device, Gpu
+from kvrelay_kernels.kv_pool import KVShape
 from kvrelay_kernels.lane import RowFormat
 from kvrelay_kernels.packed import SCALE_SPANS, Packed
 from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.ops import TritonOps
-from kvrelay_kernels.weights import Experts, Routing
+from kvrelay_kernels.triton.staging import Staging
+from kvrelay_kernels.weights import AttentionParams, Experts, Rope, Routing
 from pod_engine.loading import loader, rank_loader
 from pod_engine.loading.hardware import gpu_hardware
 from pod_engine.models import ngram_input
 from pod_engine.models.weights.shard import own_size
 from pod_engine.models.weights.source import WeightSource
+from support.batches import make_batch
 from support.checkpoints import random_prompt
 from support.engine import Driver
 from support.grammars import AllowAll
@@ -163,6 +166,19 @@ def stack_bytes(cubin):
     return int(re.search(rb"STACK:(\d+)", usage)[1])
 
 
+def compile_int8_kv(cases=((256, None), (512, 1024))):
+    """Each case is a head size and a window."""
+    backend, host = TritonBackend(DryGpu()), make_batch([(0, 0, 1), (1, 0, 16)])
+    batch, extent = Staging(backend.device, host, 0).pack(17, 1)
+    ops = TritonOps(torch.bfloat16, extent)
+    for dim, window in cases:
+        pool = backend.kv_pool(KVShape(1, 2, dim, torch.bfloat16, quantized=True), 64)
+        qkv = torch.empty(17, (8 + 2 * 2) * dim, dtype=torch.bfloat16, device="meta")
+        queries = ops.rope_store(qkv, Rope(torch.empty(64, 2, dim // 2, device="meta")), pool, 0, batch)
+        ops.attention(queries, pool, 0, batch, AttentionParams(window=window))
+    pool.write(slots := np.arange(16, dtype=np.int32), pool.read(slots))
+
+
 def main(architecture):
     compiled, run, late = {}, triton.JITFunction.run, []
 
@@ -199,6 +215,7 @@ def main(architecture):
             exercise(model)
         late += [compiled[key] for key in compiled.keys() - at_start]
     compile_packed_weights()
+    compile_int8_kv()
     json.dump({"kernels": list(compiled.values()), "late": late}, sys.stdout)
 
 

@@ -48,7 +48,7 @@ def attention(
         by_row(range(extent.num_decode_rows, len(out)), 1)
     elif extent.num_chunks:
         sizes = _sizes(queries, layer, batch, params)
-        rows, keys, warps, stages = tile or _chunk_tile(queries.dtype, layer.shape[3])
+        rows, keys, warps, stages = tile or _chunk_tile(queries.dtype, layer.shape[3], scales is not None)
         launch(
             _chunks,
             (len(layer), tiles(extent.longest_chunk * sizes["GROUP"], rows), extent.num_chunks),
@@ -82,11 +82,11 @@ def _head_bytes(dtype: torch.dtype, head_dim: int) -> int:
     return padded(head_dim, 64) * dtype.itemsize
 
 
-def _chunk_tile(dtype: torch.dtype, head_dim: int) -> Tile:
-    """It fits the 99 KiB of shared memory that every card from sm_80 has."""
+def _chunk_tile(dtype: torch.dtype, head_dim: int, widens: bool) -> Tile:
+    """It fits the 99 KiB of shared memory that every card from sm_80 has. Widening int8 takes registers."""
     if dtype == torch.float32:  # with no tensor cores
         return Tile(32, 32, 4, 1) if _head_bytes(dtype, head_dim) <= 512 else Tile(16, 16, 4, 1)
-    by_bytes = {128: Tile(128, 64, 4, 3), 256: Tile(128, 64, 8, 3), 512: Tile(64, 32, 4, 2)}
+    by_bytes = {128: Tile(128, 64, 4, 3), 256: Tile(128, 64, 8, 3), 512: Tile(64, 16 if widens else 32, 4, 2)}
     return by_bytes.get(_head_bytes(dtype, head_dim), Tile(16, 16, 4, 2))
 
 

@@ -81,10 +81,11 @@ class TritonOps:
         return rowwise.match_gate(keys, queries, value)
 
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
-        return rope_store(qkv, rope, pool.shape, batch, *pool.layer(layer))
+        shape, (stored, scales) = pool.shape, pool.layer(layer)
+        return rope_store(qkv, rope, shape.head_dim, stored, batch, scales, quantized=shape.quantized)
 
     def rotate_queries(self, queries: Tensor, rope: Rope, shape: KVShape, batch: Batch) -> Tensor:
-        return rope_store(queries, rope, shape, batch)
+        return rope_store(queries, rope, shape.head_dim, None, batch, quantized=shape.quantized)
 
     def select_keys(
         self,

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from kvrelay_kernels.interface import Batch
 from kvrelay_kernels.kv_int8 import hadamard_size
-from kvrelay_kernels.kv_pool import KVShape
 from kvrelay_kernels.triton.launch import launch, padded, tiles
 from kvrelay_kernels.triton.rowwise import inverse_rms, load_floats
 from kvrelay_kernels.weights import Rope
@@ -15,10 +14,19 @@ _TILE_VALUES = 1024
 
 
 def rope_store(
-    qkv: Tensor, rope: Rope, shape: KVShape, batch: Batch, layer: Tensor | None = None, scales: Tensor | None = None
+    qkv: Tensor,
+    rope: Rope,
+    head_dim: int,
+    layer: Tensor | None,
+    batch: Batch,
+    scales: Tensor | None = None,
+    *,
+    quantized: bool = False,
 ) -> Tensor:
-    """`layer` is [KV heads, slots, 2, head_dim], or None if all of the heads are queries."""
-    head_dim = shape.head_dim
+    """`layer` is [KV heads, slots, 2, head_dim], or None if all of the heads are queries.
+
+    `quantized` is that of the pool that the queries will meet.
+    """
     num_heads, num_kv_heads = qkv.shape[1] // head_dim, 0 if layer is None else len(layer)
     queries = qkv.new_empty(len(qkv), (num_heads - 2 * num_kv_heads) * head_dim)
     tile = max(1, _TILE_VALUES // padded(head_dim))
@@ -39,7 +47,7 @@ def rope_store(
         KV_HEADS=num_kv_heads,
         DIM=head_dim,
         PAIRS=rope.rotation.shape[2],
-        HADAMARD_ROUNDS=hadamard_size(head_dim).bit_length() - 1 if shape.quantized else 0,
+        HADAMARD_ROUNDS=hadamard_size(head_dim).bit_length() - 1 if quantized else 0,
         TILE=tile,
         COLUMNS=padded(head_dim),
     )

@@ -8,7 +8,8 @@ from kvrelay_kernels.kv_pool import KVShape
 from kvrelay_kernels.triton.attention import SPAN_KEYS, SPLITS
 from kvrelay_kernels.weights import AttentionParams, Indexer, Rope
 from support.batches import make_batch
-from support.sides import TritonSide, assert_sides_agree
+from support.kv_rows import assert_same_int8_rows, nan_rows, random_rows
+from support.sides import TOLERANCES, ReferenceSide, TritonSide, assert_sides_agree
 
 INDEX_DIM = 22
 
@@ -16,7 +17,7 @@ INDEX_DIM = 22
 class Layer:
     """Rope, the KV write and attention, on scattered pages. Slots that no row may see hold NaN."""
 
-    def __init__(self, side, prefixes, heads, page_size, head_norms=False, sparse=None, window=None):
+    def __init__(self, side, prefixes, heads, page_size, head_norms=False, sparse=None, window=None, int8=False):
         torch.manual_seed(1)
         (num_heads, num_kv_heads, dim), longest = heads, max(prefixes) + 150
         self.side, self.page_size, self.turn = side, page_size, 0
@@ -43,14 +44,14 @@ class Layer:
         width = -(-longest // page_size)
         pages = 1 + torch.randperm(len(prefixes) * width).view(-1, width)
         self.pages = torch.cat([pages, torch.zeros_like(pages[:1])])
-        shape = KVShape(2, num_kv_heads, dim, side.dtype, -(-INDEX_DIM // sparse[1]) if sparse else 0)
+        shape = KVShape(2, num_kv_heads, dim, side.dtype, -(-INDEX_DIM // sparse[1]) if sparse else 0, int8)
         self.all_slots = np.arange((1 + pages.numel()) * page_size, dtype=np.int32)
-        rows = torch.full((len(self.all_slots), shape.width), torch.nan)
+        rows = nan_rows(shape, len(self.all_slots))
         for own, length in zip(self.pages, [*prefixes, page_size], strict=True):
             at = torch.arange(max(0, length + 1 - window) if window else 0, length)
-            rows[own[at // page_size] * page_size + at % page_size] = torch.randn(len(at), shape.width)
+            rows[own[at // page_size] * page_size + at % page_size] = random_rows(shape, len(at))
         self.pool = side.backend.kv_pool(shape, len(rows))
-        self.pool.write(self.all_slots, rows.to(side.dtype))
+        self.pool.write(self.all_slots, rows)
 
     def forward(self, spans, num_decoding=0, num_padding=0):
         """Spans are (sequence, start, end), counted from the end of its prefix."""
@@ -137,3 +138,29 @@ def test_sparse_attention_in_16_bits_matches_the_reference(dtype):
         return layer.forward([(0, 0, 3)]), layer.stored()
 
     assert_sides_agree(dtype, run)
+
+
+@pytest.mark.parametrize(
+    ("heads", "page_size", "options"),
+    [
+        ((2, 1, 64), 16, {}),
+        ((4, 2, 24), 3, {"head_norms": True, "window": 21}),
+        ((2, 1, 16), 4, {"sparse": (2, 4)}),
+    ],
+)
+def test_int8_keys_and_values_match_the_reference(dtype, heads, page_size, options):
+    layers = [
+        Layer(side(dtype), [31, 0], heads, page_size, int8=True, **options) for side in (TritonSide, ReferenceSide)
+    ]
+    outputs = [layer.forward([(0, 0, 1), (1, 0, 9)], 1).cpu().float() for layer in layers]
+    torch.testing.assert_close(*outputs, atol=max(5e-3, TOLERANCES[dtype]), rtol=TOLERANCES[dtype])
+    assert_same_int8_rows(layers[0].pool.shape, *(layer.stored() for layer in layers))
+
+
+@pytest.mark.parametrize(("column", "value"), [(17, torch.nan), (40, torch.inf)], ids=["key", "value"])
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+def test_int8_hides_no_nan_or_infinity(column, value):
+    layer = Layer(TritonSide(torch.float32), [5], (1, 1, 16), 16, int8=True)
+    layer.qkv[0, 0, column] = value
+    layer.forward([(0, 0, 2)])
+    assert layer.forward([(0, 2, 3)], None).isnan().all()
