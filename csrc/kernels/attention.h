@@ -4,11 +4,16 @@
 // get a weight of exactly 0, so neither the chunk around a row nor the page size changes its bits. A sparse
 // row is a span by itself, whose keys are the chosen ones, side by side. Slots behind a span's window may
 // have gone to another sequence, and are never read.
+//
+// With int8 keys and values, both products are of integers: each query, and each row's weights in a block,
+// are rounded to 16 bits with a scale of their own. The keys' scales go into the scores, and the values' into
+// the weights.
 #pragma once
 
 #include <vector>
 
 #include "kernels/kernel_set.h"
+#include "kernels/kv_int8.h"
 #include "kernels/multiply.h"
 
 namespace kvrelay::KVRELAY_ISA {
@@ -17,6 +22,7 @@ constexpr int kBlockKeys = 256;
 constexpr int kBlockTiles = kBlockKeys / kStrip;
 constexpr int kTilesAhead = kLanes == 16 ? 4 : 2;  // as many as a few rows multiply at once
 constexpr int kMaxHeadDim = 512;
+static_assert(int64_t{std::max(kMaxHeadDim, kBlockKeys)} * INT16_MAX * INT8_MAX <= INT32_MAX);
 
 // Consecutive tokens of one sequence.
 struct QuerySpan {
@@ -28,7 +34,7 @@ template <class T>
 class AttentionTask {
  public:
   static size_t scratch_bytes(const KvLayer& kv, int rows) {
-    return kBlockTiles * kv.tile_size() * sizeof(T) + rows * (2 * kv.depth() + kLanes + 1) * sizeof(float);
+    return kBlockTiles * kv.tile_size() * sizeof(T) + rows * (2 * kv.depth() + kLanes + 2) * sizeof(float);
   }
 
   AttentionTask(const AttentionArgs& args, QuerySpan span, int head, std::byte* scratch)
@@ -44,11 +50,17 @@ class AttentionTask {
         outputs_(reinterpret_cast<float*>(spare_tiles_ + kBlockTiles * kv_.tile_size())),
         queries_(reinterpret_cast<Operand<T>*>(outputs_ + num_rows_ * depth_)),
         totals_(outputs_ + 2 * num_rows_ * depth_),
-        peaks_(totals_ + num_rows_ * kLanes) {}
+        peaks_(totals_ + num_rows_ * kLanes),
+        query_scales_(peaks_ + num_rows_) {}
 
   void run() {
     for (int row = 0; row < num_rows_; ++row) {
-      copy_padded(args_.queries + row_offset(row), kv_.head_dim, queries_ + row * depth_, depth_);
+      const float* query = args_.queries + row_offset(row);
+      if constexpr (kHasScales<T>) {
+        query_scales_[row] = round_scaled(query, kv_.head_dim, queries_ + row * depth_, depth_);
+      } else {
+        copy_padded(query, kv_.head_dim, queries_ + row * depth_, depth_);
+      }
     }
     std::fill_n(outputs_, num_rows_ * depth_, 0.f);
     std::fill_n(totals_, num_rows_ * kLanes, 0.f);
@@ -95,7 +107,8 @@ class AttentionTask {
   }
 
   // Points at the block's tiles. A slot past the last key may hold anything, and 0 times NaN is NaN, so a
-  // partial tile is copied with its spare values zeroed. Pages that don't line up with tiles are gathered.
+  // partial tile is copied with its spare values zeroed, or for int8 their scales are. Pages that don't line
+  // up with tiles are gathered.
   void find_tiles(int first_key, int num_keys) {
     const int first_tile = std::max(0, first_visible(0) - first_key) / kStrip;
     for (int t = first_tile; t * kStrip < num_keys; ++t) {
@@ -105,11 +118,19 @@ class AttentionTask {
         tiles_[t] = gather_tile(position, count, spare);
       } else {
         tiles_[t] = kv_.template tile<T>(head_, slot(position));
-        if (count < kStrip) tiles_[t] = trim_tile(tiles_[t], count, spare);
+        if (count < kStrip && !kHasScales<T>) tiles_[t] = trim_tile(tiles_[t], count, spare);
       }
       tile_offsets_[t] = tiles_[t] - tiles_[first_tile];
     }
     base_tile_ = tiles_[first_tile];
+    if constexpr (kHasScales<T>) {
+      for (int t = first_tile; t * kStrip < num_keys; ++t) {
+        const KvEntry<T> first{const_cast<T*>(tiles_[t]), 0, depth_};
+        std::memcpy(key_scales_ + t * kStrip, &first.key_scale(), kStrip * sizeof(float));
+        std::memcpy(value_scales_ + t * kStrip, &first.value_scale(), kStrip * sizeof(float));
+      }
+      std::fill(value_scales_ + num_keys, value_scales_ + round_up(num_keys, kStrip), 0.f);
+    }
   }
 
   const T* gather_tile(int first_key, int count, T* spare) const {
@@ -127,6 +148,7 @@ class AttentionTask {
         to.key(i) = key;
         to.value(i) = value;
       });
+      from.copy_scales(to, 1);
       ++entry;
     }
     return spare;
@@ -159,30 +181,61 @@ class AttentionTask {
       keys.upcoming_step = 64;
     }
     multiply(keys, rows);
+    const int width = num_tiles * kStrip;
+    [[maybe_unused]] float weight_scales[kTileRows<T>];
     for (int r = 0; r < rows; ++r) {
-      const int width = num_tiles * kStrip;
-      const int visible = std::clamp(visible_keys(first_row + r) - first_key, 0, width);
-      std::fill_n(scores[r], std::clamp(first_visible(first_row + r) - first_key, 0, width), -kInfinity);
-      std::fill(scores[r] + visible, scores[r] + width, -kInfinity);
-      weigh(first_row + r, scores[r], width, weights[r]);
+      const int row = first_row + r;
+      const int start = std::clamp(first_visible(row) - first_key, 0, width);
+      const int end = std::clamp(visible_keys(row) - first_key, 0, width);
+      if (start >= end) {  // its window has not begun, or its keys have ended
+        std::fill_n(weights[r], width, Operand<T>{});
+        weight_scales[r] = 0;
+        continue;
+      }
+      if constexpr (kHasScales<T>)
+        scale_by(scores[r], width, key_scales_ + first_tile * kStrip, query_scales_[row]);
+      std::fill_n(scores[r], start, -kInfinity);
+      std::fill(scores[r] + end, scores[r] + width, -kInfinity);
+      if constexpr (kHasScales<T>) {
+        weigh(row, scores[r], width, scores[r]);
+        scale_by(scores[r], width, value_scales_ + first_tile * kStrip, 1);
+        weight_scales[r] = round_scaled(scores[r], width, weights[r], width);
+      } else {
+        weigh(row, scores[r], width, weights[r]);
+      }
     }
-    const T* values[kMaxHeadDim / kStrip];
-    for (int s = 0; s < depth_ / kStrip; ++s) values[s] = base_tile_ + kStrip * depth_ + s * kStrip * kStrip;
-    multiply<T>({weights[0], kBlockKeys, values, depth_ / kStrip, kStrip, outputs_ + first_row * depth_,
-                 size_t(depth_), tile_offsets_ + first_tile, num_tiles, /*accumulate=*/true},
+    add_values(first_row, rows, weights[0], weight_scales, first_tile, num_tiles);
+  }
+
+  static void scale_by(float* x, int width, const float* scales, float factor) {
+    for (int i = 0; i < width; i += kLanes) store(x + i, load(x + i) * factor * load(scales + i));
+  }
+
+  void add_values(int first_row, int rows, const Operand<T>* weights, const float* weight_scales,
+                  int first_tile, int num_tiles) {
+    const T* strips[kMaxHeadDim / kStrip];
+    for (int s = 0; s < depth_ / kStrip; ++s) strips[s] = base_tile_ + kStrip * depth_ + s * kStrip * kStrip;
+    float* outputs = outputs_ + first_row * depth_;
+    alignas(64) float sums[kTileRows<T> * kMaxHeadDim];
+    multiply<T>({weights, kBlockKeys, strips, depth_ / kStrip, kStrip, kHasScales<T> ? sums : outputs,
+                 size_t(depth_), tile_offsets_ + first_tile, num_tiles, /*accumulate=*/!kHasScales<T>},
                 rows);
+    if constexpr (kHasScales<T>) {
+      for (int r = 0; r < rows; ++r) {
+        for (int i = r * depth_; i < (r + 1) * depth_; i += kLanes) {
+          store(outputs + i, madd(load(sums + i), splat(weight_scales[r]), load(outputs + i)));
+        }
+      }
+    }
   }
 
   // Turns one row's scores into weights, and rescales what the row has summed so far to its new peak.
-  void weigh(int row, const float* scores, int width, Operand<T>* weights) {
+  template <class Weight>
+  void weigh(int row, const float* scores, int width, Weight* weights) {
     const float scale = args_.scale;
     Vec peaks = splat(peaks_[row]);
     for (int i = 0; i < width; i += kLanes) peaks = max(peaks, load(scores + i));
     const float peak = max_lane(peaks);
-    if (peak == -kInfinity) {  // its window has not begun
-      std::fill_n(weights, width, Operand<T>{});
-      return;
-    }
     Vec total = load(totals_ + row * kLanes);
     if (peak != peaks_[row]) {
       const Vec decay = exp_negative(splat((peaks_[row] - peak) * scale));
@@ -209,6 +262,8 @@ class AttentionTask {
   Operand<T>* const queries_;  // [rows, depth]
   float* const totals_;        // [rows, kLanes] sums of weights
   float* const peaks_;         // [rows] highest score
+  float* const query_scales_;  // [rows], for int8
+  alignas(64) float key_scales_[kBlockKeys], value_scales_[kBlockKeys];  // the block's, for int8
   const T* tiles_[kBlockTiles];
   const T* base_tile_;
   ptrdiff_t tile_offsets_[kBlockTiles];  // from base_tile_
@@ -231,7 +286,7 @@ inline void attention(const AttentionArgs& args, int rows, ThreadPool& pool) {
       spans.push_back({sequence, end, count});
     }
   }
-  with_type(args.kv.dtype, [&]<class T>(T) {
+  with_type(args.kv, [&]<class T>(T) {
     const int num_spans = spans.size();
     const size_t scratch_bytes = AttentionTask<T>::scratch_bytes(args.kv, span_tokens * group);
     pool.run(num_spans * num_heads, scratch_bytes, [&](int task, Worker& worker) {

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "kernels/layout.h"
+#include "kernels/kv_layout.h"
 #include "lane/row_format.h"
 #include "thread_pool.h"
 

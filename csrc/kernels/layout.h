@@ -2,6 +2,7 @@
 //
 // A strip is 16 output columns over the whole summed dimension, stored as 64-byte lines. A line holds one
 // step of the sum for float32, and two interleaved steps for bfloat16, as the dot-product instruction wants.
+// A line of int8 keys or values has two steps as well, and becomes 64 bytes as it is widened to 16 bits.
 #pragma once
 
 #include <bit>
@@ -47,7 +48,7 @@ constexpr int round_up(int n, int step) { return ceil_div(n, step) * step; }
 constexpr int kStrip = 16;
 constexpr int kPanel = 2 * kStrip;  // a matrix has a whole number of panels
 template <class T>
-constexpr int kLineSteps = sizeof(float) / sizeof(T);
+constexpr int kLineSteps = std::is_same_v<T, float> ? 1 : 2;
 
 // Where (step, column) lies among consecutive strips of `depth` steps each.
 template <class T>
@@ -78,60 +79,5 @@ struct MatrixPart {
     return size_t(depth) * kPanel * (dtype == Dtype::kFloat32 ? sizeof(float) : sizeof(bf16));
   }
 };
-
-// One layer's keys and values: [head][tile][keys, values][kStrip * depth]. Slot s is entry s % 16 of tile
-// s / 16 whatever the page size. A tile's keys are one strip (a column per slot), and its values are
-// depth / 16 strips (a step per slot).
-struct KvLayer {
-  void* data;
-  Dtype dtype;
-  int num_heads;
-  int num_tiles;
-  int head_dim;
-
-  int depth() const { return round_up(head_dim, kStrip); }
-  size_t tile_size() const { return size_t(2) * kStrip * depth(); }
-  template <class T>
-  T* tile(int head, int slot) const {
-    return static_cast<T*>(data) + (size_t(head) * num_tiles + slot / kStrip) * tile_size();
-  }
-};
-
-// The key and value of one slot within a tile.
-template <class T>
-struct KvEntry {
-  T* tile;
-  int entry;
-  int depth;
-
-  T& key(int i) const { return tile[strip_offset<T>(i, entry, depth)]; }
-  T& value(int i) const { return tile[kStrip * depth + strip_offset<T>(entry, i, kStrip)]; }
-
-  // Copies this entry and the next three. From a multiple of 4 on, they lie side by side in every line.
-  void copy_four(const KvEntry& to) const {
-    for (int i = 0; i < depth; i += kLineSteps<T>) std::memcpy(&to.key(i), &key(i), 4 * sizeof(float));
-    for (int i = 0; i < depth; i += kStrip) std::memcpy(&to.value(i), &value(i), 4 * kStrip * sizeof(T));
-  }
-
-  // Calls visit(i, key(i), value(i)) for each i below `count`, a strip at a time so that offsets are
-  // constants.
-  template <class Visit>
-  void for_each(int count, const Visit& visit) const {
-    int i = 0;
-    for (; i + kStrip <= count; i += kStrip) {
-      T *keys = &key(i), *values = &value(i);
-#pragma GCC unroll 16
-      for (int j = 0; j < kStrip; ++j) {
-        visit(i + j, keys[strip_offset<T>(j, 0, kStrip)], values[strip_offset<T>(0, j, kStrip)]);
-      }
-    }
-    for (; i < count; ++i) visit(i, key(i), value(i));
-  }
-};
-
-template <class T>
-KvEntry<T> kv_entry(const KvLayer& layer, int head, int slot) {
-  return {layer.tile<T>(head, slot), slot % kStrip, layer.depth()};
-}
 
 }  // namespace kvrelay

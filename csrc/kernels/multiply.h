@@ -26,7 +26,7 @@ struct Product {
   size_t out_stride;
   const ptrdiff_t* segment_offsets = nullptr;  // from the first segment's strips; null for one segment
   int num_segments = 1;
-  bool accumulate = false;
+  bool accumulate = false;  // not for int8 strips
   // Memory that the caller needs next, a place for each strip, or null. With each line of a strip, this many
   // more bytes are requested from its place, so that they arrive while the tile computes.
   const T* const* upcoming = nullptr;
@@ -55,17 +55,26 @@ class Fetcher {
   size_t offset_ = 0, step_;
 };
 
+// Products with int8 strips are summed exactly, and become floats at the end.
+template <class T>
+using Sum = std::conditional_t<std::is_same_v<T, int8_t>, Ints, Vec>;
+
 // Adds one line of each strip to the sums.
 template <int Rows, int Vecs, class T, class A>
-[[gnu::always_inline]] inline void add_line(Vec (&sums)[Rows][Vecs], const A* rows, size_t row_stride,
+[[gnu::always_inline]] inline void add_line(Sum<T> (&sums)[Rows][Vecs], const A* rows, size_t row_stride,
                                             const T* const* strips, ptrdiff_t offset) {
 #pragma GCC unroll 2
   for (int half = 0; half < kLineSteps<T> / kLineSteps<A>; ++half) {
     Bits line[Vecs];
 #pragma GCC unroll 16
     for (int v = 0; v < Vecs; ++v) {
-      line[v] = load<Bits>(strips[v / kStripVecs] + offset + v % kStripVecs * kLanes * kLineSteps<T>);
-      if constexpr (!std::is_same_v<T, A>) line[v] = half ? line[v] & 0xffff0000 : line[v] << 16;
+      const T* from = strips[v / kStripVecs] + offset + v % kStripVecs * kLanes * kLineSteps<T>;
+      if constexpr (std::is_same_v<T, int8_t>) {
+        line[v] = (Bits)widen_pairs(from);
+      } else {
+        line[v] = load<Bits>(from);
+        if constexpr (!std::is_same_v<T, A>) line[v] = half ? line[v] & 0xffff0000 : line[v] << 16;
+      }
     }
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
@@ -90,11 +99,11 @@ void multiply_tile(const Product<T>& p, int first_strip) {
   const T* strips[Strips];
   for (int s = 0; s < Strips; ++s) strips[s] = p.strips[first_strip + s];
 
-  Vec sums[Rows][kVecs];
+  Sum<T> sums[Rows][kVecs];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * kVecs; ++i) {
     sums[i / kVecs][i % kVecs] =
-        p.accumulate ? load(out + i / kVecs * out_stride + i % kVecs * kLanes) : Vec{};
+        p.accumulate ? load<Sum<T>>(out + i / kVecs * out_stride + i % kVecs * kLanes) : Sum<T>{};
   }
   const Operand<T>* rows = p.rows;
   Fetcher<Strips, Fetches> fetch(p, first_strip);
@@ -108,7 +117,8 @@ void multiply_tile(const Product<T>& p, int first_strip) {
   }
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * kVecs; ++i) {
-    store(out + i / kVecs * out_stride + i % kVecs * kLanes, sums[i / kVecs][i % kVecs]);
+    store(out + i / kVecs * out_stride + i % kVecs * kLanes,
+          __builtin_convertvector(sums[i / kVecs][i % kVecs], Vec));
   }
 }
 

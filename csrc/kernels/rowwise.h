@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/kernel_set.h"
+#include "kernels/kv_int8.h"
 #include "kernels/multiply_packed.h"
 
 namespace kvrelay::KVRELAY_ISA {
@@ -93,13 +94,15 @@ inline void rope_store(const RopeArgs& args, int rows, ThreadPool& pool) {
                 "a position is outside the rope table");
   if (kv.num_heads)
     check_indexes(args.batch.slots, rows, -1, kv.num_tiles * kStrip, "a slot is outside the KV pool");
-  with_type(kv.dtype, [&]<class T>(T) {
-    for_each_row(rows, pool, 2 * dim, [&](size_t row, float* key) {
+  with_type(kv, [&]<class T>(T) {
+    for_each_row(rows, pool, 2 * dim + kv.depth(), [&](size_t row, float* key) {
+      float* const spare = key + 2 * dim;
       const int position = args.batch.positions[row], slot = args.batch.slots[row];
       const float* head = args.qkv + row * (args.num_heads + 2 * kv.num_heads) * dim;
       for (int h = 0; h < args.num_heads; ++h, head += dim) {
-        rotate_head(args.rope, args.rope.query_norm, head, dim, position,
-                    args.queries + (row * args.num_heads + h) * dim);
+        float* query = args.queries + (row * args.num_heads + h) * dim;
+        rotate_head(args.rope, args.rope.query_norm, head, dim, position, query);
+        if constexpr (kHasScales<T>) transform_query(query, dim, spare);
       }
       if (const float* gains = args.rope.query_gains) {
         float* queries = args.queries + row * args.num_heads * dim;
@@ -113,10 +116,15 @@ inline void rope_store(const RopeArgs& args, int rows, ThreadPool& pool) {
           rms_norm(value, args.rope.value_norm, args.rope.eps, dim, key + dim);
           value = key + dim;
         }
-        kv_entry<T>(kv, h, slot).for_each(dim, [&](int i, T& stored_key, T& stored_value) {
-          stored_key = narrow<T>(key[i]);
-          stored_value = narrow<T>(value[i]);
-        });
+        if constexpr (kHasScales<T>) {
+          transform_key(key, dim, spare);
+          store_int8(kv_entry<T>(kv, h, slot), key, value, dim, spare);
+        } else {
+          kv_entry<T>(kv, h, slot).for_each(dim, [&](int i, T& stored_key, T& stored_value) {
+            stored_key = narrow<T>(key[i]);
+            stored_value = narrow<T>(value[i]);
+          });
+        }
       }
     });
   });

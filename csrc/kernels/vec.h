@@ -11,6 +11,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -83,7 +85,7 @@ inline void accumulate(Vec& sum, Vec a, Vec b) {
 // Operand<T> is the type of the rows that multiply strips of T.
 #if defined(__AVX512BF16__)
 template <class T>
-using Operand = T;
+using FloatOperand = T;
 
 inline void store(bf16* to, Vec v) {
   const auto rounded = _mm512_cvtneps_pbh(v);
@@ -96,8 +98,42 @@ inline Vec dot_pair(const bf16* pair, Bits line, Vec sum) {
 }
 #else
 template <class T>
-using Operand = float;
+using FloatOperand = float;
 #endif
+template <class T>
+using Operand = std::conditional_t<std::is_same_v<T, int8_t>, int16_t, FloatOperand<T>>;
+
+// Each lane's next two bytes, as a pair of 16-bit integers.
+inline Ints widen_pairs(const int8_t* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+  using Narrow = int8_t __attribute__((vector_size(kLanes * 2)));
+  using Wide = int16_t __attribute__((vector_size(kLanes * 4)));
+  return (Ints) __builtin_convertvector(load<Narrow>(from), Wide);
+#endif
+}
+
+// dot_pair for 16-bit integers. Given intrinsics, the compiler regroups a tile's additions or copies its sums
+// between registers, and some spill to memory.
+inline Ints dot_pair(const int16_t* pair, Bits line, Ints sum) {
+  const Ints a = load<int32_t>(pair) + Ints{}, b = (Ints)line;
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#elif defined(__AVX2__)
+  Ints products;
+  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#elif defined(__SSE2__)
+  sum += (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  sum += (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16);
+#endif
+  return sum;
+}
 
 // The first `count` floats at `from`, with `fill` in any lanes after them.
 inline Vec load_first(const float* from, int count, float fill = 0) {

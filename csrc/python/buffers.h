@@ -52,7 +52,12 @@ Dtype dtype_of(const A& array) {
 template <class A>
 KvLayer layer_of(const A& tiles, int head_dim) {
   const size_t last = tiles.ndim() - 1;
-  const KvLayer layer{tiles.data(), dtype_of(tiles), int(tiles.shape(last - 2)), int(tiles.shape(last - 1)),
+  const bool quantized = tiles.dtype() == nb::dtype<int8_t>();
+  const KvLayer layer{tiles.data(),
+                      quantized ? Dtype{} : dtype_of(tiles),
+                      quantized,
+                      int(tiles.shape(last - 2)),
+                      int(tiles.shape(last - 1)),
                       head_dim};
   require(head_dim > 0 && tiles.shape(last) == layer.tile_size(), "the KV tiles don't fit the head size");
   return layer;

@@ -31,16 +31,17 @@ void score(Runtime& runtime, Rows logits, Array<int32_t, nb::ndim<2>> token_ids,
           {logits.data(), token_ids.data(), logprobs.data(), int(logits.shape(1)), int(width) - 1}, rows);
 }
 
-// `rows` is [slots, layers, 2, heads, head_dim].
+// `rows` is [slots, layers, 2, heads, head_dim and any scale].
 template <Direction direction>
-void copy_kv(KvStorage storage, Ints slots, Array<nb::ndim<5>> rows) {
-  KvLayer layer = layer_of(storage, rows.shape(4));
-  const size_t num_layers = storage.shape(0), layer_width = 2 * layer.num_heads * layer.head_dim;
+void copy_kv(KvStorage storage, int head_dim, Ints slots, Array<nb::ndim<5>> rows) {
+  KvLayer layer = layer_of(storage, head_dim);
+  const size_t num_layers = storage.shape(0),
+               layer_width = 2 * layer.num_heads * (head_dim + layer.scale_size());
   require(rows.dtype() == storage.dtype() && rows.size() == slots.size() * num_layers * layer_width,
           "the rows don't fit the KV pool");
   check_indexes(slots.data(), slots.size(), 0, layer.num_tiles * kStrip, "a slot is outside the KV pool");
   nb::gil_scoped_release released;
-  with_type(layer.dtype, [&]<class T>(T) {
+  with_type(layer, [&]<class T>(T) {
     for (size_t i = 0; i < num_layers; ++i) {
       layer.data = static_cast<T*>(storage.data()) + i * (storage.size() / num_layers);
       copy_slots<direction>(layer, slots.data(), slots.size(), static_cast<T*>(rows.data()) + i * layer_width,
@@ -84,8 +85,9 @@ NB_MODULE(_core, m) {
   m.attr("PANEL") = kPanel;
   m.def("supported_isas", supported_isas);
   m.def("keyed_sums", keyed_sums, "rows"_a, "keys"_a, in_place("sums"));
-  m.def("read_slots", copy_kv<Direction::kToRows>, in_place("storage"), "slots"_a, in_place("rows"));
-  m.def("write_slots", copy_kv<Direction::kToTiles>, in_place("storage"), "slots"_a, "rows"_a);
+  m.def("read_slots", copy_kv<Direction::kToRows>, in_place("storage"), "head_dim"_a, "slots"_a,
+        in_place("rows"));
+  m.def("write_slots", copy_kv<Direction::kToTiles>, in_place("storage"), "head_dim"_a, "slots"_a, "rows"_a);
 
   nb::class_<CoreLedger>(m, "CoreLedger")
       .def("__init__", open_ledger, in_place("memory"), "pod"_a, "num_cores"_a, nb::keep_alive<1, 2>())

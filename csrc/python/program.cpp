@@ -152,10 +152,10 @@ void pointwise(Program& program, Pointwise op, const nb::list& inputs, Rows out,
   program.add(&KernelSet::pointwise, args);
 }
 
-void rotate_queries(Program& program, Rows queries, nb::handle rope, int head_dim, nb::handle batch,
-                    Rows out) {
+void rotate_queries(Program& program, Rows queries, nb::handle rope, int head_dim, bool quantized,
+                    nb::handle batch, Rows out) {
   const int heads = queries.shape(1) / head_dim;
-  const KvLayer no_keys{nullptr, Dtype::kFloat32, 0, 0, head_dim};
+  const KvLayer no_keys{nullptr, Dtype::kFloat32, quantized, 0, 0, head_dim};
   program.add(&KernelSet::rope_store,
               {rows_of(program, queries, heads * head_dim), rope_of(rope, head_dim),
                rows_of(program, out, heads * head_dim), no_keys, batch_of(program, batch), heads});
@@ -280,7 +280,7 @@ void bind_program(nb::module_& module) {
            in_place("parts"), out)
       .def("add_rms_norm", add_rms_norm, x, in_place("update").none(), weight, "eps"_a, "num_streams"_a, out)
       .def("pointwise", pointwise, "op"_a, "inputs"_a, out, "scale"_a = 1.f, "gain"_a = 1.f)
-      .def("rotate_queries", rotate_queries, queries, "rope"_a, "head_dim"_a, "batch"_a, out)
+      .def("rotate_queries", rotate_queries, queries, "rope"_a, "head_dim"_a, "quantized"_a, "batch"_a, out)
       .def("rope_store", rope_store, qkv, "rope"_a, tiles, "head_dim"_a, "batch"_a, out)
       .def("select_keys", select_keys, queries, in_place("keys"), "rope"_a, in_place("pool"), states,
            "batch"_a, "group_size"_a, out)

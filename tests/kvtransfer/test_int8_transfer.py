@@ -76,7 +76,9 @@ async def test_pods_with_any_kernels_read_each_others_pages(cluster, tmp_path, k
     cluster.folder, cluster.settings = make_small(tmp_path, "llama"), INT8 | {"dtype": "float32"}
     prompt, sampling = random_prompt(14), Sampling(max_tokens=1, temperature=0, logprobs=0)
     pods = [
-        await cluster.pod(role, kernels=own, transfer=transfer, device=DEVICE_NAME if own == "triton" else "cpu")
+        await cluster.pod(
+            role, kernels=own, transfer=transfer, device=DEVICE_NAME if own == "triton" else "cpu"
+        )
         for role, own in zip(("prefill", "decode"), kernels, strict=True)
     ]
     answer = await (await cluster.router(*pods, local_prefill_tokens=0)).client.generate(prompt, sampling)

@@ -21,8 +21,8 @@ from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import SpanResult
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.scheduler.sequence import Destination, Job, SharedPolicy
-from support.kv_rows import nan_rows
 from support.grammars import InlineProcess
+from support.kv_rows import nan_rows
 
 
 def pod_settings(**settings):

@@ -32,11 +32,11 @@ class NativePool(HostPool):
 
     def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
         rows = torch.empty(len(slots), *self.shape.dims, dtype=self.storage.dtype)
-        _core.read_slots(self.storage, slots, rows)
+        _core.read_slots(self.storage, self.shape.head_dim, slots, rows)
         return rows
 
     def _write_kv(self, slots: NDArray[np.int32], rows: Tensor) -> None:
-        _core.write_slots(self.storage, slots, rows)
+        _core.write_slots(self.storage, self.shape.head_dim, slots, rows)
 
 
 class NativeBackend(HostBackend):

@@ -142,7 +142,9 @@ def _chunks(
         visible = key[None, :] <= position
         if WINDOW is not None:
             visible &= key[None, :] > position - WINDOW
-        sums, peak, total = _attend(own, sums, peak, total, entries, scales, slot, key < end, visible, DIM, SCALE)
+        sums, peak, total = _attend(
+            own, sums, peak, total, entries, scales, slot, key < end, visible, DIM, SCALE
+        )
     tl.store(out + cell, sums / total[:, None], live)
 
 

@@ -17,7 +17,9 @@ INDEX_DIM = 22
 class Layer:
     """Rope, the KV write and attention, on scattered pages. Slots that no row may see hold NaN."""
 
-    def __init__(self, side, prefixes, heads, page_size, head_norms=False, sparse=None, window=None, int8=False):
+    def __init__(
+        self, side, prefixes, heads, page_size, head_norms=False, sparse=None, window=None, int8=False
+    ):
         torch.manual_seed(1)
         (num_heads, num_kv_heads, dim), longest = heads, max(prefixes) + 150
         self.side, self.page_size, self.turn = side, page_size, 0
@@ -150,7 +152,8 @@ def test_sparse_attention_in_16_bits_matches_the_reference(dtype):
 )
 def test_int8_keys_and_values_match_the_reference(dtype, heads, page_size, options):
     layers = [
-        Layer(side(dtype), [31, 0], heads, page_size, int8=True, **options) for side in (TritonSide, ReferenceSide)
+        Layer(side(dtype), [31, 0], heads, page_size, int8=True, **options)
+        for side in (TritonSide, ReferenceSide)
     ]
     outputs = [layer.forward([(0, 0, 1), (1, 0, 9)], 1).cpu().float() for layer in layers]
     torch.testing.assert_close(*outputs, atol=max(5e-3, TOLERANCES[dtype]), rtol=TOLERANCES[dtype])
