@@ -114,6 +114,26 @@ def test_the_reference_kernels_give_transformers_tokens(case):
     )
 
 
+def assert_int8_kv_stays_close(folder, prompt, **settings):
+    """To float32, against its log-probabilities' spread. A median, as experts and selections can flip."""
+    scores = []
+    for own in ({}, {"kv_cache_dtype": "int8"} | settings):
+        driver = Driver.real(folder, dtype="float32", **own)
+        entries = driver.scores(driver.run(prompt, max_tokens=1, chunk=50, prompt_logprobs=0))
+        scores.append(torch.tensor([entry.logprob for entry in entries]))
+    assert 0 < (scores[0] - scores[1]).abs().median() < 0.03 * scores[0].std()
+
+
+def test_an_int8_kv_cache_stays_close(case):
+    assert_int8_kv_stays_close(case.folder, PROMPT)
+
+
+@pytest.mark.parametrize(("kernels", "device"), [("reference", "cpu"), ("triton", DEVICE_NAME)])
+def test_layers_that_share_an_int8_kv_cache_stay_close_on_the_other_back_ends(tmp_path, kernels, device):
+    folder, _ = make_shape(tmp_path, "gemma4_text", 0)
+    assert_int8_kv_stays_close(folder, PROMPT[:16], kernels=kernels, device=device, kv_cache_tokens=64)
+
+
 def test_two_ranks_give_transformers_tokens_and_have_one_ranks_identity(case):
     settings = {"dtype": "float32", "tensor_parallel": 2}
     with threaded_ranks(case.folder, pod_settings(**settings)) as ranks:

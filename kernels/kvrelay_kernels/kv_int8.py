@@ -2,8 +2,8 @@
 
 One head of one token is its int8 codes and then a float32 scale, so a slot's bytes depend on no other token.
 A few channels of a key are far larger than the rest, and would leave those only a few levels. So keys are
-multiplied by a Hadamard matrix first, which spreads each channel over the others. Queries are multiplied by it
-too, which leaves the scores as they were.
+multiplied by a Hadamard matrix first, which spreads each channel over the others. Queries are multiplied by
+it too, which leaves the scores as they were.
 """
 
 import torch

@@ -17,7 +17,7 @@ _TILE_VALUES = 65536 if INTERPRETED else 1024  # the interpreter's time goes by 
 class TritonPool(KVPool):
     """Storage is [layers, heads, slots, 2, head_dim], so that one head's share of a page lies together.
 
-    Scales are [layers, heads, slots, 2]. Among the codes, they would break the alignment that wide loads need.
+    Scales are [layers, heads, slots, 2]. Among the codes, they would break the alignment of wide loads.
     """
 
     def __init__(self, device: Device, shape: KVShape, num_slots: int) -> None:
