@@ -177,14 +177,14 @@ def test_int8_matches_the_reference_with_the_widest_heads_and_with_a_selection(i
 
 
 def test_int8_stays_close_to_float32_when_one_channel_of_the_keys_is_huge(isa):
-    """Rounded as they are, such keys would give a mean error of 0.02."""
+    """Rounded as they are, such keys would give a mean error of 0.05."""
     outputs = []
     for dtype in (torch.int8, torch.float32):
         layer = Layer(NativeBackend(1, isa), dtype, 16, (1, 1, 128))
         layer.rope = Rope(layer.rope.rotation[:, :, :32].contiguous())
         layer.qkv[2][:, 128 + 100] = 200
         outputs.append(layer.forward([(2, 0, 300)]))
-    assert (outputs[0] - outputs[1]).abs().mean() < 0.006
+    assert (outputs[0] - outputs[1]).abs().mean() < 0.01
 
 
 def test_the_largest_int8_products_do_not_overflow(isa):

@@ -34,7 +34,10 @@ KINDS = {
 }
 
 
-@pytest.fixture(scope="module", params=[f"{name}-{kind}" for name in ("tiny", "hybrid") for kind in KINDS])
+@pytest.fixture(
+    scope="module",
+    params=["tiny-bfloat16", "tiny-float32", "tiny-int8", "hybrid-bfloat16", "hybrid-float32", "hybrid-int8"],
+)
 def start(request):
     """Starts a pod of one model and kind."""
     name, kind = request.param.split("-")
@@ -103,20 +106,32 @@ def test_prompt_logprobs_in_a_warm_crowded_pool(start, alone, page_size):
         assert driver.report(str(index)).cached_tokens == 0
 
 
-@pytest.mark.parametrize(("page_size", "pool", "period"), [(16, 4096, 99), (1, 4096, 2), (3, 576, 7)])
-def test_right_and_wrong_drafts_with_cache_hits_and_pauses(start, alone, page_size, pool, period):
-    driver = start(page_size=page_size, kv_cache_tokens=pool)
-
+def script_drafts(driver, alone, period):
     def answer_of(prompt):
         return alone[PROMPTS.index(prompt)].token_ids(str(PROMPTS.index(prompt)))
 
-    driver.scheduler.drafting = drafting = scripted_drafting(
-        answer_of, period, driver.runner.context.side_input
-    )
+    driver.scheduler.drafting = scripted_drafting(answer_of, period, driver.runner.context.side_input)
+    return driver.scheduler.drafting
+
+
+@pytest.mark.parametrize(("page_size", "pool", "period"), [(16, 4096, 99), (1, 4096, 2), (3, 576, 7)])
+def test_right_and_wrong_drafts_with_cache_hits_and_pauses(start, alone, page_size, pool, period):
+    driver = start(page_size=page_size, kv_cache_tokens=pool)
+    drafting = script_drafts(driver, alone, period)
     for _ in range(2):
         driver.events.clear()
         run_together(driver, alone, chunk=100)
     assert 0 < drafting.counts.accepted_tokens < drafting.counts.drafted_tokens
+
+
+@pytest.mark.parametrize("start", ["tiny-int8_kv", "hybrid-int8_kv"], indirect=True, scope="module")
+@pytest.mark.parametrize("page_size", [3, 16])
+def test_an_int8_kv_cache_with_chunks_drafts_cache_hits_and_pauses(start, alone, page_size):
+    driver = start(page_size=page_size, kv_cache_tokens=576, threads=2)
+    script_drafts(driver, alone, period=7)
+    run_together(driver, alone, chunk=37)
+    assert driver.scheduler.load().pauses > 0
+    assert any(driver.report(str(index)).cached_tokens for index in range(len(PROMPTS)))
 
 
 def test_a_chunk_that_skips_the_last_layer_stores_the_same_pages(start):
