@@ -5,11 +5,13 @@ import os
 from pathlib import Path
 
 from benchmarks import (
+    accuracy,
     bursts,
     chaos,
     chunks,
     drafts,
     footprint,
+    four_bits,
     grammars,
     lane,
     limits,
@@ -29,6 +31,11 @@ BENCHMARKS = {
     "serving": serving.run,
     "split": split.run,
     "int8": serving.run_int8,
+    "gguf": four_bits.run_gguf,
+    "gguf-experts": four_bits.run_experts,
+    "gguf-loading": four_bits.run_loading,
+    "int4": four_bits.run_int4,
+    "accuracy": accuracy.run,
     "larger": serving.run_larger,
     "experts": serving.run_experts,
     "long": serving.run_long,
@@ -60,11 +67,17 @@ def main() -> None:
     parser.add_argument(
         "--experts-model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="for experts"
     )
+    parser.add_argument(
+        "--four-bit-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="for gguf and int4"
+    )
     parser.add_argument("--threads", type=int, default=2, help="everything runs on this many cores")
     parser.add_argument("--seed", type=int, default=0, help="for chaos and placement")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--llama-cpp", type=Path, default=Path("build/llama.cpp"), help="built here if absent"
+    )
+    parser.add_argument(
+        "--openvino", type=Path, default=Path("build/openvino"), help="installed here if absent"
     )
     parser.add_argument("--scratch", type=Path, default=Path("build"), help="on a disk with 4 GiB to spare")
     args = parser.parse_args()

@@ -56,11 +56,9 @@ def kvrelay(
     return _serve([*words, *flags], port, http_port, probe, log_path, shared_files)
 
 
-def llama_cpp(program: Path, weights: Path, *flags: object) -> contextlib.AbstractContextManager[Server]:
+def peer(*command: object) -> contextlib.AbstractContextManager[Server]:
     (port,) = _free_ports(1)
-    return _serve(
-        [program, "-m", weights, "--host", "127.0.0.1", "--port", port, *flags], port, port, "/health"
-    )
+    return _serve([*command, "--host", "127.0.0.1", "--port", port], port, port, "/health")
 
 
 @contextlib.contextmanager

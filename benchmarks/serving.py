@@ -4,7 +4,7 @@ import argparse
 import contextlib
 from dataclasses import replace
 
-from benchmarks import accuracy, limits, servers
+from benchmarks import limits, servers
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.race import print_table, race
 from kvrelay.bench import report
@@ -26,8 +26,8 @@ Start = contextlib.AbstractContextManager[servers.Server]
 def run(args: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(args.model, weights=True)
     starts = {
-        PEER: _peer(args, checkpoint),
-        SMOOTH_PEER: _peer(args, checkpoint, "-b", 32, "-ub", 32),
+        PEER: llama_server(args, checkpoint),
+        SMOOTH_PEER: llama_server(args, checkpoint, "-b", 32, "-ub", 32),
         COLOCATED: servers.kvrelay("serve", args.model, "--prefill-pods=0"),
         SPLIT: servers.kvrelay("serve", args.model),
     }
@@ -71,43 +71,53 @@ def run(args: argparse.Namespace) -> None:
 def run_int8(args: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(args.model, weights=True)
     _duel(
-        args, checkpoint, _peer(args, checkpoint, kind="q8_0"), ["--quantize=int8"], [SINGLE, BATCH, PROMPT]
+        args,
+        checkpoint,
+        llama_server(args, checkpoint, kind="q8_0"),
+        ["--quantize=int8"],
+        [SINGLE, BATCH, PROMPT],
     )
-    ours, theirs = accuracy.int8_and_q8_0(LlamaCpp(args.llama_cpp), checkpoint, args)
-    print(f"Mean KL from float32: kvrelay {ours:.5f}, Q8_0 {theirs:.5f}, {ours / theirs:.2f} times")
 
 
 def run_larger(args: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(args.larger_model, weights=True)
-    _duel(args, checkpoint, _peer(args, checkpoint), [], [SINGLE, BATCH, PROMPT])
+    _duel(args, checkpoint, llama_server(args, checkpoint), [], [SINGLE, BATCH, PROMPT])
 
 
 def run_experts(args: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(args.experts_model, weights=True)
-    _duel(args, checkpoint, _peer(args, checkpoint), [], [SINGLE, BATCH, PROMPT])
+    _duel(args, checkpoint, llama_server(args, checkpoint), [], [SINGLE, BATCH, PROMPT])
 
 
 def run_long(args: argparse.Namespace) -> None:
     """The peer's context is shared out among its slots."""
     checkpoint = open_checkpoint(args.model, weights=True)
-    _duel(args, checkpoint, _peer(args, checkpoint, slots=8), [], [replace(PROMPT, prompt_tokens=8000)])
+    _duel(
+        args, checkpoint, llama_server(args, checkpoint, slots=8), [], [replace(PROMPT, prompt_tokens=8000)]
+    )
 
 
 def run_many(args: argparse.Namespace) -> None:
     checkpoint, workload = open_checkpoint(args.model, weights=True), Workload("batch", 160, 64, 32)
-    _duel(args, checkpoint, _peer(args, checkpoint, slots=160), [], [workload])
+    _duel(args, checkpoint, llama_server(args, checkpoint, slots=160), [], [workload])
 
 
 def run_avx2(args: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(args.model, weights=True)
-    _duel(args, checkpoint, _peer(args, checkpoint, avx2_only=True), ["--isa=avx2"], [SINGLE, BATCH, PROMPT])
+    _duel(
+        args,
+        checkpoint,
+        llama_server(args, checkpoint, avx2_only=True),
+        ["--isa=avx2"],
+        [SINGLE, BATCH, PROMPT],
+    )
 
 
 def _duel(
     args: argparse.Namespace, checkpoint: Checkpoint, peer: Start, flags: list[str], workloads: list[Workload]
 ) -> None:
     starts = {PEER: peer, COLOCATED: servers.kvrelay("serve", checkpoint.name, "--prefill-pods=0", *flags)}
-    weight_bytes = 68 / 64 if "--quantize=int8" in flags else 2
+    weight_bytes = 66 / 64 if "--quantize=int8" in flags else 2
     roofline = limits.Roofline(checkpoint, limits.measure(args.threads), weight_bytes)
     outcome = race(args, checkpoint.name, starts, [(workload, list(starts)) for workload in workloads])
     print(checkpoint.name, *flags)
@@ -122,19 +132,20 @@ def _duel(
     print_table(["Workload", PEER, "Colocated", "Ratio", "Of the limit"], rows)
 
 
-def _peer(
+def llama_server(
     args: argparse.Namespace,
     checkpoint: Checkpoint,
     *flags: object,
     kind: str = "bf16",
     slots: int = 16,
+    context: int = 65536,
     avx2_only: bool = False,
 ) -> Start:
     """Its host cache is off: these prompts never hit it, and it would copy slots while it is being timed."""
     peer = LlamaCpp(args.llama_cpp)
     program, weights = peer.program("llama-server", avx2_only=avx2_only), peer.weights(checkpoint, kind)
-    return servers.llama_cpp(
-        program, weights, "-t", args.threads, "-np", slots, "-c", 65536, "--cache-ram", 0, *flags
+    return servers.peer(
+        program, "-m", weights, "-t", args.threads, "-np", slots, "-c", context, "--cache-ram", 0, *flags
     )
 
 
