@@ -129,7 +129,7 @@ def _list_files(repository: str) -> list[str]:
 def _read_in_ranges(url: str, size: int) -> Generator[bytes, None, None]:
     """Each range is about as long as all before it, so a header takes few requests and little to spare."""
     from huggingface_hub import constants, get_session
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     start = 0
     while start < size:
