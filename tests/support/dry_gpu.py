@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -17,22 +18,26 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.gpu.kernels import any_packed
 from benchmarks.gpu.shapes import FEW_LAYERS, FLASH_NEXT, LLAMA_8B
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.device import Device, Gpu
+from kvrelay_kernels.fused import join_rows
+from kvrelay_kernels.kv_pool import KVShape
 from kvrelay_kernels.lane import RowFormat
-from kvrelay_kernels.packed import SCALE_SPANS, Packed
 from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.ops import TritonOps
-from kvrelay_kernels.weights import Experts, Routing
+from kvrelay_kernels.triton.staging import Staging
+from kvrelay_kernels.weights import AttentionParams, Experts, Rope, Routing
 from pod_engine.loading import loader, rank_loader
 from pod_engine.loading.hardware import gpu_hardware
 from pod_engine.models import ngram_input
 from pod_engine.models.weights.shard import own_size
 from pod_engine.models.weights.source import WeightSource
+from support.batches import make_batch
 from support.checkpoints import random_prompt
 from support.engine import Driver
 from support.grammars import AllowAll
@@ -136,21 +141,23 @@ def compile_packed_weights():
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def matrix(packing, *shape, gated=False):
-        *rows, inputs = shape
-        scales = empty(
-            *rows, inputs // SCALE_SPANS[packing], dtype=torch.float32 if packing == "fp8" else torch.uint8
-        )
-        codes = empty(*rows, inputs if packing == "fp8" else inputs // 2, dtype=torch.uint8)
-        return backend.packed_matrix(
-            Packed(packing, inputs, codes, scales, empty(*rows, 1, dtype=torch.float32)), gated=gated
-        )
+    def packed(name, *shape):
+        return any_packed(name, *shape, device="meta")
 
-    for packing, num_chunks in (("fp8", 0), ("nvfp4", 0), ("mxfp4", 1)):
-        ops = TritonOps(torch.bfloat16, Extent(empty(8, dtype=torch.int32), 0, 0, num_chunks, 8))
-        experts = Experts(matrix(packing, 512, 1280, 2560, gated=True), matrix(packing, 512, 2560, 640), 512)
+    def mix(ops, gate_up, down):
+        experts = Experts(backend.matrix(gate_up, gated=True), backend.matrix(down), 512)
         ops.experts(empty(8, 2560), ops.route(empty(8, 512), Routing(10, True)), experts)
-        ops.linear(empty(8, 4096), matrix(packing.replace("mx", "nv"), 4096, 4096))  # only experts are MXFP4
+
+    # Between them, these formats have every field and every width of a plane.
+    decode, chunk = (
+        TritonOps(torch.bfloat16, Extent(empty(8, dtype=torch.int32), 0, 0, n, 8)) for n in (0, 1)
+    )
+    for ops, name in ((decode, "fp8"), (decode, "nvfp4"), (decode, "Q3_K"), (chunk, "Q6_K")):
+        ops.linear(empty(8, 4096), backend.matrix(packed(name, 4096, 4096)))
+    decode.embed(backend.matrix(packed("int8", 128256, 4096)), empty(8, dtype=torch.int32))
+    mix(chunk, packed("MXFP4", 512, 1280, 2560), packed("Q5_K", 512, 2560, 640))
+    ordered = replace(packed("w4a16_with_zeros", 512, 640, 2560), order=empty(512, 2560, dtype=torch.int32))
+    mix(decode, join_rows([ordered, packed("F16", 512, 640, 2560)]), packed("int4", 512, 2560, 640))
     floats = empty(160, dtype=torch.float32)
     ops.route(empty(8, 160, dtype=torch.float32), Routing(8, True, True, floats, floats, 8, 4))
 
@@ -161,6 +168,19 @@ def stack_bytes(cubin):
         Path(file.name).write_bytes(cubin)
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
     return int(re.search(rb"STACK:(\d+)", usage)[1])
+
+
+def compile_int8_kv(cases=((256, None), (512, 1024))):
+    """Each case is a head size and a window."""
+    backend, host = TritonBackend(DryGpu()), make_batch([(0, 0, 1), (1, 0, 16)])
+    batch, extent = Staging(backend.device, host, 0).pack(17, 1)
+    ops = TritonOps(torch.bfloat16, extent)
+    for dim, window in cases:
+        pool = backend.kv_pool(KVShape(1, 2, dim, torch.bfloat16, quantized=True), 64)
+        qkv = torch.empty(17, (8 + 2 * 2) * dim, dtype=torch.bfloat16, device="meta")
+        queries = ops.rope_store(qkv, Rope(torch.empty(64, 2, dim // 2, device="meta")), pool, 0, batch)
+        ops.attention(queries, pool, 0, batch, AttentionParams(window=window))
+    pool.write(slots := np.arange(16, dtype=np.int32), pool.read(slots))
 
 
 def main(architecture):
@@ -199,6 +219,7 @@ def main(architecture):
             exercise(model)
         late += [compiled[key] for key in compiled.keys() - at_start]
     compile_packed_weights()
+    compile_int8_kv()
     json.dump({"kernels": list(compiled.values()), "late": late}, sys.stdout)
 
 

@@ -25,18 +25,18 @@ from kvrelay_kernels.weights import Matrix
 class NativePool(HostPool):
     """Storage is [layers, heads, tiles, one tile]."""
 
-    def pages(self, page_size: int) -> Tensor | None:
+    def pages(self, page_size: int) -> list[Tensor] | None:
         if page_size % STRIP:
             return None
-        return self.storage.view(*self.storage.shape[:2], self.index_keys.shape[1] // page_size, -1)
+        return [self.storage.view(*self.storage.shape[:2], self.index_keys.shape[1] // page_size, -1)]
 
     def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
-        rows = torch.empty(len(slots), *self.shape.dims, dtype=self.shape.dtype)
-        _core.read_slots(self.storage, slots, rows)
+        rows = torch.empty(len(slots), *self.shape.dims, dtype=self.storage.dtype)
+        _core.read_slots(self.storage, self.shape.head_dim, slots, rows)
         return rows
 
     def _write_kv(self, slots: NDArray[np.int32], rows: Tensor) -> None:
-        _core.write_slots(self.storage, slots, rows)
+        _core.write_slots(self.storage, self.shape.head_dim, slots, rows)
 
 
 class NativeBackend(HostBackend):
@@ -63,7 +63,7 @@ class NativeBackend(HostBackend):
         return Matrix.of(weight, bias, gated, partial(make_part, self._arena, interleaves, exact))
 
     def kv_pool(self, shape: KVShape, num_slots: int) -> KVPool:
-        tile_size = 2 * STRIP * math.ceil(shape.head_dim / STRIP) * STRIP
+        tile_size = 2 * STRIP * (shape.dims[3] + -shape.head_dim % STRIP)
         dims = (shape.num_layers, shape.num_heads, math.ceil(num_slots / STRIP), tile_size)
         return NativePool(shape, dims, num_slots, self.device)
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from kvrelay_kernels.interface import Batch, Routes, Selection
-from kvrelay_kernels.kv_pool import KVPool
+from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.triton import rowwise
 from kvrelay_kernels.triton.activation import apply_activation
@@ -17,7 +16,8 @@ from kvrelay_kernels.triton.experts import mix_experts
 from kvrelay_kernels.triton.indexer import select_groups
 from kvrelay_kernels.triton.lane_port import LanePort
 from kvrelay_kernels.triton.launch import Extent
-from kvrelay_kernels.triton.packed import packed_linear
+from kvrelay_kernels.triton.linear import products
+from kvrelay_kernels.triton.packed import unpack_rows
 from kvrelay_kernels.triton.rope import rope_store
 from kvrelay_kernels.triton.routing import route
 from kvrelay_kernels.triton.window import conv
@@ -33,17 +33,16 @@ class TritonOps:
         self._port = port
 
     def embed(self, table: Matrix, token_ids: Tensor, first: int | None = None) -> Tensor:
-        return rowwise.pick_rows(table.data, token_ids, self._new(table.inputs, torch.float32), first or 0)
+        (part,), out = table.parts, self._new(table.inputs, torch.float32)
+        if isinstance(part.data, Tensor):
+            return rowwise.pick_rows(part.data, token_ids, out, first or 0)
+        return unpack_rows(part, token_ids, out, first or 0)
 
     def collective(self, x: Tensor, call: Callable[[Tensor], None]) -> None:
         call(x)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.packing:
-            out = packed_linear(x.to(self._dtype), matrix, self._extent.tile_rows)
-        else:
-            out = functional.linear(x.to(matrix.data.dtype), matrix.data, matrix.bias)
-        return apply_activation(out, matrix)
+        return apply_activation(products(x, matrix, self._dtype, self._extent.tile_rows), matrix)
 
     def route(self, logits: Tensor, routing: Routing) -> Routes:
         return route(logits, routing)
@@ -81,10 +80,11 @@ class TritonOps:
         return rowwise.match_gate(keys, queries, value)
 
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
-        return rope_store(qkv, rope, pool.shape.head_dim, pool.storage[layer], batch)
+        shape, (stored, scales) = pool.shape, pool.layer(layer)
+        return rope_store(qkv, rope, shape.head_dim, stored, batch, scales, quantized=shape.quantized)
 
-    def rotate_queries(self, queries: Tensor, rope: Rope, head_dim: int, batch: Batch) -> Tensor:
-        return rope_store(queries, rope, head_dim, None, batch)
+    def rotate_queries(self, queries: Tensor, rope: Rope, shape: KVShape, batch: Batch) -> Tensor:
+        return rope_store(queries, rope, shape.head_dim, None, batch, quantized=shape.quantized)
 
     def select_keys(
         self,
@@ -107,7 +107,8 @@ class TritonOps:
         params: AttentionParams,
         selection: Selection | None = None,
     ) -> Tensor:
-        return attention(queries, pool.storage[layer], batch, self._extent, params, selection)
+        stored, scales = pool.layer(layer)
+        return attention(queries, stored, batch, self._extent, params, selection, scales=scales)
 
     def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
         return conv(x, weight, dilation, states, batch, self._extent)
