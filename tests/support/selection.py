@@ -34,6 +34,7 @@ SLOW_PATHS = [
     "pod_engine/scheduler/test_random_runs.py",
     "test_fuzz.py",
     "kernels/triton/test_rowwise.py",
+    "kernels/triton/test_packed.py",
     "pod_engine/ranks/test_lockstep.py",
     "router_service/chat/test_real_templates.py",
 ]
