@@ -26,27 +26,27 @@ def submit(driver, index, **options):
     driver.submit(str(index), PROMPTS[index], seed=index, **RULES | options)
 
 
+KINDS = {
+    "bfloat16": {"dtype": "bfloat16"},
+    "float32": {"dtype": "float32"},
+    "int8": {"quantize": "int8"},
+    "int8_kv": {"kv_cache_dtype": "int8"},
+}
+
+
 @pytest.fixture(
     scope="module",
-    params=[
-        "tiny-bfloat16",
-        "tiny-float32",
-        "tiny-int8",
-        "hybrid-bfloat16",
-        "hybrid-float32",
-        "hybrid-int8",
-        "packed_gguf-auto",
-    ],
+    params=["tiny-bfloat16", "tiny-float32", "tiny-int8", "hybrid-bfloat16", "hybrid-float32", "hybrid-int8"],
 )
 def start(request):
-    """Starts a pod of one model and dtype."""
-    name, dtype = request.param.split("-")
-    folder, kind = request.getfixturevalue(name), {"quantize" if dtype == "int8" else "dtype": dtype}
+    """Starts a pod of one model and kind."""
+    name, kind = request.param.split("-")
+    folder = request.getfixturevalue(name)
 
     def start(page_size=16, **settings):
         if name == "hybrid":  # sparse attention needs a multiple of 4
             page_size = {1: 4, 3: 12}.get(page_size, page_size)
-        return Driver.real(folder, page_size=page_size, **kind, **settings)
+        return Driver.real(folder, page_size=page_size, **KINDS[kind], **settings)
 
     return start
 
@@ -106,26 +106,52 @@ def test_prompt_logprobs_in_a_warm_crowded_pool(start, alone, page_size):
         assert driver.report(str(index)).cached_tokens == 0
 
 
-@pytest.mark.parametrize(("page_size", "pool", "period"), [(16, 4096, 99), (1, 4096, 2), (3, 576, 7)])
-def test_right_and_wrong_drafts_with_cache_hits_and_pauses(start, alone, page_size, pool, period):
-    driver = start(page_size=page_size, kv_cache_tokens=pool)
-
+def script_drafts(driver, alone, period):
     def answer_of(prompt):
         return alone[PROMPTS.index(prompt)].token_ids(str(PROMPTS.index(prompt)))
 
-    driver.scheduler.drafting = drafting = scripted_drafting(
-        answer_of, period, driver.runner.context.side_input
-    )
+    driver.scheduler.drafting = scripted_drafting(answer_of, period, driver.runner.context.side_input)
+    return driver.scheduler.drafting
+
+
+@pytest.mark.parametrize(("page_size", "pool", "period"), [(16, 4096, 99), (1, 4096, 2), (3, 576, 7)])
+def test_right_and_wrong_drafts_with_cache_hits_and_pauses(start, alone, page_size, pool, period):
+    driver = start(page_size=page_size, kv_cache_tokens=pool)
+    drafting = script_drafts(driver, alone, period)
     for _ in range(2):
         driver.events.clear()
         run_together(driver, alone, chunk=100)
     assert 0 < drafting.counts.accepted_tokens < drafting.counts.drafted_tokens
 
 
+@pytest.mark.parametrize("start", ["tiny-int8_kv", "hybrid-int8_kv"], indirect=True, scope="module")
+@pytest.mark.parametrize("page_size", [3, 16])
+def test_an_int8_kv_cache_with_chunks_drafts_cache_hits_and_pauses(start, alone, page_size):
+    driver = start(page_size=page_size, kv_cache_tokens=576, threads=2)
+    script_drafts(driver, alone, period=7)
+    run_together(driver, alone, chunk=37)
+    assert driver.scheduler.load().pauses > 0
+    assert any(driver.report(str(index)).cached_tokens for index in range(len(PROMPTS)))
+
+
 def test_a_chunk_that_skips_the_last_layer_stores_the_same_pages(start):
     whole, skipping = (start() for _ in range(2))
     expected = whole.tokens(whole.run(random_prompt(700), prompt_logprobs=0, **RULES))
     assert skipping.tokens(skipping.run(random_prompt(700), **RULES)) == expected
+
+
+def test_a_gguf_file_of_mixed_types_batched_chunked_cached_drafted_and_paused(packed_gguf):
+    alone = Driver.real(packed_gguf, draft_tokens=0)
+    for index in range(len(PROMPTS)):
+        submit(alone, index, cache_salt=str(index))
+        alone.finish()
+    crowded = Driver.real(packed_gguf, page_size=3, kv_cache_tokens=576, threads=2)
+    crowded.scheduler.drafting = drafting = scripted_drafting(
+        lambda prompt: alone.token_ids(str(PROMPTS.index(prompt))), 7, crowded.runner.context.side_input
+    )
+    run_together(crowded, [alone] * len(PROMPTS), chunk=37)
+    assert 0 < drafting.counts.accepted_tokens < drafting.counts.drafted_tokens
+    assert crowded.scheduler.load().pauses > 0
 
 
 def test_smollm2_in_bfloat16(smollm2):

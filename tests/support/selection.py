@@ -37,6 +37,7 @@ SLOW_PATHS = [
     "kernels/triton/test_packed.py",
     "pod_engine/ranks/test_lockstep.py",
     "router_service/chat/test_real_templates.py",
+    "kvrelay_core/gguf/test_tokenizer.py",
 ]
 SLOW_FIXTURES = {"smollm2", "processes"}
 # Of a test that is repeated for each transport or instruction set, only this repetition is quick.
