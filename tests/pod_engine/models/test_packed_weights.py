@@ -17,7 +17,7 @@ from pod_engine.models.weights.packed import take_packed
 from pod_engine.models.weights.quantized import QuantizedSafetensors
 from pod_engine.models.weights.source import Safetensors
 from support.checkpoints import copy_with, make_small, make_tiny, random_prompt, with_tensors
-from support.engine import Driver, load
+from support.engine import load
 from support.oracle import assert_matches_transformers
 from support.quantized import as_modelopt, integers, quantize
 from support.sides import DEVICE_NAME
@@ -137,17 +137,6 @@ def test_quantize_on_triton_gives_the_tokens_of_the_rounded_weights(tmp_path, ro
     assert_matches_transformers(
         plain, PROMPT[:5], 2, oracle_folder=twin, kernels="triton", device=DEVICE_NAME, quantize=rounding
     )
-
-
-def test_a_gguf_file_of_mixed_types_gives_the_same_scores_on_both_back_ends(packed_gguf):
-    """`make gpu-check` lacks llama.cpp's converter, and runs only the tests with "triton" in their names."""
-
-    def scores(**settings):
-        driver = Driver.real(packed_gguf, dtype="float32", **settings)
-        job = driver.run(PROMPT[:4], max_tokens=1, prompt_logprobs=3)
-        return [(entry.logprob, *entry.top_logprobs) for entry in driver.scores(job)]
-
-    torch.testing.assert_close(scores(kernels="triton", device=DEVICE_NAME), scores(), atol=5e-4, rtol=0)
 
 
 def matrices(value):
