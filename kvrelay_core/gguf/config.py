@@ -110,6 +110,8 @@ def config_of(header: Header) -> dict[str, Any]:
     keys.expect("attention.causal", True)
     keys.expect("attention.max_alibi_bias", 0)
     keys.expect("attention.clamp_kqv", 0)
+    if keys.get("expert_count"):  # no tensor's shape would show that a family's default is wrong
+        keys.size("expert_used_count")
     config = {field: keys.get(key) for field, key in _KEYS.items() if "." not in field} | {
         "model_type": family,
         "dtype": "float32" if all(each.type == "F32" for each in header.tensors.values()) else "bfloat16",

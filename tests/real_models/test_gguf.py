@@ -12,13 +12,15 @@ from kvrelay_core.checkpoint import open_checkpoint
 from support.checkpoints import ENGLISH, SMOLLM2
 from support.oracle import load_oracle
 
+LLAMA_CPP = Path(__file__).parents[2] / "build/llama.cpp"  # where `make bench` builds it too
+
 pytestmark = pytest.mark.timeout(1800)
 
 
 @pytest.mark.parametrize("model", [SMOLLM2, "ibm-granite/granite-3.1-1b-a400m-instruct"])
 def test_q4_k_m_stays_close_to_transformers_and_answers_a_chat(model, processes):
     checkpoint = open_checkpoint(model, weights=True)
-    path = LlamaCpp(Path(os.environ.get("LLAMA_CPP_FOLDER", FOLDER))).weights(checkpoint, "q4_k_m")
+    path = LlamaCpp(LLAMA_CPP).weights(checkpoint, "q4_k_m")
     prompt = AutoTokenizer.from_pretrained(checkpoint.folder)(ENGLISH)["input_ids"]
     with torch.no_grad():
         logits = load_oracle(checkpoint.folder)(torch.tensor([prompt])).logits[0, :-1]
@@ -33,6 +35,7 @@ def test_q4_k_m_stays_close_to_transformers_and_answers_a_chat(model, processes)
     print(
         f"{model}: log-probabilities are off by {errors.abs().mean():.3f}, and {errors.mean():.3f} on balance"
     )
-    assert errors.abs().mean() < 0.4 and abs(errors.mean()) < 0.12
+    assert errors.abs().mean() < 0.4
+    assert abs(errors.mean()) < 0.12
     assert "Paris" in answer.text
     assert len(answer.token_ids) < 100  # the file's stop token ended it

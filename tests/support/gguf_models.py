@@ -44,6 +44,7 @@ _LONGROPE = {
     "short_factor": [1.0, 1.1, 1.3, 1.4],
     "long_factor": [1.5, 4.0, 9.0, 12.0],
 }
+_QWEN_MTP = "mtp.layers.0.self_attn.o_proj.weight"
 _BIASES = {"attention_bias": True, "mlp_bias": True}
 
 # By the family and a variant. They ask for nothing that the converter drops, such as Mistral's window.
@@ -56,9 +57,9 @@ SHAPES = {
     "qwen2": {"rope_parameters": YARN},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": _EXPERTS,
-    "qwen3_5_text": _HYBRID | {"layer_types": [FULL, LINEAR], "multimodal": True, "mtp": True},
-    "qwen3_5_moe_text": _HYBRID_EXPERTS | {"mtp": True, "converter": {"fuse_gate_up_exps": True}},
-    "qwen3_next": _HYBRID_EXPERTS | {"mtp": True},
+    "qwen3_5_text": _HYBRID | {"layer_types": [FULL, LINEAR], "multimodal": True, "unused": _QWEN_MTP},
+    "qwen3_5_moe_text": _HYBRID_EXPERTS | {"unused": _QWEN_MTP, "converter": {"fuse_gate_up_exps": True}},
+    "qwen3_next": _HYBRID_EXPERTS | {"unused": _QWEN_MTP},
     "qwen4_exp_text": _HYBRID_EXPERTS | {"ple_layer_ids": [1], "indexer_budget": 8, "hc_count": 2},
     "smollm3": {"num_hidden_layers": 4},
     "granite": GRANITE | _BIASES,
@@ -94,6 +95,7 @@ SHAPES = {
         "layer_types": [SLIDING, FULL] * 2,
         "num_kv_shared_layers": 2,
         "use_double_wide_mlp": True,
+        "unused": "model.layers.2.self_attn.k_proj.weight",
         "hidden_size_per_layer_input": 64,
         "vocab_size_per_layer_input": VOCAB_SIZE,
     },
@@ -120,7 +122,7 @@ SHAPES = {
         "topk_group": 2,
         "routed_scaling_factor": 2.5,
         "num_nextn_predict_layers": 1,
-        "mtp": "model.layers.2.eh_proj.weight",
+        "unused": "model.layers.2.eh_proj.weight",
     },
     "gpt_oss": {
         "sliding_window": 9,
@@ -137,12 +139,15 @@ _converters_gguf = {}  # llama.cpp's own copy of the package, which is newer tha
 def make_converted(folder, shape):
     """A checkpoint, and its GGUF file in F32."""
     options = _SIZES | SHAPES[shape]
-    mtp, is_mxfp4, flags = options.pop("mtp", None), options.pop("mxfp4", False), options.pop("converter", {})
+    unused, is_mxfp4, flags = (
+        options.pop("unused", None),
+        options.pop("mxfp4", False),
+        options.pop("converter", {}),
+    )
     checkpoint = make_tiny(folder / "plain", shape.partition("-")[0], **options)
-    if mtp:
-        name = mtp if isinstance(mtp, str) else "mtp.layers.0.self_attn.o_proj.weight"
+    if unused:  # released checkpoints have it, and transformers neither saves nor reads it
         checkpoint = with_tensors(
-            checkpoint, folder / "more", lambda tensors: tensors.update({name: torch.ones(2, 32)})
+            checkpoint, folder / "more", lambda tensors: tensors.update({unused: torch.ones(2, 32)})
         )
     if is_mxfp4:
         checkpoint, _ = with_mxfp4_experts(checkpoint, folder)

@@ -42,6 +42,7 @@ class GgufWeights(WeightFiles):
         self._unused = {name for name in self._tensors if not name.startswith(mtp)}
         self._unused -= set(_ROPE_TENSORS)  # LongRoPE has two, and the config picks one
         self._rows_left: dict[str, int] = {}  # of the tensors that are taken in parts
+        self._skipped: set[str] = set()  # wholly or in part
         self._hash = 0
         for name in filter(checkpoint.skips, list(self._untaken)):
             self._claim(name)
@@ -54,7 +55,7 @@ class GgufWeights(WeightFiles):
 
     def skip(self, pattern: str) -> None:
         for name in self.names(pattern):
-            self._rows_left[self._claim(name).name] = 0
+            self._skipped.add(self._claim(name).name)
 
     def locate(self, name: str) -> Stored:
         tensor = self._tensors[self._claim(name).name]
@@ -88,7 +89,7 @@ class GgufWeights(WeightFiles):
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""
             raise SetupError(f"{self._path} has the tensor {left[0]}{more}, which its keys do not call for")
         for name, count in self._rows_left.items():
-            if count > 0:
+            if count and name not in self._skipped:
                 raise SetupError(
                     f"the tensor {name} in {self._path} has {count} more rows than its keys call for"
                 )

@@ -101,7 +101,12 @@ def test_only_gemma_3_27b_scales_its_scores_by_another_width_than_its_heads(conv
     ("shape", "keys", "tensors", "message"),
     [
         ("llama", {"general.architecture": "mamba"}, {}, "the architecture 'mamba'; kvrelay runs gemma3,"),
-        ("llama", {"expert_count": 8}, {}, "llama.expert_count must be 0 for kvrelay, not 8"),
+        (
+            "llama",
+            {"expert_count": 8, "expert_used_count": 2},
+            {},
+            "llama.expert_count must be 0 for kvrelay, not 8",
+        ),
         ("llama", {"rope.scaling.type": "ntk"}, {}, "llama.rope.scaling.type must be 'none' or "),
         ("llama", {"rope.scaling.factor": -2.0}, {}, "llama.rope.scaling.factor must be a positive number"),
         ("llama", {"attention.causal": False}, {}, "llama.attention.causal must be True"),
@@ -124,6 +129,7 @@ def test_only_gemma_3_27b_scales_its_scores_by_another_width_than_its_heads(conv
         ("llama", {}, {"rope_freqs.weight": [16]}, "has the shape [16], but the file's keys call for [32]"),
         ("llama-fused", {}, {"blk.0.attn_qkv.weight": [288, 256]}, "has 32 more rows than its keys call for"),
         ("llama-fused", {}, {"blk.0.attn_qkv.weight": [224, 256]}, "has fewer rows than its keys call for"),
+        ("granitemoe", {"expert_used_count": None}, {}, "granitemoe.expert_used_count is missing"),
         ("granite", {"logit_scale": 0.0}, {}, "granite.logit_scale must be a positive number"),
         (
             "qwen3_next",
