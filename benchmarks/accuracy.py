@@ -15,7 +15,7 @@ from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
 from kvrelay_core.request import ChunkPolicy, SamplingParams
 from kvrelay_core.settings import PodSettings
 from pod_engine.loading.loader import LoadedModel, load_model
-from pod_engine.scheduler.sequence import Job, SharedPolicy
+from pod_engine.scheduler.sequence import Destination, Job, SharedPolicy
 
 _WINDOW, _NUM_WINDOWS = 512, 4  # llama-perplexity scores the second half of each
 _KINDS = ("q8_0", "q4_0", "q4_k_m")
@@ -76,7 +76,8 @@ def _ask_llama_cpp(
 
 def _logprobs(model: LoadedModel, window: list[int]) -> Tensor:
     model.scheduler.submit(
-        Job("window", tuple(window), SamplingParams(max_tokens=1), "export"), SharedPolicy(ChunkPolicy(0, 0))
+        Job("window", tuple(window), SamplingParams(max_tokens=1), "export", Destination((0,))),
+        SharedPolicy(ChunkPolicy(0, 0)),
     )
     forward = model.runner.forward
     forward.prepare(model.scheduler.plan().spans)

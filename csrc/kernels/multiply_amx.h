@@ -64,14 +64,16 @@ inline void multiply_integers(const MatrixPart& part, const std::byte* panel, co
                               PanelSums* totals) {
   Stretch stretch(part);
 #if defined(__AMX_INT8__)
-  if (constexpr int kFewestRows = 10; rows.num_rows >= kFewestRows) {
+  // Storing and scaling a tile's sums costs the same for any rows and any span, so the least go without.
+  if (rows.num_rows >= 10 && stretch.format.span >= kChunk) {
     tiles::configure(tiles::kRows, std::min(stretch.format.span, RoundedRows::kLine));
     for (int first = 0; first < part.depth; first += Stretch::kSteps) {
       stretch.open(panel, first);
       stretch.unpack_to_bytes(stretch.format.zero);
       with_span(stretch.format, [&]<int Span>() {
-        (stretch.has_mins() ? multiply_stretch_on_tiles<Span, true>
-                            : multiply_stretch_on_tiles<Span, false>)(stretch, rows, totals);
+        if constexpr (Span >= kChunk)
+          (stretch.has_mins() ? multiply_stretch_on_tiles<Span, true>
+                              : multiply_stretch_on_tiles<Span, false>)(stretch, rows, totals);
       });
     }
     return;

@@ -1,7 +1,8 @@
-// The Python module, and the calls in it that run at once: sampling, scoring, copying slots and hashing
-// weights.
+// The Python module, and the calls in it that run at once: sampling, scoring, copying slots, and hashing and
+// repacking weights.
 #include "kv_copy.h"
 #include "python/buffers.h"
+#include "regroup_bits.h"
 
 namespace kvrelay {
 namespace {
@@ -69,6 +70,19 @@ void keyed_sums(Array<const uint8_t, nb::ndim<2>> rows, Array<const uint16_t, nb
   }
 }
 
+// `plane` is [blocks, bytes], and `runs` is [blocks * a block's chunks, bytes]. Rows of either may lie apart.
+using ByteRows = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
+void regroup_plane(ByteRows plane, int width, int run, ByteRows runs) {
+  const size_t run_bytes = runs.shape(1);
+  require(width > 0 && 8 % width == 0 && run > 0 && int(run_bytes) == kChunk * width / 8 && plane.shape(1) % run == 0 &&
+              plane.shape(1) % run_bytes == 0 && plane.size() == runs.size() && plane.stride(1) == 1 && runs.stride(1) == 1,
+          "the runs don't fit the plane");
+  const PlaneMove move{plane.data(), runs.data(), plane.shape(0), size_t(plane.stride(0)), size_t(runs.stride(0)),
+                       int(plane.shape(1) / run_bytes), width, run};
+  nb::gil_scoped_release released;
+  run % 4 ? regroup_bits<uint8_t>(move) : regroup_bits<uint32_t>(move);
+}
+
 // A row of `memory` is one pod's entry.
 void open_ledger(CoreLedger* ledger, Array<uint8_t, nb::shape<-1, sizeof(CoreLedger::Entry)>> memory,
                  size_t pod, int num_cores) {
@@ -85,6 +99,7 @@ NB_MODULE(_core, m) {
   m.attr("PANEL") = kPanel;
   m.def("supported_isas", supported_isas);
   m.def("keyed_sums", keyed_sums, "rows"_a, "keys"_a, in_place("sums"));
+  m.def("regroup_plane", regroup_plane, in_place("plane"), "width"_a, "run"_a, in_place("runs"));
   m.def("read_slots", copy_kv<Direction::kToRows>, in_place("storage"), "head_dim"_a, "slots"_a,
         in_place("rows"));
   m.def("write_slots", copy_kv<Direction::kToTiles>, in_place("storage"), "head_dim"_a, "slots"_a, "rows"_a);

@@ -7,10 +7,13 @@ The kernels' own form is a chunk of 32 codes after another. A chunk is its plane
 each plane is one run. Then a shift and a mask of any 32-bit word give four consecutive codes.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from kvrelay_kernels.formats import CHUNK
+from kvrelay_kernels.native._core import regroup_plane
 
 PLANE_WIDTHS = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 
@@ -18,26 +21,28 @@ PLANE_WIDTHS = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 def read_plane(plane: Tensor, width: int, run: int) -> Tensor:
     """From uint8 [..., bytes] to uint8 [..., codes]."""
     shifts = torch.arange(0, 8, width, dtype=torch.uint8)[:, None]
-    return (plane.unflatten(-1, (-1, 1, run)) >> shifts & (1 << width) - 1).flatten(-3)
+    return (torch.unflatten(plane, -1, (-1, 1, run)) >> shifts & (1 << width) - 1).flatten(-3)
+
+
+def regroup_planes(planes: Sequence[tuple[Tensor, int, int]]) -> Tensor:
+    """The kernels' form of planes of uint8 [blocks, bytes], each given with its width and its run."""
+    sizes = [CHUNK * width // 8 for _, width, _ in planes]
+    chunks = torch.empty(planes[0][0].numel() // sizes[0], sum(sizes), dtype=torch.uint8)
+    for plane, runs in zip(planes, torch.split(chunks, sizes, 1), strict=True):
+        regroup_plane(*plane, runs)
+    return chunks
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """From uint8 [..., whole chunks of codes] to the kernels' form."""
-    planes, low = [], 0
-    for width in PLANE_WIDTHS[bits]:
-        layers = (codes >> low & (1 << width) - 1).unflatten(-1, (-1, 8 // width, CHUNK * width // 8))
-        plane = layers[..., 0, :]
-        for index in range(1, 8 // width):
-            plane = plane | layers[..., index, :] << index * width
-        planes.append(plane)
-        low += width
-    return torch.cat(planes, -1).flatten(-2)
+    """From uint8 [..., whole chunks of codes] of 4 or 8 bits to the kernels' form."""
+    if bits == 8:
+        return codes
+    low, high = torch.unflatten(codes, -1, (-1, 2, CHUNK // 2)).unbind(-2)
+    return torch.add(low, high, alpha=16).flatten(-2)
 
 
 def unpack_codes(packed: Tensor, bits: int) -> Tensor:
-    first, *others = widths = PLANE_WIDTHS[bits]
-    planes = packed.unflatten(-1, (-1, CHUNK * bits // 8)).split([CHUNK * each // 8 for each in widths], -1)
-    low, *high = (
-        read_plane(plane, width, plane.shape[-1]) for plane, width in zip(planes, widths, strict=True)
-    )
-    return (low | high[0] << first if others else low).flatten(-2)
+    chunks, widths = torch.unflatten(packed, -1, (-1, CHUNK * bits // 8)), PLANE_WIDTHS[bits]
+    planes = torch.split(chunks, [CHUNK * width // 8 for width in widths], -1)
+    low, *high = (read_plane(plane, width, plane.shape[-1]) for plane, width in zip(planes, widths, strict=True))
+    return (low | high[0] << widths[0] if high else low).flatten(-2)

@@ -31,8 +31,8 @@ class Mixed:
         """Of one matrix."""
         sizes = torch.tensor([len(part) for part in self.parts])
         own_rows = torch.cat([torch.arange(len(part)) for part in self.parts])[rows]
-        owners, counts = torch.repeat_interleave(sizes)[rows].unique_consecutive(return_counts=True)
-        runs = zip(owners.tolist(), own_rows.split(counts.tolist()), strict=True)
+        owners, counts = torch.unique_consecutive(torch.repeat_interleave(sizes)[rows], return_counts=True)
+        runs = zip(owners.tolist(), torch.split(own_rows, counts.tolist()), strict=True)
         return join_rows([self.parts[owner][run] for owner, run in runs])
 
 

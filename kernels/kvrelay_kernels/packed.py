@@ -51,6 +51,8 @@ class Packed:
 
     def __getitem__(self, index: Index) -> "Packed":
         """Picks rows, or a matrix of a stack. None makes a stack of one."""
+        if isinstance(index, Tensor) and len(self.shape) == 2:  # this copies whole rows, and is far faster
+            return self.with_fields(lambda _, field: field.index_select(0, index))
         picked = self.with_fields(lambda _, field: field[index])
         keeps_order = self.order is None or len(picked.shape) == len(self.shape)
         return picked if keeps_order else replace(picked, order=self.order[index])  # type: ignore[index]
@@ -72,7 +74,7 @@ class Packed:
 
         def pick(name: str, field: Tensor) -> Tensor:
             if name == "codes":
-                chunks = field.unflatten(-1, (-1, CHUNK * old.bits // 8))
+                chunks = torch.unflatten(field, -1, (-1, CHUNK * old.bits // 8))
                 return chunks[..., indexes[::CHUNK] // CHUNK, :].flatten(-2)
             before, after = (old.span, new.span) if name.startswith("sub_") else (old.block, new.block)
             starts = (indexes[::block, None] + torch.arange(0, block, after)).flatten()
@@ -94,7 +96,7 @@ class Packed:
             factors = of_blocks.float().repeat_interleave(own.block // own.span, -1)
             return (factors if of_spans is None else factors * of_spans.float())[..., None]
 
-        spans = levels.unflatten(-1, (-1, own.span)) * spread(self.scales, self.sub_scales)
+        spans = torch.unflatten(levels, -1, (-1, own.span)) * spread(self.scales, self.sub_scales)
         if self.mins is not None:
             spans -= spread(self.mins, self.sub_mins)
         weights = spans.flatten(-2)[..., : self.inputs]

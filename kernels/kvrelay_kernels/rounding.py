@@ -14,16 +14,14 @@ _SLAB_VALUES = 1 << 18  # a slab's temporaries stay in the cache
 def round_weight(weight: Tensor, format: QuantFormat) -> Packed:
     """The format has one span to a block. A block with a NaN gets a NaN scale, and so do its outputs."""
     *outer, inputs = weight.shape
-    rows = weight.reshape(-1, inputs)
-    slabs = [_round_slab(slab, format) for slab in rows.split(max(1, _SLAB_VALUES // inputs))]
-    return slabs[0].with_fields(
-        lambda name, _: torch.cat([slab.fields[name] for slab in slabs]).unflatten(0, outer)
-    )
+    rows = torch.split(weight.reshape(-1, inputs), max(1, _SLAB_VALUES // inputs))
+    slabs = [_round_slab(slab, format) for slab in rows]
+    return slabs[0].with_fields(lambda name, _: torch.cat([slab.fields[name] for slab in slabs]).view(*outer, -1))
 
 
 def _round_slab(rows: Tensor, format: QuantFormat) -> Packed:
     inputs, top = rows.shape[1], (1 << format.bits) - 1
-    blocks = functional.pad(rows.float(), (0, -inputs % format.block)).unflatten(1, (-1, format.block))
+    blocks = functional.pad(rows.float(), (0, -inputs % format.block)).view(len(rows), -1, format.block)
     lowest, highest = blocks.amin(2, keepdim=True), blocks.amax(2, keepdim=True)
 
     def nearest_codes(scales: Tensor, offsets: Tensor | int) -> Tensor:

@@ -57,7 +57,7 @@ class Matrix:
         make_part: Callable[[Uniform, Tensor | None], MatrixPart],
     ) -> "Matrix":
         sizes = [part.shape[-2] for part in parts_of(weight)]
-        biases = [None] * len(sizes) if bias is None else bias.split(sizes, -1)
+        biases = [None] * len(sizes) if bias is None else torch.split(bias, sizes, -1)
         parts = tuple(make_part(*pair) for pair in zip(parts_of(weight), biases, strict=True))
         return cls(parts, weight.shape[-1], sum(sizes) // (2 if gated else 1), gated)
 

@@ -51,7 +51,8 @@ def _in_panel_order(rows: int, gated: bool) -> Tensor:
 def _panels(weight: Uniform) -> Tensor:
     """As 32-bit words."""
     if isinstance(weight, Tensor):  # a word is one column's share of a line, for either dtype
-        return _pad(weight, STRIP).contiguous().view(torch.int32).unflatten(0, (-1, STRIP)).transpose(1, 2)
+        words = _pad(weight, STRIP).contiguous().view(torch.int32)
+        return words.view(-1, STRIP, words.shape[1]).transpose(1, 2)
     num_blocks = weight.scales.shape[1]
 
     def side_by_side(name: str, field: Tensor) -> Tensor:

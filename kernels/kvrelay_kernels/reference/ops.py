@@ -237,7 +237,7 @@ def _product(x: Tensor, matrix: Matrix, which: int | slice = slice(None)) -> Ten
 
 
 def _rounded(x: Tensor, group_size: int) -> Tensor:
-    groups = functional.pad(x, (0, -x.shape[1] % group_size)).unflatten(1, (-1, group_size))
+    groups = functional.pad(x, (0, -x.shape[1] % group_size)).view(len(x), -1, group_size)
     peaks = groups.abs().amax(2, keepdim=True).clamp(min=1e-30)
     return ((groups * (torch.tensor(127.0) / peaks)).round() * (peaks / 127)).flatten(1)[:, : x.shape[1]]
 

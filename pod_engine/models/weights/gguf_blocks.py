@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.bit_planes import pack_codes, read_plane
+from kvrelay_kernels.bit_planes import read_plane, regroup_planes
 from kvrelay_kernels.formats import FORMATS
 from kvrelay_kernels.packed import Packed, from_float16, mxfp4_scales
 
-_SLAB_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -95,17 +94,10 @@ def from_gguf(type_name: str, rows: Tensor) -> Packed:
     if type_name == "F16":
         return from_float16(rows.view(torch.float16))
     format, layout = FORMATS[type_name], _LAYOUTS[type_name]
-    blocks = rows.unflatten(-1, (-1, layout.num_bytes))
-    slabs = blocks.reshape(-1, layout.num_bytes).split(_SLAB_BYTES // layout.num_bytes)
-
-    def read_codes(slab: Tensor) -> Tensor:
-        low, *high = (
-            read_plane(slab[:, offset : offset + format.block * width // 8], width, run)
-            for offset, width, run in layout.planes
-        )
-        return pack_codes(low | high[0] << 4 // (1 + (format.bits == 3)) if high else low, format.bits)
-
-    codes = torch.cat([read_codes(slab) for slab in slabs]).view(*rows.shape[:-1], -1)
+    blocks = torch.unflatten(rows, -1, (-1, layout.num_bytes))
+    stored = blocks.reshape(-1, layout.num_bytes)
+    planes = [(stored[:, at : at + format.block * width // 8], width, run) for at, width, run in layout.planes]
+    codes = regroup_planes(planes).view(*rows.shape[:-1], -1)
     if type_name == "Q8_0":
         codes ^= 128  # they are stored with a sign
     scales = {name: field.flatten(-2) for name, field in layout.scales(blocks).items()}
