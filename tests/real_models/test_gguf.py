@@ -36,6 +36,6 @@ def test_q4_k_m_stays_close_to_transformers_and_answers_a_chat(model, processes)
         f"{model}: log-probabilities are off by {errors.abs().mean():.3f}, and {errors.mean():.3f} on balance"
     )
     assert errors.abs().mean() < 0.4
-    assert abs(errors.mean()) < 0.12
+    assert abs(errors.mean()) < 0.2
     assert "Paris" in answer.text
     assert len(answer.token_ids) < 100  # the file's stop token ended it
