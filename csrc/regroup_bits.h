@@ -1,5 +1,5 @@
-// Loading packed weights spends its time here: it moves a plane's bits from a file's runs to the kernels' own.
-// bit_planes.py describes planes and runs.
+// Loading packed weights spends its time here: it moves a plane's bits from a file's runs to the kernels'
+// own. bit_planes.py describes planes and runs.
 #pragma once
 
 #include <cstdint>
@@ -30,7 +30,8 @@ void regroup_bits(const PlaneMove& move) {
     for (int byte = 0; byte < to_run; byte += sizeof(Unit)) {
       for (int code = chunk * kChunk + byte; code < (chunk + 1) * kChunk; code += to_run) {
         const int layer = code / move.from_run;
-        sources.push_back({layer / num_layers * move.from_run + code % move.from_run, layer % num_layers * width});
+        sources.push_back(
+            {layer / num_layers * move.from_run + code % move.from_run, layer % num_layers * width});
       }
     }
   }

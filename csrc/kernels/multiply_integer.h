@@ -17,7 +17,7 @@ template <bool HasMins>
   return HasMins ? madd(-mins, splat(row.sum), total) : total;
 }
 
-constexpr int kIntegerTileRows = kLanes == 16 ? 8 : 4, kIntegerTileVecs = 2;
+constexpr int kIntegerTileRows = kLanes / (kLanes == 16 && kSumsInShorts ? 4 : 2), kIntegerTileVecs = 2;
 
 // Adds a stretch to `Rows` rows of totals. `HalfSpans` is for spans of half a chunk.
 template <int Rows, int Vecs, class C, int Highest, bool HalfSpans>

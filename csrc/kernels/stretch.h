@@ -75,10 +75,11 @@ class Stretch {
     with_codes(format, [&]<class C>(C) {
       for (int c = 0; c < num_chunks; ++c) {
         const std::byte* packed = std::exchange(chunks[c], reinterpret_cast<std::byte*>(bytes_[c]));
-#pragma GCC unroll 32
-        for (int i = 0; i < kChunkQuads * kPanelVecs; ++i) {
-          const int quad = i / kPanelVecs, vec = i % kPanelVecs;
-          bytes_[c][quad][vec] = (Bytes)C::quad(format, packed, quad, vec) - offset;
+#pragma GCC unroll 2
+        for (int vec = 0; vec < kPanelVecs; ++vec) {
+#pragma GCC unroll 8
+          for (int quad = 0; quad < kChunkQuads; ++quad)
+            bytes_[c][quad][vec] = (Bytes)C::quad(format, packed, quad, vec) - offset;
         }
       }
     });
@@ -88,8 +89,10 @@ class Stretch {
   template <class Emit>
   void for_each_weight(int chunk, const Emit& emit) const {
     const auto from_words = [&]<int WordSteps>(const auto& word_at, const auto& level_on_top) {
+#pragma GCC unroll 1
       for (int word = 0; word < kChunk / WordSteps; ++word) {
         const int span = (chunk * kChunk + word * WordSteps) >> span_shift_;
+#pragma GCC unroll 1
         for (int vec = 0; vec < kPanelVecs; ++vec) {
           const Bits words = word_at(word, vec);
           const Vec scale = scales[span][vec], min = has_mins() ? mins[span][vec] : Vec{};

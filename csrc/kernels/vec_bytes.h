@@ -84,6 +84,7 @@ inline Bits look_up(const uint8_t (&table)[16], Bits indexes) {
   return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indexes);
 #else
   Bytes bytes = (Bytes)indexes;
+#pragma GCC unroll 1
   for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
   return (Bits)bytes;
 #endif

@@ -74,11 +74,18 @@ void keyed_sums(Array<const uint8_t, nb::ndim<2>> rows, Array<const uint16_t, nb
 using ByteRows = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
 void regroup_plane(ByteRows plane, int width, int run, ByteRows runs) {
   const size_t run_bytes = runs.shape(1);
-  require(width > 0 && 8 % width == 0 && run > 0 && int(run_bytes) == kChunk * width / 8 && plane.shape(1) % run == 0 &&
-              plane.shape(1) % run_bytes == 0 && plane.size() == runs.size() && plane.stride(1) == 1 && runs.stride(1) == 1,
+  require(width > 0 && 8 % width == 0 && run > 0 && int(run_bytes) == kChunk * width / 8 &&
+              plane.shape(1) % run == 0 && plane.shape(1) % run_bytes == 0 && plane.size() == runs.size() &&
+              plane.stride(1) == 1 && runs.stride(1) == 1,
           "the runs don't fit the plane");
-  const PlaneMove move{plane.data(), runs.data(), plane.shape(0), size_t(plane.stride(0)), size_t(runs.stride(0)),
-                       int(plane.shape(1) / run_bytes), width, run};
+  const PlaneMove move{plane.data(),
+                       runs.data(),
+                       plane.shape(0),
+                       size_t(plane.stride(0)),
+                       size_t(runs.stride(0)),
+                       int(plane.shape(1) / run_bytes),
+                       width,
+                       run};
   nb::gil_scoped_release released;
   run % 4 ? regroup_bits<uint8_t>(move) : regroup_bits<uint32_t>(move);
 }

@@ -44,5 +44,7 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
 def unpack_codes(packed: Tensor, bits: int) -> Tensor:
     chunks, widths = torch.unflatten(packed, -1, (-1, CHUNK * bits // 8)), PLANE_WIDTHS[bits]
     planes = torch.split(chunks, [CHUNK * width // 8 for width in widths], -1)
-    low, *high = (read_plane(plane, width, plane.shape[-1]) for plane, width in zip(planes, widths, strict=True))
+    low, *high = (
+        read_plane(plane, width, plane.shape[-1]) for plane, width in zip(planes, widths, strict=True)
+    )
     return (low | high[0] << widths[0] if high else low).flatten(-2)

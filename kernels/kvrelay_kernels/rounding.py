@@ -16,7 +16,9 @@ def round_weight(weight: Tensor, format: QuantFormat) -> Packed:
     *outer, inputs = weight.shape
     rows = torch.split(weight.reshape(-1, inputs), max(1, _SLAB_VALUES // inputs))
     slabs = [_round_slab(slab, format) for slab in rows]
-    return slabs[0].with_fields(lambda name, _: torch.cat([slab.fields[name] for slab in slabs]).view(*outer, -1))
+    return slabs[0].with_fields(
+        lambda name, _: torch.cat([slab.fields[name] for slab in slabs]).view(*outer, -1)
+    )
 
 
 def _round_slab(rows: Tensor, format: QuantFormat) -> Packed:

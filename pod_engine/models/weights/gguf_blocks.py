@@ -11,7 +11,6 @@ from kvrelay_kernels.formats import FORMATS
 from kvrelay_kernels.packed import Packed, from_float16, mxfp4_scales
 
 
-
 @dataclass(frozen=True)
 class _Layout:
     num_bytes: int
@@ -96,7 +95,9 @@ def from_gguf(type_name: str, rows: Tensor) -> Packed:
     format, layout = FORMATS[type_name], _LAYOUTS[type_name]
     blocks = torch.unflatten(rows, -1, (-1, layout.num_bytes))
     stored = blocks.reshape(-1, layout.num_bytes)
-    planes = [(stored[:, at : at + format.block * width // 8], width, run) for at, width, run in layout.planes]
+    planes = [
+        (stored[:, at : at + format.block * width // 8], width, run) for at, width, run in layout.planes
+    ]
     codes = regroup_planes(planes).view(*rows.shape[:-1], -1)
     if type_name == "Q8_0":
         codes ^= 128  # they are stored with a sign
