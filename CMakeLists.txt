@@ -26,6 +26,8 @@ macro(add_kernel_set isa)
   target_include_directories(kernels_${isa} PRIVATE csrc)
   target_compile_definitions(kernels_${isa} PRIVATE KVRELAY_ISA=${isa})
   target_compile_options(kernels_${isa} PRIVATE -O3 -ffp-contract=off -Wall -Wextra ${ARGN})
+  # GCC 12 warns of the undefined vectors in its own intrinsics.
+  target_compile_options(kernels_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
   list(APPEND kernel_objects $<TARGET_OBJECTS:kernels_${isa}>)
 endmacro()
 
