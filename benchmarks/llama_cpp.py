@@ -51,7 +51,7 @@ class LlamaCpp:
             _run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={_PACKAGE_VERSION}")
             with tarfile.open(self._folder / f"{name}.tar.gz") as archive:
                 archive.extractall(self._folder, filter="data")
-            # GCC 12's intrinsic lets the compiler drop the tiles' shapes, and on a CPU with AMX the peer crashes.
+            # GCC 12's intrinsic lets it drop the tiles' shapes, and then the peer crashes on a CPU with AMX.
             amx = self._folder / name / "vendor/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp"
             amx.write_text(
                 amx.read_text().replace("_tile_loadconfig(&tc)", 'asm("ldtilecfg %0" : : "m"(tc))')

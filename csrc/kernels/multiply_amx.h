@@ -10,13 +10,14 @@ namespace kvrelay::KVRELAY_ISA {
 // For 16 rows at a time, the matrix unit stores every span's sums, and then the vector units scale them.
 // Mixing the two kinds of instruction more finely is slower.
 template <int Span, bool HasMins>
-void multiply_stretch_on_tiles(const Stretch& stretch, const RoundedRows& rows, PanelSums* totals) {
+void multiply_stretch_on_tiles(Stretch& stretch, const RoundedRows& rows, PanelSums* totals) {
   using tiles::kInputs, tiles::kRows, tiles::kSums, tiles::kWeights;
   constexpr int kLine = RoundedRows::kLine;
   const unsigned num_spans = stretch.num_chunks * kChunk / Span;
   const size_t num_rows = rows.num_rows;
+  Lookahead lookahead = stretch.lookahead(stretch.num_chunks + ceil_div(num_rows, kRows) * 2 * num_spans);
+  stretch.unpack_to_bytes(stretch.format.zero, lookahead);
   const std::byte* const weights = stretch.chunks[0];
-  Lookahead lookahead(stretch, ceil_div(num_rows, kRows) * kPanelVecs, num_spans);
   Ints sums[Stretch::kSteps / Span][kPanelVecs][kRows];
 
   for (size_t row = 0; row < num_rows; row += kRows) {
@@ -25,6 +26,7 @@ void multiply_stretch_on_tiles(const Stretch& stretch, const RoundedRows& rows, 
       tiles::for_each<2>([&]<int Turn>() __attribute__((always_inline)) {
         const unsigned span = first + Turn;
         if (span < num_spans) {
+          lookahead();
           tiles::for_each<2>([]<int S>() { tiles::zero<kSums + 2 * Turn + S>(); });
           for (unsigned step = span * Span; step < (span + 1) * Span; step += kLine) {
             tiles::load<kInputs + Turn>(inputs + step / kLine * num_rows * kLine + step % kLine, kLine);
@@ -46,7 +48,7 @@ void multiply_stretch_on_tiles(const Stretch& stretch, const RoundedRows& rows, 
 #pragma GCC unroll 16
       for (int r = 0; r < kRows; ++r) own[r] = totals[row + r][strip];
       for (unsigned span = 0; span < num_spans; ++span, terms += num_rows) {
-        lookahead();
+        if (span % 2) lookahead();
         const Vec scales = stretch.scales[span][strip], mins = HasMins ? stretch.mins[span][strip] : Vec{};
 #pragma GCC unroll 16
         for (int r = 0; r < kRows; ++r)
@@ -69,7 +71,6 @@ inline void multiply_integers(const MatrixPart& part, const std::byte* panel, co
     tiles::configure(tiles::kRows, std::min(stretch.format.span, RoundedRows::kLine));
     for (int first = 0; first < part.depth; first += Stretch::kSteps) {
       stretch.open(panel, first);
-      stretch.unpack_to_bytes(stretch.format.zero);
       with_span(stretch.format, [&]<int Span>() {
         if constexpr (Span >= kChunk)
           (stretch.has_mins() ? multiply_stretch_on_tiles<Span, true>

@@ -122,16 +122,17 @@ inline void multiply_stretch(Stretch& stretch, const RoundedRows& rows, PanelSum
   with_level_bound(stretch.format, [&]<int Highest>() {
     if (rows.num_rows == 1) {  // it would use each unpacked byte once, so it unpacks in registers
       constexpr int kVecs = std::min(kPanelVecs, 4);
-      Lookahead lookahead(stretch, 1);
+      Lookahead lookahead = stretch.lookahead(stretch.num_chunks);
       return with_codes(stretch.format, [&]<class C>(C) {
         if constexpr (!kSumsInShorts || C::kHighest == 255 || Highest == (C::kHighest <= 15 ? 15 : 127)) {
           integer_tiles<1, kVecs, C, Highest>(stretch, rows, 0, totals, lookahead);
         }
       });
     }
-    stretch.unpack_to_bytes();
     const int num_tiles = ceil_div(rows.num_rows, kIntegerTileRows);
-    Lookahead lookahead(stretch, num_tiles * kPanelVecs / kIntegerTileVecs);
+    Lookahead lookahead =
+        stretch.lookahead(stretch.num_chunks * (1 + num_tiles * kPanelVecs / kIntegerTileVecs));
+    stretch.unpack_to_bytes(0, lookahead);
     for (int tile = 0, row = 0; tile < num_tiles; ++tile) {
       const int count = ceil_div(rows.num_rows - row, num_tiles - tile);
       byte_tiles<Highest>(stretch, rows, row, count, totals, lookahead);

@@ -17,7 +17,7 @@ inline void multiply_packed(const float* rows, int num_rows, const MatrixPart& p
   Stretch stretch(part);
   for (int first = 0; first < part.depth; first += Stretch::kSteps) {
     stretch.open(panel, first);
-    Lookahead lookahead(stretch, 1);
+    Lookahead lookahead = stretch.lookahead(stretch.num_chunks);
     for (int chunk = 0; chunk < stretch.num_chunks; chunk += kChunks) {
       const int count = std::min(kChunks, stretch.num_chunks - chunk), step = first + chunk * kChunk;
       for (int c = 0; c < count; ++c) {

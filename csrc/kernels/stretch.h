@@ -47,6 +47,31 @@ void with_codes(const QuantFormat& format, const Body& body) {
   }
 }
 
+// While some weights are multiplied, asks for as many that lie further on. It asks for a line from each of
+// four pages in turn, because a core reads several pages at once faster than it reads one.
+class Lookahead {
+ public:
+  // The requests are spread over so many calls.
+  Lookahead(const std::byte* weights, size_t bytes, int num_calls)
+      : next_((reinterpret_cast<uintptr_t>(weights) + kDistance) / kStep),
+        end_(next_ + ceil_div(bytes, kStep)),
+        steps_per_call_(ceil_div(bytes, kStep * num_calls)) {}
+
+  [[gnu::always_inline]] void operator()() {
+    for (const uintptr_t end = std::min(end_, next_ + steps_per_call_); next_ < end; ++next_) {
+      const auto* line =
+          reinterpret_cast<const char*>(next_ / kPageLines * kPages * kPage + next_ % kPageLines * 64);
+#pragma GCC unroll 4
+      for (int page = 0; page < kPages; ++page) __builtin_prefetch(line + page * kPage, 0, 2);
+    }
+  }
+
+ private:
+  static constexpr int kPage = 4096, kPageLines = kPage / 64, kPages = 4;
+  static constexpr int kStep = kPages * 64, kDistance = (kPages + 1) * kPage;
+  uintptr_t next_, end_, steps_per_call_;
+};
+
 class Stretch {
  public:
   static constexpr int kSteps = kMaxBlock, kChunks = kSteps / kChunk, kSpans = kSteps / kMinSpan;
@@ -68,18 +93,24 @@ class Stretch {
     if (has_mins()) read_factors(format.mins, format.sub_mins, num_blocks, mins);
   }
 
+  Lookahead lookahead(int num_calls) const {
+    return {start, (num_chunks * kChunk >> block_shift_) * block_bytes_, num_calls};
+  }
+
   bool has_mins() const { return format.mins.type != QuantFormat::Number::kNone; }
 
   // From now on `chunks` are those of Codes<8>, with `offset` taken off each level.
-  void unpack_to_bytes(uint8_t offset = 0) {
+  void unpack_to_bytes(uint8_t offset, Lookahead& lookahead) {
     with_codes(format, [&]<class C>(C) {
+      const Bytes offsets = Bytes{} + offset;
       for (int c = 0; c < num_chunks; ++c) {
+        lookahead();
         const std::byte* packed = std::exchange(chunks[c], reinterpret_cast<std::byte*>(bytes_[c]));
 #pragma GCC unroll 2
         for (int vec = 0; vec < kPanelVecs; ++vec) {
 #pragma GCC unroll 8
           for (int quad = 0; quad < kChunkQuads; ++quad)
-            bytes_[c][quad][vec] = (Bytes)C::quad(format, packed, quad, vec) - offset;
+            bytes_[c][quad][vec] = (Bytes)C::quad(format, packed, quad, vec) - offsets;
         }
       }
     });
@@ -180,29 +211,6 @@ class Stretch {
   const int block_chunks_ = format.block / kChunk;
   const size_t block_bytes_ = size_t(format.block_bytes) * kPanel;
   alignas(64) Bytes bytes_[kChunks][kChunkQuads][kPanelVecs];
-};
-
-// Asks for the weights that follow a stretch while that stretch is multiplied, a few lines with each call.
-class Lookahead {
- public:
-  static constexpr int kDistance = 4096;
-
-  // The multiplication goes over the stretch `num_passes` times.
-  Lookahead(const Stretch& stretch, int num_passes, int calls_per_pass = Stretch::kChunks) {
-    const int bytes = Stretch::kSteps / stretch.format.block * stretch.format.block_bytes * kPanel;
-    next_ = stretch.start + (num_passes > 1 ? bytes : kDistance);
-    end_ = next_ + bytes;
-    lines_ = ceil_div(bytes, 64 * calls_per_pass * num_passes);
-  }
-
-  [[gnu::always_inline]] void operator()() {
-    if (next_ >= end_) return;
-    for (int i = 0; i < lines_; ++i, next_ += 64) __builtin_prefetch(next_, 0, 2);
-  }
-
- private:
-  const std::byte *next_, *end_;
-  int lines_;
 };
 
 }  // namespace kvrelay::KVRELAY_ISA
