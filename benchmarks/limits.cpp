@@ -1,5 +1,7 @@
 // Prints what the machine can do on so many threads: bytes read from memory, and bfloat16 FLOP, each second.
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -11,6 +13,7 @@
 #include <vector>
 
 #define KVRELAY_ISA native
+#include "kernels/amx.h"
 #include "kernels/vec.h"
 
 using namespace kvrelay;
@@ -72,6 +75,23 @@ double flop_rate(int num_threads) {
   });
 }
 
+// 0 without Intel's matrix unit.
+double tile_flop_rate([[maybe_unused]] int num_threads) {
+#if defined(__AMX_BF16__)
+  constexpr int kRounds = 2'000'000, kRequestPermission = 0x1023, kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
+    return best_rate(num_threads, 2.0 * kRounds * 4 * tiles::kRows * kStrip * 32, [](int) {
+      tiles::configure(tiles::kRows, 64);
+      for (int round = 0; round < kRounds; ++round) {
+        tiles::for_each<4>(
+            []<int S>() { tiles::multiply_add<bf16, tiles::kSums + S, tiles::kInputs, tiles::kWeights>(); });
+      }
+    });
+  }
+#endif
+  return 0;
+}
+
 int main(int, char** arguments) {
   const int num_threads = std::atoi(arguments[1]);
   constexpr size_t kBytesEach = 12345 * 64 * 8 * 81;  // half a GB, in parts that share no cache sets
@@ -82,5 +102,5 @@ int main(int, char** arguments) {
   const double read = std::max(
       {read_rate<1>(filled, kBytesEach, num_threads), read_rate<2>(filled, kBytesEach, num_threads),
        read_rate<4>(filled, kBytesEach, num_threads), read_rate<8>(filled, kBytesEach, num_threads)});
-  std::printf("%g %g\n", read, flop_rate(num_threads));
+  std::printf("%g %g\n", read, std::max(flop_rate(num_threads), tile_flop_rate(num_threads)));
 }

@@ -1,4 +1,5 @@
-// The integer products of many rows on Intel's matrix unit, where there is one. The sums are the same.
+// A panel's integer product: on Intel's matrix unit where that is quicker, and else on the vector units. The
+// sums are the same.
 #pragma once
 
 #include "kernels/amx.h"
