@@ -168,29 +168,44 @@ def open_checkpoint(
 
 def find_tokenizer(name: str) -> Path:
     """A folder, a tokenizer.json or a GGUF file, given its path or a repository's id."""
-    if (own := Path(name).expanduser() / "tokenizer.json").exists():  # whatever else lies beside it
-        return own.parent.absolute()
-    local = _find_local(name, "--tokenizer is a folder, a tokenizer.json or a Hugging Face id")
+    if (path := _existing(name)) and (path / "tokenizer.json").exists():  # whatever else lies beside it
+        return path.absolute()
+    choices = "--tokenizer is a folder with a tokenizer.json, that file, a GGUF file or a Hugging Face id"
+    local = _find_local(name, choices)
+    if local and (local.is_dir() or local.suffix == ".model"):  # the second is SentencePiece's own format
+        raise SetupError(f"{name} has no tokenizer that kvrelay can read; {choices}")
     return (local or hub.download(name, TOKENIZER_FILES)).absolute()
 
 
 def open_tokenizer_files(name: str) -> TextFiles:
     """For a client, which needs nothing else of a model. `name` is any MODEL, or any --tokenizer."""
-    if ":" in name and not Path(name).expanduser().exists():
+    if ":" in name and not _existing(name):
         return GgufFiles(hub.HubGguf.find(name).header())
     return text_files_at(find_tokenizer(name))
 
 
+def _existing(name: str) -> Path | None:
+    try:
+        return path if (path := Path(name).expanduser()).exists() else None
+    except (OSError, RuntimeError) as error:  # such as a name that is too long, or an unknown ~user
+        raise SetupError(f"cannot look for {name}: {getattr(error, 'strerror', error)}") from None
+
+
 def _find_local(name: str, choices: str) -> Path | None:
-    """None if the name is for the hub. A folder with a GGUF model and no other weights stands for that."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        has_safetensors = any(path.glob("*.safetensors*"))
-        models = [] if has_safetensors else models_in(file.name for file in path.glob("*"))
+    """None if the name is for the hub. A folder stands for its GGUF model, unless it is a checkpoint."""
+    path = _existing(name)
+    if path and path.is_dir():
+        # A router's copy of a checkpoint needs no weights.
+        has_text = all((path / each).exists() for each in ("config.json", "tokenizer.json"))
+        models = (
+            []
+            if has_text or any(path.glob("*.safetensors*"))
+            else models_in(file.name for file in path.glob("*"))
+        )
         if len(models) > 1:
             raise SetupError(f"{name} has several GGUF files; give the path of one: {', '.join(models)}")
         return path / models[0] if models else path
-    if path.is_file():
+    if path:
         return path
     if name.startswith((".", "/", "~")) or (name.endswith((".gguf", ".json")) and ":" not in name):
         raise SetupError(f"{name} is not a folder or a file; {choices}")

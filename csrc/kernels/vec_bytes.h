@@ -48,8 +48,7 @@ int32_t fold_ints(Ints v, const Combine& combine) {
   return combine(v, partners)[0];
 }
 
-// The small finite float in the top bits of each word. It never makes a denormal, which some CPUs are slow
-// at.
+// The small finite float in the top bits of each word. It never makes a denormal, which slows some CPUs.
 template <int Exponent, int Mantissa>
 Vec small_floats(Bits words) {
   constexpr int kBias = (1 << (Exponent - 1)) - 1;
@@ -102,8 +101,7 @@ constexpr bool kSumsInShorts = true;
 constexpr bool kSumsInShorts = false;
 #endif
 
-// A lane's running sum of its levels times inputs. A level is at most `Highest`, and an input within 127 of
-// 0.
+// A lane's running sum of levels times inputs. A level is at most `Highest`, and an input within 127 of 0.
 template <int Highest>
 class QuadSum {
  public:

@@ -1,5 +1,4 @@
-// Reads the `Matrix` of weights.py and the `QuantFormat` of formats.py, and checks that the kernels can trust
-// them.
+// Reads and checks the `Matrix` of weights.py and the `QuantFormat` of formats.py.
 #pragma once
 
 #include <algorithm>

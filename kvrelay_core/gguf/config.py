@@ -14,7 +14,8 @@ from kvrelay_core.gguf.header import Header
 from kvrelay_core.gguf.metadata import T
 from kvrelay_core.model_config import TextConfig
 
-# The key that each field comes from, after the architecture's name.
+# The key that each field comes from, after the architecture's name. Like llama.cpp, it passes over
+# rope.scaling.yarn_attn_factor, which the converter fills from two fields with different meanings.
 _KEYS = {
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
@@ -27,7 +28,6 @@ _KEYS = {
     "rope_theta": "rope.freq_base",
     "rope_parameters.factor": "rope.scaling.factor",
     "rope_parameters.original_max_position_embeddings": "rope.scaling.original_context_length",
-    "rope_parameters.attention_factor": "rope.scaling.yarn_attn_factor",
     "rope_parameters.beta_fast": "rope.scaling.yarn_beta_fast",
     "rope_parameters.beta_slow": "rope.scaling.yarn_beta_slow",
     "rope_parameters.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
@@ -59,6 +59,13 @@ class ModelKeys:
         """Unchecked, for a field that the config checks."""
         return self.header.metadata.get(self._prefix + key, default)
 
+    def shared(self, key: str) -> Any:
+        """The same, for a field that all layers share. The file may repeat it for each."""
+        value = self.get(key)
+        return (
+            value[0] if isinstance(value, list) and value and value.count(value[0]) == len(value) else value
+        )
+
     def one(self, key: str, kind: type[T], default: T | None = None) -> T:
         return self.header.metadata.one(self._prefix + key, kind, default)
 
@@ -66,7 +73,7 @@ class ModelKeys:
         return self.header.metadata.many(self._prefix + key, kind, default)
 
     def size(self, key: str, default: int | None = None) -> int:
-        if (size := self.one(key, int, default)) <= 0:
+        if (size := own if type(own := self.shared(key)) is int else self.one(key, int, default)) <= 0:
             self.refuse(key, "a positive whole number")
         return size
 
@@ -112,7 +119,7 @@ def config_of(header: Header) -> dict[str, Any]:
     keys.expect("attention.clamp_kqv", 0)
     if keys.get("expert_count"):  # no tensor's shape would show that a family's default is wrong
         keys.size("expert_used_count")
-    config = {field: keys.get(key) for field, key in _KEYS.items() if "." not in field} | {
+    config = {field: keys.shared(key) for field, key in _KEYS.items() if "." not in field} | {
         "model_type": family,
         "dtype": "float32" if all(each.type == "F32" for each in header.tensors.values()) else "bfloat16",
         "vocab_size": math.prod(header.tensors["token_embd.weight"].shape[:-1]),

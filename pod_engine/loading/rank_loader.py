@@ -97,7 +97,7 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
     weights_hash = sum(ranks.gather(weights.finish())) % 2**64
     if not hardware.arena.finish(weights_hash):
         raise SetupError(
-            f"the weights in {checkpoint.folder} have changed since the other pods read them; "
+            f"the weights in {checkpoint.path} have changed since the other pods read them; "
             "start kvrelay serve again"
         )
     collectives = Collectives(ranks, backend.device.torch, model.head.outputs) if ranks.count > 1 else None

@@ -23,7 +23,7 @@ def served(model, tokenizer=None):
     return ServedModel(open_checkpoint(str(model), weights=False, tokenizer=tokenizer and str(tokenizer)))
 
 
-def test_a_folder_stands_for_its_one_gguf_model_unless_it_has_safetensors(tmp_path, tiny):
+def test_a_folder_stands_for_its_one_gguf_model_unless_it_is_a_checkpoints(tmp_path, tiny):
     first = write_llama(tmp_path / "m.gguf", split_max_tensors=6)
     write_llama(tmp_path / "mmproj-m.gguf")
     assert open_checkpoint(str(tmp_path), weights=True).path == first
@@ -32,6 +32,19 @@ def test_a_folder_stands_for_its_one_gguf_model_unless_it_has_safetensors(tmp_pa
         open_checkpoint(str(tmp_path), weights=True)
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     assert open_checkpoint(str(tmp_path), weights=True).gguf is None
+    (tmp_path / "model.safetensors").unlink()
+    assert open_checkpoint(str(tmp_path), weights=False).gguf is None
+
+
+def test_a_name_that_cannot_be_a_path_or_a_tokenizer_gets_one_line(tmp_path, tiny):
+    for name in ("~no-such-user/x", "x" * 300):
+        for model, tokenizer in ((name, None), (tiny, name)):
+            with pytest.raises(SetupError, match=f"cannot look for {name}: ."):
+                served(model, tokenizer)
+    (tmp_path / "tokenizer.model").write_bytes(b"pieces")
+    for path in (tmp_path, tmp_path / "tokenizer.model"):
+        with pytest.raises(SetupError, match="has no tokenizer that kvrelay can read; --tokenizer is"):
+            served(tiny, path)
 
 
 def test_a_file_that_is_not_there_is_not_looked_for_on_the_hub(tiny):

@@ -17,9 +17,7 @@ from pod_engine.models.gguf_form import Fields, GgufForm, window_pattern
 from pod_engine.models.layers.attention import Attention
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.mlp import Mlp
-from pod_engine.models.weights.gguf_names import (
-    minus_one,
-)
+from pod_engine.models.weights.gguf_names import minus_one
 
 
 class RopeByLayerType(RopeConfig):

@@ -25,9 +25,7 @@ from pod_engine.models.layers.attention import Attention, Heads
 from pod_engine.models.layers.embedding import Embedding, load_embedding_and_head
 from pod_engine.models.layers.mlp import Mlp
 from pod_engine.models.layers.moe import MoE, load_experts
-from pod_engine.models.weights.gguf_names import (
-    mlp_names,
-)
+from pod_engine.models.weights.gguf_names import mlp_names
 
 
 class LayerConfig(Section):

@@ -18,9 +18,7 @@ from pod_engine.models.gguf_form import EXPERT_KEYS, Fields, GgufForm, window_pa
 from pod_engine.models.layers.attention import Attention, Heads
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.moe import MoE
-from pod_engine.models.weights.gguf_names import (
-    mlp_names,
-)
+from pod_engine.models.weights.gguf_names import mlp_names
 from pod_engine.models.weights.shard import Dim
 
 

@@ -57,7 +57,8 @@ def load(build: LayerBuilder, config: Config) -> Model:
 
 def gguf_fields(file: ModelKeys) -> Fields:
     file.expect("rope.scaling.finetuned", True)  # in Granite's files, false means that there is no rope
-    file.expect("expert_shared_feed_forward_length", 0)
+    if file.get("expert_count"):  # a dense Granite 4 has this key too, for its only MLP
+        file.expect("expert_shared_feed_forward_length", 0)
     head_dim = file.size("embedding_length") // file.size("attention.head_count")
     return {
         "attention_multiplier": file.get("attention.scale")

@@ -14,9 +14,7 @@ from pod_engine.models.families import qwen3_5, qwen3_5_moe, qwen3_moe
 from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.delta_net import DeltaHeads
 from pod_engine.models.layers.mlp import Mlp
-from pod_engine.models.weights.gguf_names import (
-    Names,
-)
+from pod_engine.models.weights.gguf_names import Names
 
 
 class Config(qwen3_moe.ExpertsConfig, qwen3_5.HybridConfig):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay_kernels.bit_planes import read_plane, regroup_planes
 from kvrelay_kernels.formats import FORMATS
-from kvrelay_kernels.packed import Packed, from_float16, mxfp4_scales
+from kvrelay_kernels.packed import Packed, mxfp4_scales
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,10 @@ _LAYOUTS = {
     "IQ4_XS": _Layout(136, ((8, 4, 16),), _iq4_xs),
     "MXFP4": _Layout(17, ((1, 4, 16),), lambda blocks: {"scales": mxfp4_scales(blocks[..., :1])}),
 }
-PACKED_TYPES = ("F16", *_LAYOUTS)
 
 
 def from_gguf(type_name: str, rows: Tensor) -> Packed:
     """`rows` is uint8 [..., outputs, a row's bytes], as the file has them."""
-    if type_name == "F16":
-        return from_float16(rows.view(torch.float16))
     format, layout = FORMATS[type_name], _LAYOUTS[type_name]
     blocks = torch.unflatten(rows, -1, (-1, layout.num_bytes))
     stored = blocks.reshape(-1, layout.num_bytes)

@@ -3,8 +3,12 @@ import numpy as np
 import pytest
 import torch
 
+from kvrelay_core.gguf.header import SUPPORTED_TYPES
 from kvrelay_kernels.fused import join_rows, unpacked
-from pod_engine.models.weights.gguf_blocks import PACKED_TYPES, from_gguf
+from kvrelay_kernels.packed import from_float16
+from pod_engine.models.weights.gguf_blocks import from_gguf
+
+PACKED_TYPES = [name for name in SUPPORTED_TYPES if name not in ("F32", "BF16")]
 
 
 def random_tensor(type_name, *shape):
@@ -15,7 +19,10 @@ def random_tensor(type_name, *shape):
     with np.errstate(all="ignore"):
         blocks = blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(1) & (blocks[:, 0] < 255)]
     raw = blocks[: np.prod(shape) // block].reshape(*shape[:-1], -1)
-    return from_gguf(type_name, torch.tensor(raw)), torch.tensor(gguf.dequantize(raw, kind))
+    rows = torch.tensor(raw)
+    return from_float16(rows.view(torch.float16)) if type_name == "F16" else from_gguf(
+        type_name, rows
+    ), torch.tensor(gguf.dequantize(raw, kind))
 
 
 @pytest.mark.parametrize("type_name", PACKED_TYPES)

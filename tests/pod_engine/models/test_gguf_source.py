@@ -65,11 +65,21 @@ LATER_KEYS = dict.fromkeys(
             LATER_KEYS | {"rope.scaling.type": None, "rope.scaling.factor": None, "rope.scale_linear": 2.0},
         ),
         ("granite", LATER_KEYS | {"rope.freq_base": None}),
+        (
+            "granite",
+            {
+                "expert_shared_feed_forward_length": 256,
+                "attention.head_count": [4, 4],
+                "attention.head_count_kv": [2, 2],
+                "feed_forward_length": [256, 256],
+            },
+        ),
+        ("qwen2", {"rope.scaling.yarn_attn_factor": 0.878}),
         ("gemma3_text", {"rope.freq_base_swa": None}),
         ("qwen3_next", {"attention.recurrent_layers": None, "full_attention_interval": 2}),
     ],
 )
-def test_an_older_files_keys_give_the_same_model(converted, tmp_path, shape, keys):
+def test_the_keys_of_other_converters_give_the_same_model(converted, tmp_path, shape, keys):
     assert_same_answers(load(changed(converted(shape), tmp_path, keys)), load(converted(shape)))
 
 
