@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
                 / len(server.process.children())
             )
         kv_bytes += token_bytes * workload.requests * workload.output_tokens
-        rest = peak - kv_bytes - weight_bytes * (66 / 128 if "--quantize=int8" in flags else 1)
+        rest = peak - kv_bytes - weight_bytes * (68 / 128 if "--quantize=int8" in flags else 1)
         title = f"{workload.requests} x {workload.prompt_tokens} in, {workload.output_tokens} out"
         rows.append([title, *flags, elapsed, peak / _MB, kv_bytes / _MB, rest / _MB])
     print_table(

@@ -117,7 +117,7 @@ def _duel(
     args: argparse.Namespace, checkpoint: Checkpoint, peer: Start, flags: list[str], workloads: list[Workload]
 ) -> None:
     starts = {PEER: peer, COLOCATED: servers.kvrelay("serve", checkpoint.name, "--prefill-pods=0", *flags)}
-    weight_bytes = 66 / 64 if "--quantize=int8" in flags else 2
+    weight_bytes = 68 / 64 if "--quantize=int8" in flags else 2
     roofline = limits.Roofline(checkpoint, limits.measure(args.threads), weight_bytes)
     outcome = race(args, checkpoint.name, starts, [(workload, list(starts)) for workload in workloads])
     print(checkpoint.name, *flags)

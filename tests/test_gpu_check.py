@@ -42,10 +42,10 @@ FAULTS = {
         from dataclasses import replace
         from kvrelay_kernels.triton import ops
 
-        def attention(queries, layer, batch, extent, *others, attention=ops.attention):
+        def attention(queries, layer, batch, extent, *others, attention=ops.attention, **options):
             positions = batch.positions.clone()
             positions[: extent.num_decode_rows].sub_(1).clamp_(min=0)  # a row misses its own key
-            return attention(queries, layer, replace(batch, positions=positions), extent, *others)
+            return attention(queries, layer, replace(batch, positions=positions), extent, *others, **options)
 
         ops.attention = attention
     """,

@@ -63,6 +63,6 @@ FORMATS = {
     "w4a16": QuantFormat(4, 128, 128, zero=8),
     "w4a16_with_zeros": QuantFormat(4, 128, 128, has_mins=True, has_sub_mins=True),
     # What --quantize rounds to.
-    "int8": QuantFormat(8, 64, 64, zero=128),
+    "int8": QuantFormat(8, 32, 32, zero=128),
     "int4": QuantFormat(4, 64, 64, has_mins=True),
 }

@@ -27,10 +27,10 @@ def test_the_rendered_pods_serve_scale_and_export_every_metric_that_the_chart_na
             "tls": {"secret": "tls"},
             "podArgs": ["--threads=1"],
             "transfer": "nixl",
-            # The roles differ in ranks, and so in their last bits. One placement keeps the answers equal.
-            "router": {"args": ["--local-prefill-tokens=0"]},
+            "router": {"args": ["--local-prefill-tokens=64"]},
+            # Pods of different sizes would differ in their last bits, and so in some long answers.
             "prefill": {"autoscaling": ON, "ranks": 2},
-            "decode": {"autoscaling": ON, "drainSeconds": 0},
+            "decode": {"autoscaling": ON, "ranks": 2, "drainSeconds": 0},
             **dict.fromkeys(("serviceMonitor", "alerts", "dashboard"), ON),
         }
     )

@@ -100,7 +100,7 @@ async def test_a_frozen_pods_late_write_reaches_no_page(cluster, processes, monk
     assert (answer.trace.placement, "NIXL has not moved a frame" in caplog.text) == ("local", True)
     await cluster.assert_undisturbed(answer, PROMPT, SAMPLING)
 
-    stored = decode.pod.context.pools[0].pages(16)[:, :, pages[0] : pages[-2]].fill_(7)
+    stored = decode.pod.context.pools[0].pages(16)[0][:, :, pages[0] : pages[-2]].fill_(7)
     prefill.resume()
     await asyncio.to_thread(prefill.logged, "A write to a decode pod failed")
     assert (await router.client.generate(random_prompt(99, 2), SAMPLING)).trace.placement == "remote"

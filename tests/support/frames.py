@@ -25,6 +25,6 @@ def flip_a_bit(frame, pod):
     elif is_state(frame, pod):
         pod.context.states[frame.offer.blocks[0]].view(torch.uint8)[0] ^= 1
     else:
-        pod.context.pools[frame.group].pages(PAGE)[-1, -1, frame.offer.blocks[0], :1].view(torch.uint8)[
+        pod.context.pools[frame.group].pages(PAGE)[0][-1, -1, frame.offer.blocks[0], :1].view(torch.uint8)[
             0
         ] ^= 1

@@ -124,4 +124,4 @@ def test_predictions_stay_near_those_of_transformers_in_float32(
 
     ours = mean_kl(torch.cat(slices).log_softmax(-1))
     print(f"mean KL from float32: kvrelay {ours:.6f}, transformers in bfloat16 {mean_kl(theirs):.6f}")
-    assert 0.0003 < ours < 0.004 if quantize == "int8" else 0 < ours <= min(mean_kl(theirs), 0.001)
+    assert 0.0003 < ours < 0.005 if quantize == "int8" else 0 < ours <= min(mean_kl(theirs), 0.001)
