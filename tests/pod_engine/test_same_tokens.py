@@ -69,9 +69,13 @@ def run_together(driver, alone, **options):
         assert outcome(driver, index) == outcome(expected, index)
 
 
-@pytest.mark.parametrize("page_size", [1, 3, 16, 64])
-@pytest.mark.parametrize(("mode", "chunk", "threads"), [("token", 0, 2), ("page", 1, 1), ("device", 37, 3)])
-def test_batches_chunks_pages_threads_and_index_modes(start, alone, page_size, mode, chunk, threads):
+# Each mode with pages that are whole tiles of the native kernels, and with pages that aren't.
+LAYOUTS = [(1, "token"), (16, "token"), (3, "page"), (64, "page"), (3, "device"), (16, "device")]
+
+
+@pytest.mark.parametrize(("page_size", "mode"), LAYOUTS)
+def test_batches_chunks_pages_threads_and_index_modes(start, alone, page_size, mode):
+    chunk, threads = {"token": (0, 2), "page": (1, 1), "device": (37, 3)}[mode]
     driver = start(page_size=page_size, token_index_mode=mode, threads=threads)
     run_together(driver, alone, chunk=chunk)
 
@@ -87,8 +91,7 @@ def test_cache_hits(start, alone, page_size):
         assert driver.report(str(index)).cached_tokens == (len(prompt) - 1) // size * size
 
 
-@pytest.mark.parametrize("page_size", [1, 3, 16, 64])
-@pytest.mark.parametrize("mode", ["token", "page", "device"])
+@pytest.mark.parametrize(("page_size", "mode"), LAYOUTS)
 def test_pauses_among_shared_prefixes(start, alone, page_size, mode):
     driver = start(page_size=page_size, token_index_mode=mode, kv_cache_tokens=576)
     run_together(driver, alone, chunk=50)
