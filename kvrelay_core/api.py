@@ -39,6 +39,9 @@ class Chat:
     tool_name: str | None = None
     parallel_tool_calls: bool | None = None
     template_kwargs: str | None = None  # a JSON object
+    allowed_tools: Sequence[str] = ()
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +71,11 @@ class Sampling:
     choice: Sequence[str] = ()
     cache_salt: str | None = None
     priority: int | None = None
+    strict: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
 
     def __post_init__(self) -> None:
         for name, value in (("stop", self.stop), ("choice", self.choice)):
@@ -106,6 +114,7 @@ class Trace:
     migrations: int = 0
     request_id: str = ""
     placement_reason: str = ""
+    unenforced_keywords: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,15 +5,16 @@ from collections.abc import Sequence, Sized
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeAlias
 
-from kvrelay_core.api import Chat, ModelInfo, Sampling
+from kvrelay_core.api import Chat, Sampling
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import ContextLengthError, InvalidRequestError, SetupError
-from kvrelay_core.request import SamplingParams, check_params, check_request
+from kvrelay_core.request import SamplingParams, check_request
 from kvrelay_core.tokenizer import Tokenizer
 from router_service.chat.body import read_structure
 from router_service.chat.dialect import Dialect
 from router_service.chat.reply_format import ReplyFormat
 from router_service.chat.template import ChatTemplate
+from router_service.request.model_info import read_model_info
 
 Prompt: TypeAlias = str | Chat | Sequence[int]
 
@@ -47,16 +48,8 @@ class ServedModel:
             )
         self.template = ChatTemplate(checkpoint)
         self.dialect = Dialect(self.template, self.tokenizer)
-        generation = checkpoint.files.read_json("generation_config.json")
-        self.info = ModelInfo(
-            name=checkpoint.name,
-            architecture=checkpoint.architecture,
-            vocab_size=checkpoint.vocab_size,
-            context_length=checkpoint.context_length,
-            eos_token_ids=self._eos_token_ids(checkpoint, generation),
-            has_chat_template=self.template.exists,
-            defaults=_defaults(checkpoint, generation),
-        )
+        self.info = read_model_info(checkpoint, self.tokenizer, self.template)
+        self.names = (self.info.name,)  # a request may call the model by any of them
 
     def tokenize(self, prompt: str | Chat) -> list[int]:
         """It need not fit the context, since a client may want to know how much to cut."""
@@ -100,41 +93,10 @@ class ServedModel:
             text, add_special_tokens=isinstance(prompt, str)
         ) if text else [], reply_format
 
-    def _eos_token_ids(self, checkpoint: Checkpoint, generation: dict[str, Any]) -> tuple[int, ...]:
-        """generation_config.json has the last word. Without it, a chat's end may be named only as a token."""
-        value: Any = generation.get("eos_token_id")
-        token_ids = value if isinstance(value, list) else [value]
-        if value is None:
-            named = self.tokenizer.token_id(self.template.special_tokens.get("eos_token", ""))
-            token_ids = sorted({*checkpoint.text.eos_token_id, *([] if named is None else [named])})
-        if any(type(token_id) is not int for token_id in token_ids):
-            raise SetupError(f"eos_token_id in {checkpoint.path} must be an id or a list of ids: {value!r}")
-        # The model can't choose an id outside its vocabulary.
-        return tuple(token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size)
-
 
 def _params_in(sampling: Sampling) -> dict[str, Any]:
     values = {field.name: getattr(sampling, field.name, None) for field in fields(SamplingParams)}
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
-    path = checkpoint.files.locate("generation_config.json")
-    values = {}
-    for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
-        if (value := generation.get(name)) is not None:
-            if type(value) not in ((int,) if name == "top_k" else (int, float)):
-                raise SetupError(f"{path}: {name} must be a {'whole ' * (name == 'top_k')}number: {value!r}")
-            values[name] = value
-    if not isinstance(do_sample := generation.get("do_sample"), bool | None):
-        raise SetupError(f"{path}: do_sample must be true or false: {do_sample!r}")
-    if do_sample is False:
-        values["temperature"] = 0.0
-    try:
-        check_params(SamplingParams(max_tokens=1, **values), checkpoint.vocab_size)
-    except InvalidRequestError as error:
-        raise SetupError(f"{path}: {error}") from None
-    return Sampling(**values)
 
 
 def check_lengths(**lists: Sized) -> None:

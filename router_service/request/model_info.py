@@ -1,0 +1,57 @@
+"""What a checkpoint says about its answers: the tokens that end them, and the defaults for sampling."""
+
+from typing import Any
+
+from kvrelay_core.api import ModelInfo, Sampling
+from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.errors import InvalidRequestError, SetupError
+from kvrelay_core.request import SamplingParams, check_params
+from kvrelay_core.tokenizer import Tokenizer
+from router_service.chat.template import ChatTemplate
+
+
+def read_model_info(checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate) -> ModelInfo:
+    generation = checkpoint.files.read_json("generation_config.json")
+    return ModelInfo(
+        name=checkpoint.name,
+        architecture=checkpoint.architecture,
+        vocab_size=checkpoint.vocab_size,
+        context_length=checkpoint.context_length,
+        eos_token_ids=_eos_token_ids(checkpoint, tokenizer, template, generation),
+        has_chat_template=template.exists,
+        defaults=_defaults(checkpoint, generation),
+    )
+
+
+def _eos_token_ids(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate, generation: dict[str, Any]
+) -> tuple[int, ...]:
+    """generation_config.json has the last word. Without it, a chat's end may be named only as a token."""
+    value: Any = generation.get("eos_token_id")
+    token_ids = value if isinstance(value, list) else [value]
+    if value is None:
+        named = tokenizer.token_id(template.special_tokens.get("eos_token", ""))
+        token_ids = sorted({*checkpoint.text.eos_token_id, *([] if named is None else [named])})
+    if any(type(token_id) is not int for token_id in token_ids):
+        raise SetupError(f"eos_token_id in {checkpoint.path} must be an id or a list of ids: {value!r}")
+    # The model can't choose an id outside its vocabulary.
+    return tuple(token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size)
+
+
+def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
+    path = checkpoint.files.locate("generation_config.json")
+    values = {}
+    for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
+        if (value := generation.get(name)) is not None:
+            if type(value) not in ((int,) if name == "top_k" else (int, float)):
+                raise SetupError(f"{path}: {name} must be a {'whole ' * (name == 'top_k')}number: {value!r}")
+            values[name] = value
+    if not isinstance(do_sample := generation.get("do_sample"), bool | None):
+        raise SetupError(f"{path}: do_sample must be true or false: {do_sample!r}")
+    if do_sample is False:
+        values["temperature"] = 0.0
+    try:
+        check_params(SamplingParams(max_tokens=1, **values), checkpoint.vocab_size)
+    except InvalidRequestError as error:
+        raise SetupError(f"{path}: {error}") from None
+    return Sampling(**values)
