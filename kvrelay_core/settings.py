@@ -59,6 +59,7 @@ class RouterSettings:
     failover_seconds: float = 60.0
     max_requests: int | None = None
     ttft_target_ms: float | None = None
+    cors_origins: Sequence[str] = ()  # as browsers send them in Origin, or "*"
 
 
 @dataclass(frozen=True)
