@@ -16,7 +16,9 @@ from pod_engine.serving.pod import Pod
 
 def new_pool(checkpoint: Checkpoint) -> GrammarPool:
     # Only paths are left, which are small enough to send without a wait.
-    files = replace(checkpoint, config={}, gguf=None, tokenizer=checkpoint.tokenizer_files.path)
+    files = replace(
+        checkpoint, config={}, gguf=None, chat_template=None, tokenizer=checkpoint.tokenizer_files.path
+    )
     return GrammarPool(partial(GrammarHost.of, files, checkpoint.vocab_size))
 
 

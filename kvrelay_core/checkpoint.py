@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +12,7 @@ from typing import Any, TypeVar
 
 from kvrelay_core import hub
 from kvrelay_core.errors import SetupError
-from kvrelay_core.families import FAMILIES
+from kvrelay_core.families import FAMILIES, Family
 from kvrelay_core.gguf.choice import models_in
 from kvrelay_core.gguf.config import config_of
 from kvrelay_core.gguf.header import Header, read_header
@@ -18,17 +20,32 @@ from kvrelay_core.gguf.tokenizer import check_tokenizer
 from kvrelay_core.model_config import Section, TextConfig
 from kvrelay_core.quantization import (
     QUANTIZATION_FILES,
-    UNUSED_PARTS,
     Quantization,
     as_quantization_config,
     read_quantization,
 )
-from kvrelay_core.text_files import TOKENIZER_FILES, Folder, GgufFiles, TextFiles, read_json, text_files_at
-
-# The last are a quantized checkpoint's scales for activations and the KV cache, which stay unquantized here.
-_UNUSED_TENSORS = re.compile(
-    rf"{UNUSED_PARTS}|rotary_emb\.inv_freq$|\.(activation|input|input_global|kv|[qkv])_scale$"
+from kvrelay_core.tensor_names import MERGE_ADVICE, is_unused, plain_name
+from kvrelay_core.text_files import (
+    TOKENIZER_FILES,
+    Folder,
+    GgufFiles,
+    TextFiles,
+    WithTemplate,
+    read_json,
+    text_files_at,
 )
+
+# In transformers' order of preference.
+_WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
+# A trainer may record the class of a wrapper, which says nothing about the model inside.
+_WRAPPER_CLASS = re.compile(r"PeftModel(ForCausalLM)?|\w+CausalLMWithValueHead|OptimizedModule")
+
+log = logging.getLogger(__name__)
 
 SectionT = TypeVar("SectionT", bound=Section)
 
@@ -49,6 +66,8 @@ class Checkpoint:
     own_table: bool = True  # False if its n-gram table comes from another file
     gguf: Header | None = None  # if the model is a GGUF file. Nothing else in its folder counts then
     tokenizer: Path | None = None  # what --tokenizer has put in place of its own
+    chat_template: str | None = None  # --chat-template, as typed
+    max_model_len: int | None = None
 
     @property
     def path(self) -> Path:
@@ -65,10 +84,11 @@ class Checkpoint:
 
     @cached_property
     def template_files(self) -> TextFiles:
-        """Another tokenizer brings its own chat template, if it has one."""
-        return (
+        """Another tokenizer brings its own chat template, if it has one. --chat-template wins over both."""
+        files = (
             self.tokenizer_files if self.tokenizer and self.tokenizer_files.has_chat_template else self.files
         )
+        return files if self.chat_template is None else WithTemplate(files, self.chat_template)
 
     @property
     def architecture(self) -> str:
@@ -85,7 +105,7 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int:
-        return self.text.context_length
+        return self.max_model_len or self.text.context_length
 
     @property
     def config_hash(self) -> str:
@@ -119,54 +139,88 @@ class Checkpoint:
             raise SetupError(f"{path}: kvrelay does not support {error}") from None
 
     def skips(self, tensor: str) -> bool:
-        return bool(_UNUSED_TENSORS.search(tensor)) or (not self.own_table and ".ngram_embedding." in tensor)
+        """`tensor` is a plain name."""
+        return is_unused(tensor) or (not self.own_table and ".ngram_embedding." in tensor)
+
+    def weight_choices(self) -> list[str]:
+        """What its one weight file, or the index of its shards, may be called. The first found counts."""
+        if isinstance(named := self.config.get("transformers_weights"), str):
+            return [Path(named).name]
+        # AutoGPTQ has a name of its own for model.safetensors, which many publishers have changed back.
+        own = self.files.read_json("quantize_config.json")
+        stem = own.get("model_file_base_name") or f"gptq_model-{own.get('bits')}bit-{own.get('group_size')}g"
+        return _WEIGHT_FILES + [Path(f"{stem}.safetensors").name] * bool(own)
+
+    @property
+    def weight_entry(self) -> Path | None:
+        return next((path for name in self.weight_choices() if (path := self.folder / name).exists()), None)
+
+    def weight_map(self) -> dict[str, Path]:
+        """Each tensor's file, if the weights are shards with an index."""
+        if not (index := self.weight_entry) or index.suffix != ".json":
+            return {}
+        shards = read_json(index).get("weight_map")
+        if not (
+            shards and isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())
+        ):
+            raise SetupError(f"{index} needs a weight_map from tensor names to file names")
+        return {tensor: self.folder / file for tensor, file in shards.items()}
 
     def weight_files(self) -> list[Path]:
         """Leaves out files that have only skipped tensors."""
         if self.gguf:
             return self.gguf.paths
-        single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
-        if single.exists():
-            return [single]
-        if not index.exists():
-            return [own if (own := self.auto_gptq_file) and own.exists() else single]
-        shards = read_json(index).get("weight_map")
-        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-            raise SetupError(f"{index} needs a weight_map from tensor names to file names")
-        return sorted({self.folder / file for tensor, file in shards.items() if not self.skips(tensor)})
-
-    @property
-    def auto_gptq_file(self) -> Path | None:
-        """AutoGPTQ has a name of its own for model.safetensors, which many publishers have changed back."""
-        own = self.files.read_json("quantize_config.json")
-        stem = own.get("model_file_base_name") or f"gptq_model-{own.get('bits')}bit-{own.get('group_size')}g"
-        return self.folder / Path(f"{stem}.safetensors").name if own else None
+        if shards := self.weight_map():
+            return sorted({path for tensor, path in shards.items() if not self.skips(plain_name(tensor))})
+        if not (single := self.weight_entry):
+            _refuse_adapter(self.name, self.folder)
+            raise SetupError(
+                f"the weight file {self.folder / self.weight_choices()[0]} is missing, and so is any of "
+                "the others that save_pretrained() writes"
+            )
+        return [single]
 
 
 def open_checkpoint(
-    model: str, *, weights: bool, own_table: bool = True, tokenizer: str | None = None
+    model: str,
+    *,
+    weights: bool,
+    own_table: bool = True,
+    tokenizer: str | None = None,
+    revision: str | None = None,
+    chat_template: str | None = None,
+    max_model_len: int | None = None,
 ) -> Checkpoint:
     """Download what is missing. The config is checked first, so a wrong model costs no long download."""
     local = _find_local(model, "MODEL is a checkpoint's folder, a GGUF file or a Hugging Face id")
-    other_tokenizer = find_tokenizer(tokenizer) if tokenizer else None
-    on_hub = hub.HubGguf.find(model) if not local and ":" in model else None
+    if local and revision:
+        log.warning("--revision has no effect, because %s is not a Hugging Face id", model)
+    other_tokenizer = (
+        find_tokenizer(tokenizer, revision if tokenizer == model else None) if tokenizer else None
+    )
+    on_hub = hub.HubGguf.find(model, revision) if not local and ":" in model else None
     if header := on_hub.header() if on_hub else read_header(local) if local and local.is_file() else None:
         header.check_types()
         folder, config = header.path.parent, config_of(header)
     else:
-        folder = local or hub.download(model, TEXT_FILES)
+        folder = local or hub.download(model, TEXT_FILES, revision)
         if not local and not (folder / "tokenizer.json").exists():
-            hub.refuse_if_only_gguf(model)
-        config = read_json(folder / "config.json")
-    checkpoint = Checkpoint(model, folder, _text_config(config), own_table, header, other_tokenizer)
+            hub.refuse_if_no_checkpoint(model, revision)
+        config = _read_config(model, folder)
+    checkpoint = Checkpoint(
+        model, folder, _text_config(config), own_table, header, other_tokenizer, chat_template, max_model_len
+    )
     _check_family(checkpoint)
+    _check_length(checkpoint)
     checkpoint.quantization()
-    if weights and not local and not all(path.exists() for path in checkpoint.weight_files()):
+    if chat_template is not None:
+        checkpoint.template_files.read("chat_template.jinja")  # a wrong path costs no download either
+    if weights and not local:
         _download_weights(checkpoint, on_hub)
     return checkpoint
 
 
-def find_tokenizer(name: str) -> Path:
+def find_tokenizer(name: str, revision: str | None = None) -> Path:
     """A folder, a tokenizer.json or a GGUF file, given its path or a repository's id."""
     if (path := _existing(name)) and (path / "tokenizer.json").exists():  # whatever else lies beside it
         return path.absolute()
@@ -174,7 +228,7 @@ def find_tokenizer(name: str) -> Path:
     local = _find_local(name, choices)
     if local and (local.is_dir() or local.suffix == ".model"):  # the second is SentencePiece's own format
         raise SetupError(f"{name} has no tokenizer that kvrelay can read; {choices}")
-    return (local or hub.download(name, TOKENIZER_FILES)).absolute()
+    return (local or hub.download(name, TOKENIZER_FILES, revision)).absolute()
 
 
 def open_tokenizer_files(name: str) -> TextFiles:
@@ -199,7 +253,7 @@ def _find_local(name: str, choices: str) -> Path | None:
         has_text = all((path / each).exists() for each in ("config.json", "tokenizer.json"))
         models = (
             []
-            if has_text or any(path.glob("*.safetensors*"))
+            if has_text or any(path.glob("*.safetensors*")) or any(path.glob("pytorch_model*.bin"))
             else models_in(file.name for file in path.glob("*"))
         )
         if len(models) > 1:
@@ -212,10 +266,41 @@ def _find_local(name: str, choices: str) -> Path | None:
     return None
 
 
+def _read_config(model: str, folder: Path) -> dict[str, Any]:
+    if not (folder / "config.json").exists():
+        _refuse_adapter(model, folder)
+        if inner := sorted(path.parent.name for path in folder.glob("*/config.json")):  # a trainer's output
+            raise SetupError(f"{model} has no config.json; give one of the folders in it: {', '.join(inner)}")
+    return read_json(folder / "config.json")
+
+
+def _refuse_adapter(model: str, folder: Path) -> None:
+    """For a folder that lacks a model's config or weights, to say why if that is the reason."""
+    if (folder / "adapter_config.json").exists():
+        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+        raise SetupError(f"{model} has only an adapter{f' for {base}' if base else ''}; {MERGE_ADVICE}")
+
+
+def _check_length(checkpoint: Checkpoint) -> None:
+    if checkpoint.max_model_len and checkpoint.max_model_len > (own := checkpoint.text.context_length):
+        raise SetupError(
+            f"--max-model-len {checkpoint.max_model_len} is more than the {own} tokens that "
+            f"{checkpoint.config_path} gives the model's context"
+        )
+
+
+def _generates_text(name: object, family: Family) -> bool:
+    """Whether a class in `architectures` is the family's own, also without its head or in a wrapper."""
+    stems = "|".join(own.partition("For")[0] for own in family.architectures)
+    own = rf"(FSDP)?({'|'.join(family.architectures)}|({stems})(Text)?Model)"
+    return bool(re.fullmatch(own, str(name), re.IGNORECASE) or _WRAPPER_CLASS.fullmatch(str(name)))
+
+
 def _check_family(checkpoint: Checkpoint) -> None:
     model_type, classes = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
     family = FAMILIES.get(checkpoint.architecture)
-    if not family or classes not in (None, [], *([name] for name in family.architectures)):
+    names = classes if isinstance(classes, list) else [classes] * (classes is not None)
+    if not family or not all(_generates_text(name, family) for name in names):
         runs = "kvrelay runs " + ", ".join(family.architectures if family else sorted(FAMILIES))
         raise SetupError(
             f"{checkpoint.name} has the architecture {classes or ''} (model_type {model_type!r}); {runs}"
@@ -224,17 +309,23 @@ def _check_family(checkpoint: Checkpoint) -> None:
 
 def _download_weights(checkpoint: Checkpoint, on_hub: hub.HubGguf | None) -> None:
     if on_hub and checkpoint.gguf:
-        if not checkpoint.tokenizer:
+        if not checkpoint.tokenizer and not all(path.exists() for path in checkpoint.gguf.paths):
             check_tokenizer(checkpoint.gguf.metadata)
         on_hub.download(checkpoint.gguf)
         return
-    missing = [path for path in checkpoint.weight_files() if not path.exists()]
-    names = [path.name for path in missing]
-    hub.download(checkpoint.name, names, revision=checkpoint.folder.name, progress=True)
-    if not missing[0].exists() and (own := checkpoint.auto_gptq_file):
-        hub.download(checkpoint.name, [own.name], revision=checkpoint.folder.name, progress=True)
-    elif not missing[0].exists():
-        hub.refuse_if_only_gguf(checkpoint.name)
+    if checkpoint.weight_entry and all(path.exists() for path in checkpoint.weight_files()):
+        return
+    # One at a time, since a repository may have several forms, or a stale index beside its one file.
+    for name in checkpoint.weight_choices():
+        if not (checkpoint.folder / name).exists():
+            hub.download_more(checkpoint.name, checkpoint.folder, [name])
+        if (checkpoint.folder / name).exists():
+            break
+    else:
+        hub.refuse_if_no_checkpoint(checkpoint.name, checkpoint.folder.name)
+    if missing := [path for path in checkpoint.weight_files() if not path.exists()]:
+        names = [os.path.relpath(path, checkpoint.folder) for path in missing]
+        hub.download_more(checkpoint.name, checkpoint.folder, names)
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:

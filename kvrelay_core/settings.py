@@ -16,7 +16,7 @@ TokenIndexMode = Literal["token", "page", "device"]
 KvCacheDtype = Literal["auto", "int8"]
 Switch = Literal["on", "off"]
 LogFormat = Literal["text", "json"]
-LogLevel = Literal["info", "warning", "error"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 
 DRAIN_SECONDS = 30.0
 MAX_RANKS = 64
@@ -44,6 +44,8 @@ class PodSettings:
     tensor_parallel: int = 1
     transfer: Transport = "auto"
     tokenizer: str | None = None
+    revision: str | None = None
+    max_model_len: int | None = None
     # `serve` starts so many pods, which take the machine's GPUs in turn.
     pod_index: int = 0
     pod_count: int = 1
@@ -60,6 +62,8 @@ class RouterSettings:
     max_requests: int | None = None
     ttft_target_ms: float | None = None
     cors_origins: Sequence[str] = ()  # as browsers send them in Origin, or "*"
+    served_model_names: Sequence[str] = ()  # in place of MODEL
+    chat_template: str | None = None
 
 
 @dataclass(frozen=True)

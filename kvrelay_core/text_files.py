@@ -1,6 +1,7 @@
 """A model's small files, such as its tokenizer: read from a folder, or made from a GGUF header."""
 
 import json
+import os
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
@@ -66,6 +67,37 @@ class TokenizerFile(TextFiles):
 
     def read(self, name: str) -> bytes | None:
         return _read(self.path) if name == "tokenizer.json" else None
+
+
+class WithTemplate(TextFiles):
+    """Other files, with --chat-template as their chat_template.jinja: a file's path, or the text itself."""
+
+    def __init__(self, others: TextFiles, given: str) -> None:
+        super().__init__(others.path)
+        self._others, self._given = others, given
+        self._is_text = "{{" in given or "{%" in given
+        self._file = Path("--chat-template" if self._is_text else os.path.expanduser(given))  # noqa: PTH111
+
+    def read(self, name: str) -> bytes | None:
+        return self._template if name == "chat_template.jinja" else self._others.read(name)
+
+    def locate(self, name: str) -> Path:
+        return self._file if name == "chat_template.jinja" else self._others.locate(name)
+
+    @cached_property
+    def _template(self) -> bytes:
+        """Read once, since the file may be a pipe, or change while the router runs."""
+        if self._is_text:
+            return os.fsencode(self._given)
+        try:
+            if self._file.suffix != ".json":
+                return _read(self._file)
+            source = read_json(self._file).get("chat_template")
+        except SetupError as error:
+            raise SetupError(f"{error} (--chat-template)") from None
+        if not isinstance(source, str):
+            raise SetupError(f"{self._file} must have one template as its chat_template (--chat-template)")
+        return source.encode(errors="surrogatepass")
 
 
 class GgufFiles(TextFiles):

@@ -1,8 +1,17 @@
 # A Hugging Face id, owner/repo:Q4_K_M, or a folder or GGUF file under /models if modelVolume is set. It is also
-# the served model's name.
+# the served model's name, unless servedModelNames lists others.
 model: ""
 # In place of the model's own: a Hugging Face id, or a folder or tokenizer.json under /models.
 tokenizer: ""
+# A branch, tag or commit of a model on the hub. With a commit, pods that start later get the same weights.
+revision: ""
+servedModelNames: []
+# The text of a Jinja template, in place of the model's own: --set-file chatTemplate=FILE.
+chatTemplate: ""
+# The most tokens in a prompt and its answer, such as 4096 or 32K. 0 is the model's context.
+maxModelLen: 0
+# The origins of web pages that may call the API, such as https://example.com, or "*" for all.
+corsOrigins: []
 
 # No image is published. docs/kubernetes.md says how to build one.
 image:

@@ -29,16 +29,25 @@ app = typer.Typer(
     help="A language-model server that splits prefill from decode.",
     no_args_is_help=True,
     add_completion=False,
+    # As in vLLM, --max_model_len is --max-model-len.
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda word: word.replace("_", "-"),
+    },
     pretty_exceptions_enable=False,
 )
 
 
 @app.command()
 def serve(
-    model: flags.Model,
+    context: typer.Context,
+    model: flags.Model = None,
     prefill_pods: flags.PrefillPods = 1,
     decode_pods: flags.DecodePods = 1,
+    model_flag: flags.ModelFlag = None,
+    revision: flags.Revision = None,
     tokenizer: flags.Tokenizer = None,
+    max_model_len: flags.MaxModelLen = None,
     host: flags.Host = _LOOPBACK,
     port: flags.Port = 50051,
     http_port: flags.HttpPort = 8000,
@@ -60,6 +69,8 @@ def serve(
     cuda_graphs: flags.CudaGraphs = PodSettings.cuda_graphs,
     tensor_parallel: flags.TensorParallel = PodSettings.tensor_parallel,
     transfer: flags.Transfer = PodSettings.transfer,
+    served_model_names: flags.ServedModelNames = None,
+    chat_template: flags.ChatTemplate = None,
     prefill_chunk_size: flags.PrefillChunkSize = None,
     batch_size: flags.BatchSize = None,
     itl_target_ms: flags.ItlTargetMs = None,
@@ -68,6 +79,7 @@ def serve(
     failover_seconds: flags.FailoverSeconds = RouterSettings.failover_seconds,
     max_requests: flags.MaxRequests = None,
     api_key: flags.ApiKeys = None,
+    cors_origins: flags.CorsOrigins = None,
     tls_cert: flags.TlsCert = None,
     tls_key: flags.TlsKey = None,
     pod_secret: flags.PodSecret = None,
@@ -81,7 +93,7 @@ def serve(
     pod_settings = _pod_settings(locals())
     with _logging("router", log_settings := LogSettings(log_format, log_level)):
         run_local(
-            model,
+            flags.model_of(context),
             Ports(host, port, http_port, drain_seconds, pod_secret, flags.guard(api_key, tls_cert, tls_key)),
             flags.router_settings(locals(), os.environ),
             pod_settings,
@@ -93,8 +105,12 @@ def serve(
 def _add_pod_command(role: Role, default_port: int) -> None:
     @app.command(role, help=f"Run one {role} pod.")
     def pod(
-        model: flags.Model,
+        context: typer.Context,
+        model: flags.Model = None,
+        model_flag: flags.ModelFlag = None,
+        revision: flags.Revision = None,
         tokenizer: flags.Tokenizer = None,
+        max_model_len: flags.MaxModelLen = None,
         host: flags.Host = _LOOPBACK,
         port: flags.Port = default_port,
         http_port: flags.PodHttpPort = None,
@@ -130,7 +146,11 @@ def _add_pod_command(role: Role, default_port: int) -> None:
         settings = _pod_settings(locals())
         with _logging(role, log_settings := LogSettings(log_format, log_level)):
             (run_supervised_pod if supervised else run_pod)(
-                role, model, settings, Ports(host, port, http_port, drain_seconds, pod_secret), log_settings
+                role,
+                flags.model_of(context),
+                settings,
+                Ports(host, port, http_port, drain_seconds, pod_secret),
+                log_settings,
             )
 
 
@@ -140,7 +160,9 @@ _add_pod_command("decode", 50071)
 
 @app.command()
 def router(
-    model: flags.Model,
+    context: typer.Context,
+    model: flags.Model = None,
+    *,
     decode: Annotated[
         list[str],
         option(
@@ -152,10 +174,15 @@ def router(
     prefill: Annotated[
         list[str] | None, option("--prefill", "The same for prefill pods.", metavar="HOST:PORT")
     ] = None,
+    model_flag: flags.ModelFlag = None,
+    revision: flags.Revision = None,
     tokenizer: flags.Tokenizer = None,
+    max_model_len: flags.MaxModelLen = None,
     host: flags.Host = _LOOPBACK,
     port: flags.Port = 50051,
     http_port: flags.HttpPort = 8000,
+    served_model_names: flags.ServedModelNames = None,
+    chat_template: flags.ChatTemplate = None,
     prefill_chunk_size: flags.PrefillChunkSize = None,
     batch_size: flags.BatchSize = None,
     itl_target_ms: flags.ItlTargetMs = None,
@@ -164,6 +191,7 @@ def router(
     failover_seconds: flags.FailoverSeconds = RouterSettings.failover_seconds,
     max_requests: flags.MaxRequests = None,
     api_key: flags.ApiKeys = None,
+    cors_origins: flags.CorsOrigins = None,
     tls_cert: flags.TlsCert = None,
     tls_key: flags.TlsKey = None,
     pod_secret: flags.PodSecret = None,
@@ -176,11 +204,13 @@ def router(
 
     with _logging("router", LogSettings(log_format, log_level)):
         run_router(
-            model,
+            flags.model_of(context),
             Ports(host, port, http_port, drain_seconds, pod_secret, flags.guard(api_key, tls_cert, tls_key)),
             flags.router_settings(locals(), os.environ),
             flags.pod_addresses(prefill or [], decode),
             tokenizer,
+            revision,
+            max_model_len,
         )
 
 

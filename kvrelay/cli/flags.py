@@ -1,12 +1,15 @@
 """The flags that several commands share, and the settings that they add up to."""
 
+import contextlib
 import logging
 import math
 import os
 import re
 from collections.abc import Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
@@ -21,18 +24,22 @@ log = logging.getLogger(__name__)
 
 
 def option(flag: str, description: str, *aliases: str, **details: Any) -> Any:
-    """Every flag has a variable: --page-size has KVRELAY_PAGE_SIZE."""
-    details.setdefault("envvar", "KVRELAY_" + flag.removeprefix("--").replace("-", "_").upper())
+    """Every flag has a variable: --page-size has KVRELAY_PAGE_SIZE. So has a long alias."""
+    names = [flag, *(alias for alias in aliases if alias.startswith("--"))]
+    variables = ["KVRELAY_" + name.removeprefix("--").replace("-", "_").upper() for name in names]
+    details.setdefault("envvar", variables if len(variables) > 1 else variables[0])
     return typer.Option(flag, *aliases, help=description, **details)
 
 
-def count(flag: str, description: str, low: int, high: int = _MAX_INT32, **details: Any) -> Any:
+def count(
+    flag: str, description: str, low: int, high: int = _MAX_INT32, *aliases: str, **details: Any
+) -> Any:
     def check(value: int | None) -> int | None:
         if value is not None and not low <= value <= high:
             raise typer.BadParameter(f"must be from {low} to {high}, not {value}")
         return value
 
-    return option(flag, description, callback=check, metavar="N", **details)
+    return option(flag, description, *aliases, callback=check, metavar="N", **details)
 
 
 def seconds(flag: str, description: str, **details: Any) -> Any:
@@ -56,10 +63,37 @@ def secret(flag: str, description: str, **details: Any) -> Any:
     return option(flag, description, callback=check, metavar="KEY", **{"rich_help_panel": _ACCESS} | details)
 
 
+def _num_tokens(text: str) -> int | None:
+    """As in vLLM, k and m are powers of 1000, and K and M of 1024. `auto` and -1 leave it to the pools."""
+    if (text := text.strip()) in ("auto", "-1"):
+        return None
+    units = {"": 1, "k": 1000, "K": 1 << 10, "m": 1000**2, "M": 1 << 20}
+    match = re.fullmatch(r"([0-9]{1,10}(?:\.[0-9]{1,10})?)([kKmM]?)", text)
+    value = Fraction(match[1]) * units[match[2]] if match else Fraction(0)
+    if value.denominator != 1 or not 2 <= value <= _MAX_INT32:
+        raise typer.BadParameter(
+            f"must be a whole number of tokens from 2, such as 4096, 32k (32000) or 32K (32768), not {text!r}"
+        )
+    return int(value)
+
+
 Model = Annotated[
-    str,
+    str | None,
     typer.Argument(
         help="A Hugging Face id, a checkpoint's folder, FILE.gguf, or owner/repo:Q4_K_M.", metavar="MODEL"
+    ),
+]
+ModelFlag = Annotated[str | None, option("--model", "vLLM's way to give MODEL.", metavar="MODEL")]
+Revision = Annotated[
+    str | None, option("--revision", "A branch, tag or commit of MODEL on Hugging Face.", metavar="NAME")
+]
+MaxModelLen = Annotated[
+    int | None,
+    option(
+        "--max-model-len",
+        "The most tokens in a prompt and its answer, such as 4096 or 32K. Default: the model's context.",
+        parser=_num_tokens,
+        metavar="N",
     ),
 ]
 Tokenizer = Annotated[
@@ -77,7 +111,9 @@ PodHttpPort = Annotated[
     int | None, count("--http-port", "The port for /metrics. 0 takes a free one. Default: none.", 0, 65535)
 ]
 LogFormat = Annotated[settings.LogFormat, option("--log-format", "json writes one object to a line.")]
-LogLevel = Annotated[settings.LogLevel, option("--log-level", "info has a line for each request.")]
+LogLevel = Annotated[
+    settings.LogLevel, option("--log-level", "info has a line for each request.", case_sensitive=False)
+]
 DrainSeconds = Annotated[float, seconds("--drain-seconds", "After SIGTERM, how long to finish requests for.")]
 PodSecret = Annotated[str | None, secret("--pod-secret", "What routers and pods must show to a pod.")]
 ApiKeys = Annotated[str | None, secret("--api-key", "What clients must show. Commas separate several.")]
@@ -199,6 +235,7 @@ GpuMemoryShare = Annotated[
     option(
         "--gpu-memory-share",
         "How much of a GPU's memory to use. The pods of one serve divide it. Default: 0.9.",
+        "--gpu-memory-utilization",
         metavar="0..1",
         rich_help_panel=_POD,
     ),
@@ -218,6 +255,8 @@ TensorParallel = Annotated[
         "Run each pod as N ranks: processes with a GPU, or a share of the threads, and a slice of the model.",
         1,
         settings.MAX_RANKS,
+        "--tensor-parallel-size",
+        "-tp",
         rich_help_panel=_POD,
     ),
 ]
@@ -230,6 +269,33 @@ Transfer = Annotated[
     ),
 ]
 
+ServedModelNames = Annotated[
+    list[str] | None,
+    option(
+        "--served-model-name",
+        "What requests call the model, in place of MODEL. Repeatable; the first is its own name.",
+        metavar="NAME",
+        rich_help_panel=_ROUTER,
+    ),
+]
+ChatTemplate = Annotated[
+    str | None,
+    option(
+        "--chat-template",
+        "A Jinja file, or its text, to use in place of MODEL's own chat template.",
+        metavar="FILE",
+        rich_help_panel=_ROUTER,
+    ),
+]
+CorsOrigins = Annotated[
+    list[str] | None,
+    option(
+        "--cors-origin",
+        "Let web pages from here call the API, such as https://example.com, or * for all. Repeatable.",
+        metavar="ORIGIN",
+        rich_help_panel=_ACCESS,
+    ),
+]
 PrefillChunkSize = Annotated[
     int | None,
     count(
@@ -293,6 +359,16 @@ MaxRequests = Annotated[
 ]
 
 
+def model_of(context: typer.Context) -> str:
+    """MODEL wins over KVRELAY_MODEL, as any flag does over its variable."""
+    argument, flag = context.params["model"], context.params["model_flag"]
+    if argument and flag not in (None, argument, os.environ.get("KVRELAY_MODEL")):
+        context.fail(f"MODEL is {argument}, but --model is {flag}; give one of them.")
+    if not (argument or flag):
+        context.fail("Missing argument 'MODEL'.")
+    return str(argument or flag)
+
+
 def guard(api_keys: str | None, tls_cert: Path | None, tls_key: Path | None) -> Guard:
     if (tls_cert is None) != (tls_key is None):
         raise SetupError("--tls-cert and --tls-key need each other")
@@ -314,7 +390,38 @@ def router_settings(given: Mapping[str, Any], environment: Mapping[str, str]) ->
     if given["itl_target_ms"] is not None and chunk_size is not None:
         log.warning("--itl-target-ms has no effect on chunks, because their size is pinned to %d", chunk_size)
     others = ("itl_target_ms", "ttft_target_ms", "local_prefill_tokens", "failover_seconds", "max_requests")
-    return settings.RouterSettings(chunk_size, **{name: given[name] for name in others})
+    return settings.RouterSettings(
+        chunk_size,
+        **{name: given[name] for name in others},
+        cors_origins=tuple(map(_origin, _entries("--cors-origin", given["cors_origins"]))),
+        served_model_names=_entries("--served-model-name", given["served_model_names"]),
+        chat_template=given["chat_template"],
+    )
+
+
+def _entries(flag: str, values: list[str] | None) -> tuple[str, ...]:
+    """A value may list several, with commas between."""
+    entries = [entry.strip() for value in values or [] for entry in value.strip(",").split(",")]
+    if not all(entry and entry.isprintable() for entry in entries):
+        raise SetupError(f"{flag} must be printable, and not empty")
+    return tuple(dict.fromkeys(entries))
+
+
+def _origin(text: str) -> str:
+    """As a browser spells it: in lower case and ASCII, with no slash, and without its scheme's usual port."""
+    if text == "*":
+        return text
+    if re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]*://(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]+)?/?", text):
+        with contextlib.suppress(ValueError):
+            url = urlsplit(text)
+            host = (url.hostname or "").encode("idna").decode()
+            is_usual = url.port in (None, {"http": 80, "https": 443}.get(url.scheme))
+            return (
+                f"{url.scheme}://{f'[{host}]' if ':' in host else host}{'' if is_usual else f':{url.port}'}"
+            )
+    raise SetupError(
+        f"--cors-origin takes * or SCHEME://HOST[:PORT], such as https://example.com, not {text!r}"
+    )
 
 
 def check_address(flag: str, address: str, *, may_be_name: bool = False) -> str:

@@ -18,6 +18,7 @@ from kvrelay_core.settings import LogSettings, PodSettings, Role
 
 _STOP_GRACE_S = 3.0
 _MAX_RESTART_DELAY_S = 30.0
+_ROUTER_VARIABLES = ("KVRELAY_HTTP_PORT", "KVRELAY_REVISION")  # a pod gets the folder of that revision
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class PodProcess:
             *options,
             "--supervised",
         ]
-        environment = {name: value for name, value in os.environ.items() if name != "KVRELAY_HTTP_PORT"}
+        environment = {name: value for name, value in os.environ.items() if name not in _ROUTER_VARIABLES}
         environment["KVRELAY_POD_SECRET"] = recipe.secret  # any user can read a command line
         # In a session of its own, a Ctrl-C reaches only the parent, which stops the pods in good order.
         self.process = subprocess.Popen(

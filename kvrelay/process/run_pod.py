@@ -34,7 +34,12 @@ def run_pod(
 ) -> None:
     ports.check()
     checkpoint = open_checkpoint(
-        model, weights=True, own_table=not settings.ngram_table, tokenizer=settings.tokenizer
+        model,
+        weights=True,
+        own_table=not settings.ngram_table,
+        tokenizer=settings.tokenizer,
+        revision=settings.revision,
+        max_model_len=settings.max_model_len,
     )
     if settings.transfer == "nixl":
         _confine_ucx(ports.host)

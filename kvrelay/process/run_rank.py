@@ -41,7 +41,9 @@ def _run(role: Role, model: str, settings: PodSettings, ranks: Ranks) -> None:
     from pod_engine.loading.rank_loader import load_rank
     from pod_engine.ranks.lockstep import follow
 
-    checkpoint = open_checkpoint(model, weights=True, own_table=not settings.ngram_table)
+    checkpoint = open_checkpoint(
+        model, weights=True, own_table=not settings.ngram_table, max_model_len=settings.max_model_len
+    )
     own = load_rank(checkpoint, settings, ranks, exports=role == "prefill")
     shard = open_shard(role, settings, own.stores, own.forward.context.device, ranks)
     (link,), (transfer_link,) = ranks.links, ranks.transfer_links

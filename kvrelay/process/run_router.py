@@ -29,10 +29,19 @@ def run_router(
     settings: RouterSettings,
     pods: Sequence[tuple[Role, str]],
     tokenizer: str | None = None,
+    revision: str | None = None,
+    max_model_len: int | None = None,
 ) -> None:
     ports.check()
-    checkpoint = open_checkpoint(model, weights=False, tokenizer=tokenizer)
-    router = Router(ServedModel(checkpoint), settings, Dialer(ports.pod_secret))
+    checkpoint = open_checkpoint(
+        model,
+        weights=False,
+        tokenizer=tokenizer,
+        revision=revision,
+        chat_template=settings.chat_template,
+        max_model_len=max_model_len,
+    )
+    router = Router(ServedModel(checkpoint, settings.served_model_names), settings, Dialer(ports.pod_secret))
 
     async def serve() -> None:
         async with _listen(router, ports) as addresses, asyncio.TaskGroup() as tasks:
@@ -53,14 +62,20 @@ def run_local(
     ports.check()
     # Download the weights before the pods start, so that there is one download and one progress bar.
     checkpoint = open_checkpoint(
-        model, weights=True, own_table=not pod_settings.ngram_table, tokenizer=pod_settings.tokenizer
+        model,
+        weights=True,
+        own_table=not pod_settings.ngram_table,
+        tokenizer=pod_settings.tokenizer,
+        revision=pod_settings.revision,
+        chat_template=settings.chat_template,
+        max_model_len=pod_settings.max_model_len,
     )
     pod_settings = replace(
-        pod_settings, tokenizer=str(checkpoint.tokenizer) if checkpoint.tokenizer else None
+        pod_settings, tokenizer=str(checkpoint.tokenizer) if checkpoint.tokenizer else None, revision=None
     )
     # Without a secret, any program on this machine could get past --api-key by calling a pod.
     secret = ports.pod_secret or secrets.token_urlsafe()
-    router = Router(ServedModel(checkpoint), settings, Dialer(secret))
+    router = Router(ServedModel(checkpoint, settings.served_model_names), settings, Dialer(secret))
     recipe = launcher.Recipe(checkpoint.path, pod_settings, log_settings, ports.drain_seconds, secret)
 
     async def serve() -> None:

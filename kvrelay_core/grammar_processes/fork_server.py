@@ -110,7 +110,7 @@ def _serve(connection: socket.socket, state: object) -> None:
                 # The parent enforces the limit. This ends a call that has lost both parent and server.
                 signal.setitimer(signal.ITIMER_PROF, 2 * MAX_CPU_S)
                 try:
-                    reply = call(state)
+                    reply = state if isinstance(state, Exception) else call(state)
                 except InvalidRequestError as error:
                     reply = error
                 connection.sendall(pack((reply, time.process_time())))

@@ -45,6 +45,10 @@ class PoolSizes:
             for window, pages in zip(self.windows, self.num_pages(num_tokens), strict=True)
         )
 
+    def holding(self, length: int) -> int:
+        """The fewest tokens with which the pools hold a sequence of this length."""
+        return bisect.bisect_left(range(2**48), length, key=self.longest)
+
     def _num_slots(self, num_tokens: int) -> list[int]:
         """Beside layers that keep every token, those with a window need fewer, since long sequences slide."""
         if all(self.windows):
@@ -62,9 +66,10 @@ def num_host_tokens(settings: PodSettings, sizes: PoolSizes) -> int:
     available = machine.available_memory_bytes()
     # Two thirds are left for the weights and a second pod's pool.
     usual = min(_DEFAULT_POOL_TOKENS, sizes.fitting(available // 3))
-    if settings.kv_cache_tokens is None and usual < _DEFAULT_POOL_TOKENS:
-        log.warning("Memory limits the KV pool to %d tokens; --kv-cache-tokens sets it", usual)
-    return _num_tokens(settings, sizes, usual, sizes.fitting(available), "the available memory")
+    num_tokens = _num_tokens(settings, sizes, usual, sizes.fitting(available), "the available memory")
+    if settings.kv_cache_tokens is None and num_tokens < _DEFAULT_POOL_TOKENS:
+        log.warning("Memory limits the KV pool to %d tokens; --kv-cache-tokens sets it", num_tokens)
+    return num_tokens
 
 
 def num_gpu_tokens(settings: PodSettings, sizes: PoolSizes, spare_bytes: int) -> int:
@@ -80,7 +85,13 @@ def num_gpu_tokens(settings: PodSettings, sizes: PoolSizes, spare_bytes: int) ->
 
 
 def _num_tokens(settings: PodSettings, sizes: PoolSizes, usual: int, fitting: int, memory: str) -> int:
-    num_tokens = settings.kv_cache_tokens or usual
+    needed = sizes.holding(settings.max_model_len or 0)
+    num_tokens = settings.kv_cache_tokens or max(usual, needed)
+    if needed > min(num_tokens, fitting):
+        limit = f"{memory} holds {fitting}" if needed > fitting else f"--kv-cache-tokens is {num_tokens}"
+        raise SetupError(
+            f"--max-model-len {settings.max_model_len} needs a KV pool of {needed} tokens, but {limit}"
+        )
     if num_tokens > fitting:
         raise SetupError(
             f"--kv-cache-tokens {num_tokens} needs {sizes.num_bytes(num_tokens) / 2**30:.1f} GiB; "

@@ -71,7 +71,9 @@ def choose_hardware(settings: PodSettings, checkpoint: Checkpoint, rank: int, *,
     ):
         log.info("--quantize runs on the CPU unless --device cuda asks for the GPU")
     if settings.gpu_memory_share is not None:
-        raise SetupError("--gpu-memory-share is for a GPU, and this pod runs on the CPU")
+        raise SetupError(
+            "--gpu-memory-share is for a GPU, as is --gpu-memory-utilization, and this pod runs on the CPU"
+        )
     if settings.kernels == "triton":
         return _interpreter(settings)
 

@@ -25,7 +25,10 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
 
 def open_weights(checkpoint: Checkpoint, config: ModelConfig, rank: int = 0) -> WeightFiles:
     if not checkpoint.gguf:
-        return QuantizedSafetensors(checkpoint, rank)
+        weights = QuantizedSafetensors(checkpoint, rank)
+        if config.tie_word_embeddings:
+            weights.tie_embedding()
+        return weights
     names = {**SHARED_NAMES, **family_of(checkpoint).GGUF.names(config)}
     return GgufWeights(checkpoint, ModelKeys(checkpoint.gguf), names, rank)
 

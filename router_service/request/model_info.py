@@ -1,5 +1,6 @@
 """What a checkpoint says about its answers: the tokens that end them, and the defaults for sampling."""
 
+import logging
 from typing import Any
 
 from kvrelay_core.api import ModelInfo, Sampling
@@ -8,6 +9,9 @@ from kvrelay_core.errors import InvalidRequestError, SetupError
 from kvrelay_core.request import SamplingParams, check_params
 from kvrelay_core.tokenizer import Tokenizer
 from router_service.chat.template import ChatTemplate
+from router_service.request.end_of_turn import end_of_turn
+
+log = logging.getLogger(__name__)
 
 
 def read_model_info(checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate) -> ModelInfo:
@@ -26,7 +30,10 @@ def read_model_info(checkpoint: Checkpoint, tokenizer: Tokenizer, template: Chat
 def _eos_token_ids(
     checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate, generation: dict[str, Any]
 ) -> tuple[int, ...]:
-    """generation_config.json has the last word. Without it, a chat's end may be named only as a token."""
+    """Those of generation_config.json, or else of the config and the tokenizer, and the template's own.
+
+    A fine-tuned model often keeps its base model's ids, though it has learnt to end a turn in another way.
+    """
     value: Any = generation.get("eos_token_id")
     token_ids = value if isinstance(value, list) else [value]
     if value is None:
@@ -34,6 +41,13 @@ def _eos_token_ids(
         token_ids = sorted({*checkpoint.text.eos_token_id, *([] if named is None else [named])})
     if any(type(token_id) is not int for token_id in token_ids):
         raise SetupError(f"eos_token_id in {checkpoint.path} must be an id or a list of ids: {value!r}")
+    end = end_of_turn(template, tokenizer)
+    if end is not None and end not in token_ids:
+        words = "Answers also stop at %s (id %d), which ends the chat template's turns, but is no EOS token"
+        if end >= checkpoint.vocab_size:
+            words = "The chat template ends turns with %s (id %d), which the model's vocab_size leaves out"
+        log.warning(words, tokenizer.token_name(end), end)
+        token_ids = [*token_ids, end]
     # The model can't choose an id outside its vocabulary.
     return tuple(token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size)
 
@@ -43,6 +57,8 @@ def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
     values = {}
     for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
         if (value := generation.get(name)) is not None:
+            if name == "top_k" and isinstance(value, float) and value.is_integer():
+                value = int(value)
             if type(value) not in ((int,) if name == "top_k" else (int, float)):
                 raise SetupError(f"{path}: {name} must be a {'whole ' * (name == 'top_k')}number: {value!r}")
             values[name] = value

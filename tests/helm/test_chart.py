@@ -44,6 +44,10 @@ def test_every_example_passes_lint(example):
         ({"image": {"repository": "host:5000/kvrelay:1"}}, "/image/repository"),
         ({"model": "/models/a"}, "needs modelVolume"),
         ({"tokenizer": "/models/a"}, "needs modelVolume"),
+        ({"podArgs": ["--tensor-parallel-size=2"]}, "the chart's own to set"),
+        ({"chatTemplate": "./template.jinja"}, "/chatTemplate"),
+        ({"corsOrigins": ["example.com"]}, "/corsOrigins/0"),
+        ({"model": "/models/a", "modelVolume": {"emptyDir": {}}, "revision": "v2"}, "revision needs"),
         ({"kvCacheDtype": "fp8"}, "/kvCacheDtype"),
         ({"copyToCache": True}, "a path under /models"),
         ({"routes": {"http": {"hostnames": ["a.example.com"]}}}, "no parentRefs"),
@@ -62,6 +66,26 @@ def test_a_gguf_tag_and_the_tokenizer_reach_every_role_and_the_rounding_only_pod
         assert {"a/b:UD-Q4_K_XL", "--tokenizer=/models/t.json"} <= {*container["args"]}
         rounding = [word for word in container["args"] if word.startswith(("--quantize", "--kv-cache"))]
         assert rounding == ["--quantize=int4", "--kv-cache-dtype=int8"] * (role != "router")
+
+
+def test_routers_get_names_origins_and_a_template_and_every_role_the_revision_and_the_length():
+    template = '  {{ messages }} "é" <|end|>\\n\r\n\n'
+    values = MODEL | {"servedModelNames": ["b", "a"], "corsOrigins": ["*"], "revision": "v2"}
+    objects = render(values=values | {"chatTemplate": template, "maxModelLen": 2000000})
+    pods = {
+        role: objects["Deployment", f"kvrelay-{role}"]["spec"]["template"] for role in ("router", "decode")
+    }
+    router, decode = (pod["spec"]["containers"][0]["args"] for pod in pods.values())
+    assert {"--revision=v2", "--max-model-len=2000000"} <= {*router} & {*decode}
+    own = ["--served-model-name=b", "--served-model-name=a", "--cors-origin=*"]
+    assert [word for word in router + decode if word in own] == own
+    assert objects["ConfigMap", "kvrelay-template"]["data"] == {"chat_template.jinja": template}
+
+    changed = render(values=values | {"chatTemplate": "{{ messages }}", "maxModelLen": 2000000})
+    restarts = [
+        changed["Deployment", f"kvrelay-{role}"]["spec"]["template"] != pod for role, pod in pods.items()
+    ]
+    assert restarts == [True, False]
 
 
 def test_every_part_of_a_split_gguf_file_is_copied():

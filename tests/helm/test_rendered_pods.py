@@ -27,6 +27,9 @@ def test_the_rendered_pods_serve_scale_and_export_every_metric_that_the_chart_na
             "tls": {"secret": "tls"},
             "podArgs": ["--threads=1"],
             "transfer": "nixl",
+            "servedModelNames": ["tuned"],
+            "chatTemplate": "{{ messages[0].content }}",
+            "maxModelLen": "1K",
             "router": {"args": ["--local-prefill-tokens=64"]},
             # Pods of different sizes would differ in their last bits, and so in some long answers.
             "prefill": {"autoscaling": ON, "ranks": 2},
@@ -81,6 +84,8 @@ def test_the_rendered_pods_serve_scale_and_export_every_metric_that_the_chart_na
                     )
                 )
 
+        assert (client.model_info().name, client.model_info().context_length) == ("tuned", 1024)
+        assert client.tokenize([{"role": "user", "content": "Hi"}]) == client.tokenize("Hi")
         load = [threads.submit(keep_asking, seed) for seed in range(6)]
         try:
             (new,) = start("decode")

@@ -1,5 +1,7 @@
 """What a local MODEL and --tokenizer stand for."""
 
+import contextlib
+import json
 import shutil
 
 import numpy as np
@@ -80,3 +82,71 @@ def test_safetensors_take_another_tokenizer_too(tmp_path, tiny):
 def test_a_tokenizer_that_is_larger_than_the_model_is_refused(tmp_path, tiny):
     with pytest.raises(SetupError, match=r"--tokenizer is another model's: .* 320 tokens, .* has 265"):
         served(write_llama(tmp_path / "m.gguf"), tiny)
+
+
+@pytest.mark.parametrize(
+    ("name", "runs"),
+    [
+        *(
+            (name, True)
+            for name in ("FSDPLlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel", "PeftModelForCausalLM")
+        ),
+        *(
+            (name, False)
+            for name in ("LlamaForSequenceClassification", "LlamaForCausalLMEagle3", "Qwen2Model")
+        ),
+    ],
+)
+def test_a_wrappers_class_runs_and_another_heads_does_not(tiny, tmp_path, name, runs):
+    with contextlib.nullcontext() if runs else pytest.raises(SetupError, match=name):
+        served(checkpoints.copy_with(tiny, tmp_path, architectures=[name]))
+
+
+def test_an_adapter_and_a_trainers_output_folder_get_one_line(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "checkpoint-500")
+    with pytest.raises(
+        SetupError, match=r"has no config\.json; give one of the folders in it: checkpoint-500$"
+    ):
+        served(tmp_path)
+    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "a/b"}')
+    message = "checkpoint-500 has only an adapter for a/b; merge it"
+    with pytest.raises(SetupError, match=message):
+        open_checkpoint(str(folder), weights=True).weight_files()
+    (folder / "config.json").unlink()
+    with pytest.raises(SetupError, match=message):
+        served(folder)
+
+
+def test_a_chat_template_comes_from_a_file_as_editors_save_it_or_from_json_or_text(tiny, tmp_path):
+    source = "{% for m in messages %}\n{{ m.content }}é\n{% endfor %}{{ eos_token }}"
+    (tmp_path / "t.jinja").write_bytes((source + "\n").replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "t.json").write_text(json.dumps({"chat_template": source}))
+    for given in (tmp_path / "t.jinja", tmp_path / "t.json", source):
+        model = ServedModel(
+            open_checkpoint(str(tiny), weights=False, tokenizer=str(tiny), chat_template=str(given))
+        )
+        assert model.template.render([{"content": "Hi"}], {}) == "Hié\n<|end|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("absent", None, r"absent: No such file or directory \(--chat-template\)"),
+        ("t.jinja", "{% if %}", r"cannot read the chat template in .*t\.jinja"),
+        ("t.jinja", "", "--chat-template .*t.jinja is no chat template"),
+        ("t.jinja", "chatml", "is no chat template"),
+        ("t.json", "{}", "must have one template as its chat_template"),
+    ],
+)
+def test_a_bad_chat_template_is_named(tiny, tmp_path, name, text, message):
+    if text is not None:
+        (tmp_path / name).write_text(text)
+    with pytest.raises(SetupError, match=message):
+        ServedModel(open_checkpoint(str(tiny), weights=False, chat_template=str(tmp_path / name)))
+
+
+def test_a_context_may_be_shortened_but_not_stretched(tiny):
+    assert ServedModel(open_checkpoint(str(tiny), weights=False, max_model_len=99)).info.context_length == 99
+    with pytest.raises(SetupError, match="--max-model-len 32769 is more than the 32768 tokens"):
+        open_checkpoint(str(tiny), weights=False, max_model_len=32769)

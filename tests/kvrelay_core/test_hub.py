@@ -12,6 +12,7 @@ from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.gguf.header import read_header
 from router_service.request.served_model import ServedModel
+from support.checkpoints import copy_with
 from support.gguf_files import write_llama
 from support.hub import REPOSITORY, Hub
 
@@ -113,3 +114,49 @@ def test_without_a_tag_safetensors_are_served_and_a_tokenizer_costs_no_weights(h
     assert {*+hub.sent} == {"tokenizer.json", "tokenizer_config.json"}
     (weights,) = open_checkpoint(REPOSITORY, weights=True).weight_files()
     assert weights.read_bytes() == (tiny / "model.safetensors").read_bytes()
+
+
+def test_a_revision_picks_the_config_the_tokenizer_and_the_weights(hub, tiny, tmp_path, monkeypatch):
+    shutil.copytree(tiny, hub.folder)
+    write_llama(hub.folder / "m-Q4_0.gguf")
+    other, commit = copy_with(tiny, tmp_path / "v2", max_position_embeddings=99), "b" * 40
+    gguf = write_llama(other / "v2-Q4_0.gguf")
+    hub.revisions["v2"] = commit, other
+    for revision in ("v2", commit):
+        found = open_checkpoint(REPOSITORY, weights=True, tokenizer=REPOSITORY, revision=revision)
+        assert (found.context_length, found.tokenizer.name) == (99, commit)
+        assert found.weight_files()[0].parent.name == commit
+        assert open_checkpoint(f"{REPOSITORY}:Q4_0", weights=True, revision=revision).path.name == gguf.name
+    for model in (REPOSITORY, f"{REPOSITORY}:Q4_0"):
+        assert open_checkpoint(model, weights=True).folder.name == hub.commit
+        with pytest.raises(SetupError, match="did not supply its --revision v3"):
+            open_checkpoint(model, weights=True, revision="v3")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for model in (REPOSITORY, f"{REPOSITORY}:Q4_0"):
+        assert open_checkpoint(model, weights=True, revision=commit).folder.name == commit
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted"),
+    [
+        (["model.safetensors", "pytorch_model.bin", "model.safetensors.index.json"], ["model.safetensors"]),
+        (["pytorch_model.bin", "optimizer.pt"], ["pytorch_model.bin"]),
+        (["pytorch_model.bin.index.json", "shard.bin", "optimizer.pt"], ["shard.bin"]),
+    ],
+)
+def test_only_one_form_of_the_weights_is_downloaded(hub, tiny, names, wanted):
+    shutil.copytree(tiny, hub.folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    for name in names:
+        (hub.folder / name).write_text(
+            '{"weight_map": {"a": "shard.bin"}}' if name.endswith("json") else name
+        )
+    assert [path.read_text() for path in open_checkpoint(REPOSITORY, weights=True).weight_files()] == wanted
+    assert [name for name in +hub.sent if not name.endswith(".json")] == wanted
+
+
+def test_a_repository_of_only_an_adapter_gets_one_line(hub):
+    hub.folder.mkdir()
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (hub.folder / name).write_text("{}")
+    with pytest.raises(SetupError, match=f"^{REPOSITORY} has only an adapter; merge it"):
+        open_checkpoint(REPOSITORY, weights=True)

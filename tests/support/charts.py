@@ -157,4 +157,7 @@ class Kubelet:
             data = self._secrets[secret["secretName"]]
             for item in secret.get("items", [{"key": key, "path": key} for key in data]):
                 (folder / item["path"]).write_bytes(data[item["key"]])
+        if named := volume.get("configMap"):
+            for key, text in self._objects["ConfigMap", named["name"]]["data"].items():
+                (folder / key).write_text(text)
         return folder

@@ -32,7 +32,9 @@ def pod_settings(**settings):
 def load(folder, ranks=None, **settings):
     """Every page and state is filled with NaN when it is freed, so that a stale read shows in the tokens."""
     settings = pod_settings(**settings)
-    checkpoint = open_checkpoint(str(folder), weights=True, own_table=not settings.ngram_table)
+    checkpoint = open_checkpoint(
+        str(folder), weights=True, own_table=not settings.ngram_table, max_model_len=settings.max_model_len
+    )
     model = load_model(checkpoint, settings, ranks or Ranks())
     context, cache = model.runner.context, model.scheduler.cache
 

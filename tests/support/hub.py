@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.commit, self.obeys_ranges = "a" * 40, True
+        self.revisions = {}  # other commits than main's: a name, to its commit and its folder
         self.sent = Counter()  # bytes, by file
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -24,13 +25,23 @@ class Hub(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def files(self):
-        return {str(path.relative_to(self.folder)): path for path in self.folder.rglob("*") if path.is_file()}
+    def at(self, revision):
+        """The commit and its files, or None twice."""
+        for name, (commit, folder) in ({"main": (self.commit, self.folder)} | self.revisions).items():
+            if revision in (name, commit):
+                return commit, {
+                    str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()
+                }
+        return None, None
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path, files = self.server, unquote(urlsplit(self.path).path), self.server.files()
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        named = re.search("/(?:tree|revision|resolve)/([^/]+)", path)
+        commit, files = hub.at(named[1] if named else "main")
+        if not commit:
+            return self._reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if path.startswith(f"/api/models/{REPOSITORY}/tree/"):
             entries = [
                 {"type": "file", "path": name, "size": file.stat().st_size, "oid": _hash(file.read_bytes())}
@@ -40,14 +51,14 @@ class _Handler(BaseHTTPRequestHandler):
         if path.startswith(f"/api/models/{REPOSITORY}"):
             siblings = [{"rfilename": name} for name in files]
             return self._reply(
-                200, json.dumps({"id": REPOSITORY, "sha": hub.commit, "siblings": siblings}).encode()
+                200, json.dumps({"id": REPOSITORY, "sha": commit, "siblings": siblings}).encode()
             )
-        if not (match := re.fullmatch(f"/{REPOSITORY}/resolve/(?:main|{hub.commit})/(.+)", path)):
+        if not (match := re.fullmatch(f"/{REPOSITORY}/resolve/[^/]+/(.+)", path)):
             return self._reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         if match[1] not in files:
-            return self._reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit})
+            return self._reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         data, status = files[match[1]].read_bytes(), 200
-        headers = {"X-Repo-Commit": hub.commit, "ETag": f'"{_hash(data)}"'}
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{_hash(data)}"'}
         if hub.obeys_ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             data, status = data[int(span[1]) : int(span[2]) + 1], 206
         hub.sent[match[1]] += len(data) * (self.command == "GET")

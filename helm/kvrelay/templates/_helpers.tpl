@@ -93,6 +93,8 @@ securityContext:
 {{- fail "a path under /models needs modelVolume" -}}
 {{- else if or (and .Values.modelVolume (not $needsVolume)) (and .Values.copyToCache (not $fromVolume)) -}}
 {{- fail "modelVolume and copyToCache need model or ngramTable to be a path under /models" -}}
+{{- else if and .Values.revision (hasPrefix "/models" .Values.model) -}}
+{{- fail "revision needs model to be a Hugging Face id" -}}
 {{- else if lt (int .Values.router.drainSeconds) (max .Values.prefill.drainSeconds .Values.decode.drainSeconds) -}}
 {{- fail "router.drainSeconds must be at least that of the pods, whose streams pass through it" -}}
 {{- else if and .Values.podSecret.secret (not .Values.podSecret.enabled) -}}
@@ -111,7 +113,7 @@ securityContext:
 {{- fail (printf "%s.gpus sets the limit of nvidia.com/gpu" $role) -}}
 {{- end -}}
 {{- range concat $own.args $.Values.podArgs -}}
-{{- if regexMatch "^--(host|port|http-port|drain-seconds|tensor-parallel|transfer)(=|$)" . -}}
+{{- if regexMatch "^--(host|port|http-port|drain-seconds|tensor-parallel(-size)?|transfer)(=|$)" (replace "_" "-" .) -}}
 {{- fail (printf "%s is the chart's own to set" .) -}}
 {{- else if and $own.gpus (regexMatch "^--device(=|$)" .) -}}
 {{- fail (printf "%s.gpus sets --device" $role) -}}

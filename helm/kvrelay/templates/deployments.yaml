@@ -6,6 +6,7 @@
 {{- $own := index $.Values $role }}
 {{- $isRouter := eq $role "router" }}
 {{- $hasTls := and $isRouter $.Values.tls.secret }}
+{{- $hasTemplate := and $isRouter $.Values.chatTemplate }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -35,7 +36,9 @@ spec:
   template:
     metadata:
       labels: {{- merge (include "kvrelay.labels" (list $ $role) | fromYaml) $own.podLabels | toYaml | nindent 8 }}
-      {{- with $own.podAnnotations }}
+      {{- /* Routers read the template as they start, so another one must replace them. */}}
+      {{- $checksum := empty $hasTemplate | ternary dict (dict "checksum/chat-template" (sha256sum (toString $hasTemplate))) }}
+      {{- with merge $checksum $own.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
@@ -85,6 +88,15 @@ spec:
             {{- with $.Values.itlTargetMs }}
             - --itl-target-ms={{ . }}
             {{- end }}
+            {{- range $.Values.servedModelNames }}
+            - {{ printf "--served-model-name=%s" . | quote }}
+            {{- end }}
+            {{- range $.Values.corsOrigins }}
+            - {{ printf "--cors-origin=%s" . | quote }}
+            {{- end }}
+            {{- if $hasTemplate }}
+            - --chat-template=/template/chat_template.jinja
+            {{- end }}
             {{- else }}
             - {{ include "kvrelay.localPath" (list $ $.Values.model) | quote }}
             {{- with $.Values.ngramTable }}
@@ -105,6 +117,12 @@ spec:
             {{- end }}
             {{- with $.Values.tokenizer }}
             - {{ printf "--tokenizer=%s" . | quote }}
+            {{- end }}
+            {{- with $.Values.revision }}
+            - {{ printf "--revision=%s" . | quote }}
+            {{- end }}
+            {{- with $.Values.maxModelLen }}
+            - --max-model-len={{ kindIs "string" . | ternary . (int64 .) }}
             {{- end }}
             - --port=50051
             - --http-port=8000
@@ -182,6 +200,9 @@ spec:
             {{- if $hasTls }}
             - { name: tls, mountPath: /tls, readOnly: true }
             {{- end }}
+            {{- if $hasTemplate }}
+            - { name: template, mountPath: /template, readOnly: true }
+            {{- end }}
       volumes:
         - name: cache
           {{- $isRouter | ternary dict $.Values.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
@@ -195,5 +216,9 @@ spec:
         {{- if $hasTls }}
         - name: tls
           secret: { secretName: {{ $.Values.tls.secret | quote }} }
+        {{- end }}
+        {{- if $hasTemplate }}
+        - name: template
+          configMap: { name: {{ $name }}-template }
         {{- end }}
 {{- end }}

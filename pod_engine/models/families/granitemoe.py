@@ -21,8 +21,10 @@ class Config(granite.Config):
 def load(build: LayerBuilder, config: Config) -> Model:
     def load_moe(layer: str) -> Block:
         prefix, count = f"{layer}.block_sparse_moe", config.num_local_experts
-        router = build.chooser(build.weight(f"{prefix}.router.layer", count, build.hidden))
-        names = ("input_linear.weight", "output_linear.weight")
+        router_name, names = "router.layer", ("input_linear.weight", "output_linear.weight")
+        if f"{prefix}.router.weight" in build.weights:  # as transformers 5 holds them in memory
+            router_name, names = "router", ("experts.gate_up_proj", "experts.down_proj")
+        router = build.chooser(build.weight(f"{prefix}.{router_name}", count, build.hidden))
         experts = load_experts(
             build, prefix, count, config.intermediate_size, field="intermediate_size", stack_names=names
         )

@@ -17,10 +17,11 @@ from kvrelay_core.gguf.header import TensorInfo
 from kvrelay_kernels.formats import CHUNK
 from kvrelay_kernels.fused import Uniform, Weight, unpacked
 from kvrelay_kernels.packed import from_float16
+from pod_engine.models.weights.file_formats import Stored
 from pod_engine.models.weights.gguf_names import Names, Origin
 from pod_engine.models.weights.gguf_rows import FLOAT_TYPES, read_rows, slabs_of
 from pod_engine.models.weights.shard import Dim, find_shard, own_indexes, whole_size
-from pod_engine.models.weights.source import FLOATS, Stored, WeightFiles
+from pod_engine.models.weights.source import FLOATS, WeightFiles
 
 _ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 

@@ -85,7 +85,7 @@ def take_integers(
 
 def skip_zero_biases(weights: Safetensors) -> None:
     """Of those that no layer took. AutoGPTQ saves a bias of zeros for a layer that has none."""
-    for name in weights.names(r".*\.bias"):
+    for name in weights.names(r"(model\..*|lm_head)\.bias"):
         if weights.take(name, *weights.peek(name).shape).any():
             raise SetupError(
                 f"the weights in {weights.folder} have the tensor {name}, which config.json does not call for"

@@ -23,6 +23,5 @@ class QuantizedSafetensors(Safetensors):
         return super().stack(name, count, outputs, inputs)
 
     def finish(self) -> int:
-        if self._scheme and self._scheme.integers:
-            skip_zero_biases(self)
+        skip_zero_biases(self)
         return super().finish()

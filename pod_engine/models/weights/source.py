@@ -1,46 +1,29 @@
-"""Where layers get their tensors from, and the source that reads safetensors files."""
+"""Where layers get their tensors from, and the source that reads a checkpoint's folder."""
 
-import json
+import logging
 import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
+from kvrelay_core.tensor_names import MERGE_ADVICE, is_adapter, plain_names
 from kvrelay_kernels.fused import Uniform, Weight
+from pod_engine.models.weights.file_formats import DTYPES, Stored, locate_tensors
 from pod_engine.models.weights.shard import Dim, find_shard, fingerprint, own_size, whole_size
 
-_DTYPES = {
-    "F32": torch.float32,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "U8": torch.uint8,
-    "F8_E4M3": torch.float8_e4m3fn,
-}
 FLOATS = ("F32", "BF16", "F16")
-_WRAPPER = re.compile(r"^(model\.)?language_model\.")
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
-
-@dataclass(frozen=True)
-class Stored:
-    """Where a tensor's bytes lie."""
-
-    path: Path
-    offset: int
-    dtype: str  # as its file's format names it
-    shape: list[int]
+log = logging.getLogger(__name__)
 
 
 class WeightSource:
@@ -93,20 +76,34 @@ class WeightFiles(WeightSource, ABC):
 
 
 class Safetensors(WeightFiles):
-    """Names are those of the text model by itself, also where a multimodal checkpoint nests them."""
+    """Names are those of the plain text model, however the files nest them. It also reads torch's files."""
 
     def __init__(self, checkpoint: Checkpoint, rank: int = 0) -> None:
         self.folder = checkpoint.folder
         self._rank = rank
         self._untaken: dict[str, Stored] = {}
+        self._stored_names: dict[str, str] = {}
+        self._used_modules = {"model", "lm_head"}  # at the top level
         self._hash = 0
-        for path in checkpoint.weight_files():
-            for stored_name, stored in _locations(path).items():
-                name = _WRAPPER.sub(r"\1", stored_name)
-                if name in self._untaken:
-                    raise SetupError(f"{path} repeats the tensor {name} of another weight file")
-                if not checkpoint.skips(name):
-                    self._untaken[name] = stored
+        tensors = _locate_all(checkpoint)
+        for stored_name, name in plain_names(tensors).items():
+            if checkpoint.skips(name):
+                continue
+            if is_adapter(name):
+                raise SetupError(
+                    f"the weights in {self.folder} have an adapter's tensor, {stored_name}; {MERGE_ADVICE}"
+                )
+            if name in self._untaken:
+                raise SetupError(
+                    f"the weights in {self.folder} have the tensor {name} twice, "
+                    f"as {self._stored_names[name]} and as {stored_name}"
+                )
+            self._untaken[name], self._stored_names[name] = tensors[stored_name], stored_name
+
+    def tie_embedding(self) -> None:
+        """For a tied model. Some savers keep its one matrix under the head's name."""
+        if _HEAD in self and not self.names(r"model\.embed_tokens\..*"):
+            self._untaken[_EMBEDDING] = self._untaken.pop(_HEAD)
 
     def __contains__(self, name: str) -> bool:
         return name in self._untaken
@@ -119,18 +116,20 @@ class Safetensors(WeightFiles):
             del self._untaken[name]
 
     def take(self, name: str, *shape: Dim, dtypes: tuple[str, ...] = FLOATS) -> Tensor:
-        stored, whole_shape = self.locate(name), [*map(whole_size, shape)]
+        stored, whole_shape = self._claim(name), [*map(whole_size, shape)]
         if stored.shape != whole_shape and not (shape == () and stored.shape == [1]):
             raise SetupError(
                 f"the tensor {name} in {self.folder} has the shape {stored.shape}, "
                 f"but config.json calls for {whole_shape}"
             )
-        if stored.dtype not in dtypes:
+        if ("F32" if stored.dtype == "F64" else stored.dtype) not in dtypes:
             raise SetupError(
                 f"the tensor {name} in {self.folder} is {stored.dtype}, not {' or '.join(dtypes)}"
             )
-        dtype = _DTYPES[stored.dtype]
+        dtype = DTYPES[stored.dtype]
         words = _read(stored, np.dtype(f"i{dtype.itemsize}"), shape)
+        if dtype == torch.float64:  # no kernel is that precise
+            words, dtype = words.view(np.float64).astype(np.float32).view(np.int32), torch.float32
         if find_shard(shape) or not self._rank:
             self._hash += fingerprint(name, words, shape)
         return torch.from_numpy(words).view(dtype).view([*map(own_size, shape)])
@@ -141,17 +140,41 @@ class Safetensors(WeightFiles):
         return self._untaken[name]
 
     def locate(self, name: str) -> Stored:
-        self.peek(name)
-        return self._untaken.pop(name)
+        if (stored := self._claim(name)).strides:
+            raise SetupError(f"the tensor {name} in {stored.path} is read in place, so it must be contiguous")
+        return stored
 
     def finish(self) -> int:
-        if left := sorted(self._untaken):
-            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+        """A module beside the model, such as a value head, has no part in the logits. One within it may."""
+        left = sorted(self._untaken)
+        if within := [name for name in left if name.partition(".")[0] in self._used_modules]:
             raise SetupError(
-                f"the weights in {self.folder} have the tensor {left[0]}{more}, "
-                "which config.json does not call for"
+                f"the weights in {self.folder} have {self._some(within)}, which config.json does not call for"
             )
+        if left and not self._rank:
+            log.warning("Passing over %s, which the language model does not use", self._some(left))
         return self._hash
+
+    def _claim(self, name: str) -> Stored:
+        self.peek(name)
+        self._used_modules.add(name.partition(".")[0])
+        return self._untaken.pop(name)
+
+    def _some(self, names: list[str]) -> str:
+        return f"the tensor {self._stored_names[names[0]]}" + f" and {len(names) - 1} more" * (len(names) > 1)
+
+
+def _locate_all(checkpoint: Checkpoint) -> dict[str, Stored]:
+    """Where several files have a tensor, the index says which one counts."""
+    tensors: dict[str, Stored] = {}
+    listed = checkpoint.weight_map()
+    for path in checkpoint.weight_files():
+        for name, stored in locate_tensors(path).items():
+            if name in tensors and name not in listed:
+                raise SetupError(f"{path} repeats the tensor {name} of another weight file")
+            if name not in tensors or listed[name] == path:
+                tensors[name] = stored
+    return tensors
 
 
 def _read(stored: Stored, word: np.dtype[Any], shape: Sequence[Dim]) -> NDArray[Any]:
@@ -159,6 +182,11 @@ def _read(stored: Stored, word: np.dtype[Any], shape: Sequence[Dim]) -> NDArray[
     table makes the file larger than memory.
     """
     count = math.prod(stored.shape)
+    if stored.strides:
+        file, strides = np.memmap(stored.path, mode="r"), [step * word.itemsize for step in stored.strides]
+        whole: NDArray[Any] = np.ndarray(stored.shape, word, file, stored.offset, strides)
+        found = find_shard(shape)
+        return np.array(found[1].cut(whole, found[0]) if found else whole, order="C")
     if stored.path.stat().st_size >= stored.offset + count * word.itemsize:
         if (found := find_shard(shape)) and len(found[1]) < found[1].total:
             axis, shard = found
@@ -166,20 +194,3 @@ def _read(stored: Stored, word: np.dtype[Any], shape: Sequence[Dim]) -> NDArray[
         if len(words := np.fromfile(stored.path, word, count, offset=stored.offset)) == count:
             return words.reshape(stored.shape or 1)
     raise SetupError(f"the weight file {stored.path} shrank while it was being read")
-
-
-def _locations(path: Path) -> dict[str, Stored]:
-    """The library checks a file's header against its size, but doesn't give out the offsets."""
-    if not path.is_file():
-        raise SetupError(f"the weight file {path} is missing (kvrelay reads safetensors only)")
-    try:
-        safe_open(path, framework="np")
-    except (SafetensorError, OSError) as error:
-        raise SetupError(f"the weight file {path} is truncated or damaged: {error}") from None
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        return {
-            name: Stored(path, file.tell() + entry["data_offsets"][0], entry["dtype"], entry["shape"])
-            for name, entry in header.items()
-            if name != "__metadata__"
-        }

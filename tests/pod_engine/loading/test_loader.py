@@ -100,3 +100,16 @@ def test_an_instruction_set_is_pinned_or_refused(tiny, monkeypatch):
     monkeypatch.setattr("pod_engine.loading.hardware.supported_isas", lambda: ["portable"])
     with pytest.raises(SetupError, match="can't run --isa avx2; it has portable"):
         load(tiny, isa="avx2")
+
+
+def test_max_model_len_bounds_a_sequence_and_the_pool_must_hold_one(tiny, tmp_path, monkeypatch):
+    assert [load(tiny, max_model_len=length).max_tokens for length in (2, 100)] == [2, 100]
+    long = copy_with(tiny, tmp_path, max_position_embeddings=1 << 20)
+    assert load(long, max_model_len=70001, kv_cache_tokens=None).max_tokens == 70001
+    with pytest.raises(
+        SetupError, match="4097 needs a KV pool of 4112 tokens, but --kv-cache-tokens is 4100"
+    ):
+        load(tiny, max_model_len=4097, kv_cache_tokens=4100)
+    monkeypatch.setattr("kvrelay_core.machine.available_memory_bytes", lambda: 1 << 20)
+    with pytest.raises(SetupError, match="--max-model-len 32768 needs .*, but the available memory holds"):
+        load(tiny, max_model_len=32768, kv_cache_tokens=None)
