@@ -71,11 +71,13 @@ class Client:
         finally:
             call.cancel()
 
-    def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
+    def tokenize(
+        self, prompt: str | Messages, *, add_special_tokens: bool | None = None, timeout: float | None = None
+    ) -> list[int]:
         with _request_errors():
             return list(
                 self._stub.Tokenize(
-                    _tokenize_request(prompt), timeout=timeout, metadata=self._metadata
+                    _tokenize_request(prompt, add_special_tokens), timeout=timeout, metadata=self._metadata
                 ).token_ids
             )
 
@@ -130,12 +132,16 @@ class AsyncClient:
         finally:
             call.cancel()
 
-    async def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
+    async def tokenize(
+        self, prompt: str | Messages, *, add_special_tokens: bool | None = None, timeout: float | None = None
+    ) -> list[int]:
         with _request_errors():
             return list(
                 (
                     await self._stub.Tokenize(
-                        _tokenize_request(prompt), timeout=timeout, metadata=self._metadata
+                        _tokenize_request(prompt, add_special_tokens),
+                        timeout=timeout,
+                        metadata=self._metadata,
                     )
                 ).token_ids
             )
@@ -176,12 +182,12 @@ def _deltas(response: pb.GenerateResponse) -> list[Delta]:
     return [from_proto(Delta, each) for each in (response, *response.following)]
 
 
-def _tokenize_request(prompt: str | Messages) -> pb.TokenizeRequest:
+def _tokenize_request(prompt: str | Messages, add_special_tokens: bool | None) -> pb.TokenizeRequest:
     with _encoding("prompt"):
         field = _prompt_field(prompt)
         if "token_ids" in field:
             raise TypeError("tokenize takes text or a list of messages")
-        return pb.TokenizeRequest(**field)
+        return pb.TokenizeRequest(**field, add_special_tokens=add_special_tokens)
 
 
 def _prompt_field(prompt: Prompt) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _MAX_SALT_LENGTH = 1024
 class SamplingParams:
     """The part of `Sampling` that a pod applies. End-of-sequence ids are among the stop ids."""
 
-    max_tokens: int
+    max_tokens: int  # with 0, the request ends at its PromptReport
     min_tokens: int = 0
     temperature: float = 1.0
     top_k: int = 0
@@ -138,16 +138,16 @@ def check_request(
     if not token_ids:
         raise InvalidRequestError("prompt is empty; it needs at least 1 token")
     room = context_length - len(token_ids)
-    if room < 1:
+    if room < (least := 1 if params.max_tokens else 0):
         raise ContextLengthError(
-            f"prompt has {len(token_ids)} tokens; the limit is {context_length - 1}, "
-            f"which leaves 1 for the answer in a context of {context_length}"
+            f"prompt has {len(token_ids)} tokens; the limit is {context_length - least}"
+            + f", which leaves 1 for the answer in a context of {context_length}" * least
         )
-    _check_ids("prompt", token_ids, vocab_size)
+    check_ids("prompt", token_ids, vocab_size)
     left = f" (a context of {context_length}, less {len(token_ids)} prompt tokens)"
-    if not 1 <= params.max_tokens <= room:
+    if not 0 <= params.max_tokens <= room:
         kind = ContextLengthError if params.max_tokens > room else InvalidRequestError
-        raise kind(f"max_tokens must be from 1 to {room}{left}, not {params.max_tokens}")
+        raise kind(f"max_tokens must be from 0 to {room}{left}, not {params.max_tokens}")
     _check_range("min_tokens", params.min_tokens, 0, params.max_tokens, " (max_tokens)")
     check_params(params, vocab_size)
 
@@ -157,8 +157,7 @@ def check_params(params: SamplingParams, vocab_size: int) -> None:
     _check_range("temperature", params.temperature, 0, 100)
     if not 0 <= params.top_k < 2**31:
         raise InvalidRequestError(f"top_k must be at least 0 (0 is off) and below 2**31, not {params.top_k}")
-    if not 0 < params.top_p <= 1:
-        raise InvalidRequestError(f"top_p must be above 0 and at most 1, not {params.top_p}")
+    _check_range("top_p", params.top_p, 0, 1)
     _check_range("min_p", params.min_p, 0, 1)
     _check_range("repetition_penalty", params.repetition_penalty, 0.01, 100)
     _check_range("presence_penalty", params.presence_penalty, -2, 2)
@@ -169,8 +168,8 @@ def check_params(params: SamplingParams, vocab_size: int) -> None:
     _check_range("seed", params.seed, -(2**63), 2**63 - 1)
     _check_range("priority", params.priority, -(2**31), 2**31 - 1)
     _check_range("cache_salt", len(params.cache_salt), 0, _MAX_SALT_LENGTH, " characters long")
-    _check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
-    _check_ids("logit_bias", params.logit_bias, vocab_size)
+    check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+    check_ids("logit_bias", params.logit_bias, vocab_size)
     for token_id, bias in params.logit_bias.items():
         _check_range(f"logit_bias[{token_id}]", bias, -100, 100)
     if params.min_tokens and len(set(params.stop_token_ids)) == vocab_size:
@@ -182,7 +181,7 @@ def _check_range(name: str, value: float, low: float, high: float, reason: str =
         raise InvalidRequestError(f"{name} must be from {low} to {high}{reason}, not {value}")
 
 
-def _check_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+def check_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < vocab_size:
             raise InvalidRequestError(

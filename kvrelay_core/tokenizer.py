@@ -3,12 +3,13 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import tokenizers
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
+from kvrelay_core.request import check_ids
 from kvrelay_core.text_files import TextFiles
 from kvrelay_core.token_count import count_in_pieces
 
@@ -22,6 +23,8 @@ _ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 _PIECE_LENGTH = 1 << 13
 _MIN_LOOKAHEAD = 1 << 10
+# A text's ending is read without what comes before it, which may change this many of its first tokens.
+_UNSURE_TOKENS = 256
 
 
 def load_tokenizer(files: TextFiles) -> tokenizers.Tokenizer:
@@ -45,6 +48,7 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._inner = inner = load_tokenizer(checkpoint.tokenizer_files)
         self.num_tokens: int = inner.get_vocab_size(with_added_tokens=False)
+        self._vocab_size = checkpoint.vocab_size
         self.longest_token = max(map(len, inner.get_vocab()), default=1)  # in characters
         self._lookahead = max(_MIN_LOOKAHEAD, 4 * self.longest_token)
         added = inner.get_added_tokens_decoder().items()
@@ -59,6 +63,18 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch form lets go of the GIL.
         return list(self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens are spelled out."""
+        check_ids("tokens", token_ids, max(self._vocab_size, self._inner.get_vocab_size()))
+        return str(self._inner.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
+
+    def ending(self, text: str, num_tokens: int) -> str:
+        """An ending that holds the text's last `num_tokens`, and at most about as many again."""
+        length = _PIECE_LENGTH + num_tokens
+        while length < len(text) and not self.is_far_over(text[-length:], num_tokens + _UNSURE_TOKENS):
+            length *= 2
+        return text[-length:]
 
     def is_far_over(self, text: str, limit: int) -> bool:
         """Whether the text has over `limit` tokens, found in little memory and without reading past them.
@@ -86,6 +102,12 @@ class Tokenizer:
         if token_id not in self._bytes:
             self._bytes[token_id] = self._spell(token_id)
         return self._bytes[token_id]
+
+    def spelled_bytes(self, token_id: int) -> bytes:
+        """`token_bytes`, but with a special token spelled out."""
+        return self.token_bytes(token_id) or self.token_name(token_id).encode() * (
+            token_id in self._special_ids
+        )
 
     def _spell(self, token_id: int) -> bytes:
         token: str | None = self._inner.id_to_token(token_id)

@@ -125,7 +125,7 @@ def _export_job(start: LeaseStart, num_groups: int) -> Job:
     if not all(0 <= each <= end for each in (*held, start.num_scored)) or not 0 <= cached < end:
         raise InvalidRequestError(f"of {end} tokens, {held} held and {cached} cached leave nothing to send")
     params = SamplingParams(
-        max_tokens=1,
+        max_tokens=0,
         prompt_logprobs=start.prompt_logprobs,
         cache_salt=start.cache_salt,
         priority=start.priority,

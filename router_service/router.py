@@ -70,18 +70,25 @@ class Router:
                 stack.enter_context(self.admission.hold(is_straggler=is_straggler))
             yield
 
-    async def tokenize(self, prompt: str | Chat) -> list[int]:
-        return await self.workers.run(size_of(prompt), lambda: self.model.tokenize(prompt))
+    async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
+        return await self.workers.run(
+            size_of(prompt), lambda: self.model.tokenize(prompt, add_special_tokens)
+        )
 
-    async def accept(self, prompt: Prompt, sampling: Sampling) -> Answer:
-        """Check a request, and return its answer, still empty. No pod holds anything for it yet."""
-        context_length = self.model_info().context_length
+    async def accept(self, prompt: Prompt, sampling: Sampling, *, cuts_max_tokens: bool = False) -> Answer:
+        """Check a request, and return its answer, still empty. No pod holds anything for it yet.
+
+        With `cuts_max_tokens`, a max_tokens that goes beyond the context is cut to fit.
+        """
+        context_length, tokenizer = self.model_info().context_length, self.model.tokenizer
         request = await self.workers.run(
-            size_of(prompt) + size_of(sampling), lambda: self.model.prepare(prompt, sampling, context_length)
+            size_of(prompt) + size_of(sampling),
+            lambda: self.model.prepare(prompt, sampling, context_length, cuts_max_tokens=cuts_max_tokens),
         )
         if request.params.grammar:
             await self._grammar_checker.check(request.params.grammar, request.reply_format)
-        return Answer(self.registry.mint_request_id(), request, self.model.tokenizer.token_bytes)
+        shown_bytes = tokenizer.spelled_bytes if sampling.skip_special_tokens is False else None
+        return Answer(self.registry.mint_request_id(), request, tokenizer.token_bytes, shown_bytes)
 
     async def generate(self, answer: Answer, origin: Origin) -> AsyncGenerator[Delta, None]:
         """The deltas of `generate_batches`, one by one."""
@@ -105,7 +112,7 @@ class Router:
                 )
                 with contextlib.closing(attempt):
                     while not answer.finished and (outputs := await attempt.next_outputs()):
-                        if deltas := list(filter(None, map(answer.add, outputs))):
+                        if deltas := answer.add_all(outputs):
                             for delta in deltas:
                                 if delta.matched_stop:
                                     attempt.stop_choice(delta.index)

@@ -27,8 +27,9 @@ def sample(backend: Backend, logits: Tensor, rows: list[Row]) -> Callable[[], li
     settings = []
     for own, (sequence, drafts) in zip(params, rows, strict=True):
         position = len(sequence.token_ids) + len(drafts)
-        draw = uniform(own.seed, sequence.choice, position) if own.temperature else 0
-        settings.append((own.temperature, own.top_k, own.top_p, own.min_p, draw))
+        temperature = own.temperature if own.top_p else 0  # a top_p of 0 keeps only the likeliest token
+        draw = uniform(own.seed, sequence.choice, position) if temperature else 0
+        settings.append((temperature, own.top_k, own.top_p, own.min_p, draw))
     token_ids = backend.sample(logits, np.array(settings, np.float64))
     if raw_logits is None:
         return lambda: [(token_id, None) for token_id in token_ids.tolist()]

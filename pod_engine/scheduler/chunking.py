@@ -40,4 +40,5 @@ def cut_chunks(queue: list[Sequence], *, contended: bool, page_size: int, max_to
 def _can_decode(sequence: Sequence, num_tokens: int) -> bool:
     """A last chunk takes the decode row along, which saves a step, unless other choices must fork first."""
     forks = sequence.job.params.n > 1 and not sequence.prompt_done
-    return num_tokens == sequence.num_prefill_left and sequence.job.kind != "export" and not forks
+    generates = sequence.job.kind != "export" and sequence.num_tokens_left > 0
+    return num_tokens == sequence.num_prefill_left and generates and not forks

@@ -75,7 +75,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._grow()
-        for sequence in self._running:
+        for sequence in list(self._running):
             if sequence.state is State.RUNNING and sequence.num_prefill_left:
                 self._settle(sequence)  # another sequence may have computed its next pages
         copies = self._admit()
@@ -271,7 +271,10 @@ class Scheduler:
             self._recurrence.assign(spans, self._running)
 
     def _settle(self, sequence: Sequence, states: dict[int, int] | None = None) -> None:
-        """Trade pages and new states with the prefix cache, and announce how far the prompt has come."""
+        """Trade pages and new states with the prefix cache, and announce how far the prompt has come.
+
+        A job that asks for no tokens ends here, with its prompt.
+        """
         allocation, num_computed, num_readable = (
             sequence.allocation,
             sequence.num_computed,
@@ -291,6 +294,9 @@ class Scheduler:
         elif sequence.prompt_done:
             self._emit(sequence, PromptReport(sequence.num_cached_tokens, tuple(sequence.chunks)))
             job, policy = sequence.job, sequence.policy
+            if not job.params.max_tokens:
+                self._finish(sequence)
+                return
             for choice in job.choices[1:]:
                 self._enqueue(Sequence(job, sequence.arrival, choice, policy, self.cache.page_size))
 

@@ -77,6 +77,8 @@ class Pod:
         """`listener` gets the job's events until `release`, which every submitted job needs."""
         check_request(job.prompt, job.params, self._vocab_size, self.info.max_tokens)
         for choice, past in job.resumed.items():
+            if len(past) >= job.params.max_tokens:
+                raise InvalidRequestError(f"max_tokens leaves nothing to resume after {len(past)} tokens")
             rest = replace(job.params, max_tokens=job.params.max_tokens - len(past), min_tokens=0)
             check_request(job.prompt + past, rest, self._vocab_size, self.info.max_tokens)
             if not 0 <= choice < job.params.n:

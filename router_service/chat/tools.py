@@ -78,16 +78,22 @@ def read_tools(chat: Chat) -> Tools:
         functions[tool.name] = _function(f"tools[{index}]", tool)
     shown = tuple(functions.values())
 
+    if unknown := [each for each in chat.allowed_tools if each not in functions]:
+        raise InvalidRequestError(f"allowed_tools has {unknown[0][:128]!r}, which is not among the tools")
+    allowed_names = set(chat.allowed_tools or functions)
+    allowed = tuple(each for each in shown if each.name in allowed_names)
+
     if name is not None:
-        if name not in functions:
-            raise InvalidRequestError(f"tool_name asks for {name[:128]!r}, which is not among the tools")
+        if name not in allowed_names:
+            among = "allowed_tools" if name in functions else "the tools"
+            raise InvalidRequestError(f"tool_name asks for {name[:128]!r}, which is not among {among}")
         return Tools(shown, (replace(functions[name], enforced=True),), required=True, parallel=False)
     parallel = chat.parallel_tool_calls is not False
     if choice == "required":
         if not shown:
             raise InvalidRequestError("tool_choice is required, but there are no tools")
-        return Tools(shown, tuple(replace(each, enforced=True) for each in shown), True, parallel)
-    return Tools(shown, () if choice == "none" else shown, False, parallel)
+        return Tools(shown, tuple(replace(each, enforced=True) for each in allowed), True, parallel)
+    return Tools(shown, () if choice == "none" else allowed, False, parallel)
 
 
 def json_object(field: str, text: str) -> dict[str, Any]:

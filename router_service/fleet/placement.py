@@ -49,7 +49,7 @@ def place(
     cache_salt: str = "",
 ) -> Placement:
     """The pods are ready, and there is at least one decode pod."""
-    prefill_pods = [pod for pod in prefill_pods if len(token_ids) < pod.max_tokens]
+    prefill_pods = [pod for pod in prefill_pods if len(token_ids) <= pod.max_tokens]
     size = decode_pods[0].page_size
     chain, num_readable = PageHashes(token_ids, size, cache_salt), len(token_ids) - 1 if reads_cache else 0
     hashes = [chain[page] for page in range(num_readable // size)]

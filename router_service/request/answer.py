@@ -1,7 +1,7 @@
 """Turns a decode pod's outputs for one request into the user's stream, and remembers enough to resume it."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from kvrelay_core.api import Delta, Trace, Usage
@@ -20,15 +20,26 @@ class _Choice:
 
 
 class Answer:
-    def __init__(self, request_id: str, request: Request, token_bytes: Callable[[int], bytes]) -> None:
+    def __init__(
+        self,
+        request_id: str,
+        request: Request,
+        token_bytes: Callable[[int], bytes],
+        shown_bytes: Callable[[int], bytes] | None = None,
+    ) -> None:
+        """`token_bytes` has none for a special token. `shown_bytes` is for a text that spells those out."""
         self.id = request_id
         self.request = request
         self.batch_id = request_id  # the prompts of one list get the id of its first
         self.migrations = 0
         self._decode_pod = self._placement_reason = ""
         self._token_bytes = token_bytes
+        self._shown_bytes = shown_bytes or token_bytes
         self._open_choices = {
-            index: _Choice(TextStream(request.stop), request.reply_format.new_reply())
+            index: _Choice(
+                TextStream(request.stop, includes_stop=request.includes_stop),
+                request.reply_format.new_reply(),
+            )
             for index in range(request.params.n)
         }
         self._prompt: PromptReport | None = None  # from the first attempt that computed the prompt
@@ -64,6 +75,14 @@ class Answer:
             self._placement_reason = reason
         if self._expected_cached is None:
             self._expected_cached = num_cached
+
+    def add_all(self, outputs: Iterable[Output]) -> list[Delta]:
+        deltas = list(filter(None, map(self.add, outputs)))
+        if self._prompt and not self.request.params.max_tokens:
+            deltas += (Delta(index=index, finish_reason="length") for index in self._open_choices)
+            deltas[-1] = replace(deltas[-1], usage=self.usage(), trace=self.trace())
+            self._open_choices.clear()
+        return deltas
 
     def add(self, output: Output) -> Delta | None:
         if token := output.token:
@@ -115,8 +134,9 @@ class Answer:
         self._num_drafted += token.drafted
         self._num_accepted += token.accepted
         marker = self.request.reply_format.body.markers.stand_in(token.token_id) if choice.reply else ""
+        is_hidden = marker or (token.finish_reason == "stop" and not self.request.includes_stop)
         text = choice.text.push(
-            b"" if token.finish_reason == "stop" else self._token_bytes(token.token_id),
+            b"" if is_hidden else self._shown_bytes(token.token_id),
             may_stop=len(choice.token_ids) > self.request.params.min_tokens,
             last=token.finish_reason is not None or bool(marker),  # held text must come out before a marker
         )

@@ -152,7 +152,7 @@ class Monitor:
         self._requests.labels(origin.api, outcome).inc()
         if error is None:
             self._duration.observe(elapsed)
-        if first is not None:
+        if first is not None or answer.finished:
             for name, count in usage.items():
                 self._tokens[name].inc(count)
         is_ours = outcome in ("unavailable", "failed")

@@ -33,6 +33,7 @@ class Request:
     params: SamplingParams  # for the decode pod. The router applies the rest
     stop: Sequence[str]
     reply_format: ReplyFormat
+    includes_stop: bool = False  # the text ends after the stop string or token, not before it
 
 
 class ServedModel:
@@ -51,33 +52,65 @@ class ServedModel:
         self.info = read_model_info(checkpoint, self.tokenizer, self.template)
         self.names = (self.info.name,)  # a request may call the model by any of them
 
-    def tokenize(self, prompt: str | Chat) -> list[int]:
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
         """It need not fit the context, since a client may want to know how much to cut."""
-        return self._read(prompt, None)[0]
+        return self._read(prompt, add_special_tokens)[0]
 
-    def prepare(self, prompt: Prompt, sampling: Sampling, context_length: int) -> Request:
+    def prepare(
+        self, prompt: Prompt, sampling: Sampling, context_length: int, *, cuts_max_tokens: bool = False
+    ) -> Request:
         """Fill in every default, and raise InvalidRequestError if the request is wrong."""
-        _check_stop_strings(sampling.stop)
+        stop, num_kept = _stop_strings(sampling.stop), _num_kept(sampling, context_length)
         token_ids, reply_format = (
-            self._read(prompt, context_length) if isinstance(prompt, str | Chat) else (prompt, ReplyFormat())
+            self._read(prompt, sampling.add_special_tokens, context_length, num_kept)
+            if isinstance(prompt, str | Chat)
+            else (prompt, ReplyFormat())
         )
+        if num_kept:
+            token_ids = token_ids[-num_kept:]
         reply_format = reply_format.with_structure(read_structure(sampling))
         stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.info.eos_token_ids)}
-        params = SamplingParams(max_tokens=context_length - len(token_ids), seed=secrets.randbits(63))
+        room = max(1, context_length - len(token_ids))
+        params = SamplingParams(max_tokens=room, seed=secrets.randbits(63))
         params = replace(params, **(_params_in(self.info.defaults) | _params_in(sampling)))
-        params = replace(params, stop_token_ids=tuple(stop_ids), grammar=reply_format.grammar())
+        params = replace(
+            params,
+            max_tokens=min(params.max_tokens, room) if cuts_max_tokens else params.max_tokens,
+            stop_token_ids=tuple(stop_ids),
+            grammar=reply_format.grammar(),
+        )
         check_request(token_ids, params, self.info.vocab_size, context_length)
         if params.grammar and not stop_ids:
             lack = "ignore_eos is set" if sampling.ignore_eos else "the model has no EOS token"
             raise InvalidRequestError(
                 f"{reply_format.field} needs a token to end on, but {lack}; set stop_token_ids"
             )
-        return Request(tuple(token_ids), params, sampling.stop, reply_format)
+        return Request(
+            tuple(token_ids), params, stop, reply_format, bool(sampling.include_stop_str_in_output)
+        )
 
-    def _read(self, prompt: str | Chat, limit: int | None) -> tuple[list[int], ReplyFormat]:
+    def _read(
+        self,
+        prompt: str | Chat,
+        add_special_tokens: bool | None,
+        limit: int | None = None,
+        num_kept: int | None = None,
+    ) -> tuple[list[int], ReplyFormat]:
+        """With `num_kept`, tokens before the last so many may be missing."""
         text, reply_format = (
             self.dialect.render(prompt) if isinstance(prompt, Chat) else (prompt, ReplyFormat())
         )
+        if num_kept:
+            text = self.tokenizer.ending(text, num_kept)
+        else:
+            self._check_length(text, limit)
+        if add_special_tokens is None:
+            add_special_tokens = isinstance(prompt, str)  # a template writes its own
+        return self.tokenizer.encode(
+            text, add_special_tokens=add_special_tokens
+        ) if text else [], reply_format
+
+    def _check_length(self, text: str, limit: int | None) -> None:
         own = self.info.context_length
         if len(text) > own * self.tokenizer.longest_token:  # spares the memory and time to count them
             raise ContextLengthError(
@@ -88,10 +121,17 @@ class ServedModel:
                 f"prompt has {len(text)} characters, which come to more than the limit of {limit} tokens"
                 + (f" (the model's own context is {own} tokens)" if own != limit else "")
             )
-        # A template writes its own special tokens.
-        return self.tokenizer.encode(
-            text, add_special_tokens=isinstance(prompt, str)
-        ) if text else [], reply_format
+
+
+def _num_kept(sampling: Sampling, context_length: int) -> int | None:
+    """How many of the prompt's last tokens to keep. None if it stays whole."""
+    count = sampling.truncate_prompt_tokens
+    if count == -1:
+        count = context_length - (1 if sampling.max_tokens is None else sampling.max_tokens)
+    elif count is not None and count < 1:
+        raise InvalidRequestError(f"truncate_prompt_tokens must be at least 1, or -1, not {count}")
+    # With any other count, the request fits the context either whole or not at all.
+    return count if count and 0 < count <= context_length else None
 
 
 def _params_in(sampling: Sampling) -> dict[str, Any]:
@@ -113,11 +153,13 @@ def check_messages(messages: Sized) -> None:
         raise InvalidRequestError(f"messages has {len(messages)} entries; the limit is {_MAX_MESSAGES}")
 
 
-def _check_stop_strings(stop: Sequence[str]) -> None:
+def _stop_strings(stop: Sequence[str]) -> tuple[str, ...]:
+    """An empty string stops nothing."""
     if len(stop) > _MAX_STOP_STRINGS:
         raise InvalidRequestError(f"stop has {len(stop)} strings; the limit is {_MAX_STOP_STRINGS}")
     for index, string in enumerate(stop):
-        if not 1 <= len(string) <= _MAX_STOP_LENGTH:
+        if len(string) > _MAX_STOP_LENGTH:
             raise InvalidRequestError(
-                f"stop[{index}] must have from 1 to {_MAX_STOP_LENGTH} characters, not {len(string)}"
+                f"stop[{index}] has {len(string)} characters; the limit is {_MAX_STOP_LENGTH}"
             )
+    return tuple(filter(None, stop))

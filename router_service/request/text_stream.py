@@ -11,9 +11,10 @@ class TextStream:
     out at once, as U+FFFD.
     """
 
-    def __init__(self, stop: Sequence[str]) -> None:
+    def __init__(self, stop: Sequence[str], *, includes_stop: bool = False) -> None:
         self.matched: str | None = None  # the stop string that ended the text
         self._stop = stop
+        self._includes_stop = includes_stop
         self._unfinished = b""  # the first bytes of a character
         self._held = ""
 
@@ -28,7 +29,7 @@ class TextStream:
         # A match must end in the new text. An earlier one was passed over for min_tokens.
         if may_stop and (match := first_match(text, self._stop, after=len(self._held))):
             start, self.matched = match
-            return text[:start]
+            return text[:start] + self.matched * self._includes_stop
         end = len(text) if last else certain_end(text, self._stop)
         self._held = text[end:]
         return text[:end]

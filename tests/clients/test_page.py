@@ -62,7 +62,7 @@ async def test_a_prompt_shows_its_answer_its_trace_and_its_latency(open_page, se
 
     await page.get_by_label("Max tokens").fill("99999")
     await page.get_by_label("Prompt").press("Control+Enter")
-    await expect(page.get_by_role("alert")).to_contain_text("max_tokens must be from 1 to")
+    await expect(page.get_by_role("alert")).to_contain_text("max_tokens must be from 0 to")
 
 
 async def test_it_follows_load_and_chunk_size_and_says_when_things_are_gone(open_page, cluster):

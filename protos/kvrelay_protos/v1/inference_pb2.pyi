@@ -321,7 +321,7 @@ class Sampling(_message.Message):
     min_tokens: _builtins.int
     """Nothing stops a choice within its first so many tokens."""
     max_tokens: _builtins.int
-    """Unset is the rest of the context. 0, with prompt_logprobs, only scores the prompt."""
+    """Unset is the rest of the context. 0 only computes the prompt, which may then fill the context."""
     ignore_eos: _builtins.bool
     """Go on after an end-of-sequence token. The model may still choose one."""
     logprobs: _builtins.int
@@ -347,7 +347,7 @@ class Sampling(_message.Message):
     skip_special_tokens: _builtins.bool
     """False spells special tokens out in the text."""
     include_stop_str_in_output: _builtins.bool
-    """The text ends after the stop string, not before it."""
+    """The text ends after the stop string or stop token, not before it."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Token id to a value from -100 to 100, added to its logit."""
@@ -358,7 +358,7 @@ class Sampling(_message.Message):
 
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Up to 32 strings of 1 to 256 characters. The text ends before the first one that appears."""
+        """Up to 32 strings of up to 256 characters. The text ends before the first that appears. "" stops nothing."""
 
     @_builtins.property
     def choice(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -710,7 +710,10 @@ class TokenizeRequest(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
+    add_special_tokens: _builtins.bool
+    """As in Sampling."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     def __init__(
@@ -718,13 +721,19 @@ class TokenizeRequest(_message.Message):
         *,
         text: _builtins.str = ...,
         chat: Global___Chat | None = ...,
+        add_special_tokens: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "prompt", b"prompt", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "prompt", b"prompt", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
+    _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "chat"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_prompt) -> _WhichOneofReturnType_prompt | None: ...
 
 Global___TokenizeRequest: _TypeAlias = TokenizeRequest  # noqa: Y015

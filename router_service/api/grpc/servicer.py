@@ -34,10 +34,8 @@ def add_service(router: Router, server: grpc.aio.Server) -> str:
     async def tokenize(data: bytes, context: rpc.Context) -> bytes:
         async with errors_as_status(context):
             with router.admit(origin_of(context, "grpc")):
-                prompt = await router.workers.read(
-                    data, lambda own: _text_or_chat(parse(pb.TokenizeRequest, own))
-                )
-                return pb.TokenizeResponse(token_ids=await router.tokenize(prompt)).SerializeToString()
+                token_ids = await router.tokenize(*await router.workers.read(data, _read_tokenize_request))
+                return pb.TokenizeResponse(token_ids=token_ids).SerializeToString()
 
     async def get_model_info(data: bytes, context: rpc.Context) -> bytes:
         return to_proto(pb.ModelInfo, router.model_info()).SerializeToString()
@@ -58,6 +56,13 @@ def _read_request(data: bytes) -> tuple[Prompt, Sampling, bool]:
     return prompt, _sampling(request.sampling), request.accepts_batches
 
 
+def _read_tokenize_request(data: bytes) -> tuple[str | Chat, bool | None]:
+    request = parse(pb.TokenizeRequest, data)
+    return _text_or_chat(request), request.add_special_tokens if request.HasField(
+        "add_special_tokens"
+    ) else None
+
+
 def _sampling(given: pb.Sampling) -> Sampling:
     check_lengths(
         logit_bias=given.logit_bias, stop_token_ids=given.stop_token_ids, stop=given.stop, choice=given.choice
@@ -69,5 +74,5 @@ def _text_or_chat(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Cha
     if not request.HasField("chat"):
         return request.text
     check_messages(request.chat.messages)
-    check_lengths(tools=request.chat.tools)
+    check_lengths(tools=request.chat.tools, allowed_tools=request.chat.allowed_tools)
     return from_proto(Chat, request.chat)

@@ -26,15 +26,13 @@ _SAME_NAME = {
     "json_schema",
     "json_object",
     "regex",
+    "truncate_prompt_tokens",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
 }
 _FLOATS = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
-# Ignored: the first three only affect text, and replies have none. A grammar always starts at once.
-_HARMLESS = {
-    "skip_special_tokens",
-    "spaces_between_special_tokens",
-    "include_stop_str_in_output",
-    "grammar_from_first_token",
-}
+# Ignored: the first only affects text, and replies have none. A grammar always starts at once.
+_HARMLESS = {"spaces_between_special_tokens", "grammar_from_first_token"}
 
 
 def read_request(request: pb.GenerateRequest, priority: str | None) -> tuple[Prompt, Sampling]:
@@ -54,14 +52,14 @@ def _priority(text: str | None) -> int | None:
 
 
 def _sampling(params: pb.SamplingParams) -> Sampling:
-    """A plain proto3 field at 0 isn't listed, so it is unset. But for top_k and min_p, 0 means off."""
+    """A plain proto3 field at 0 isn't listed, so it is unset. But those listed here are then off."""
     check_lengths(
         logit_bias=params.logit_bias,
         stop_token_ids=params.stop_token_ids,
         stop=params.stop,
         choice=params.choice.choices,
     )
-    values: dict[str, Any] = {"top_k": params.top_k, "min_p": 0.0}
+    values: dict[str, Any] = {"top_k": params.top_k, "min_p": 0.0, "skip_special_tokens": False}
     for descriptor, value in params.ListFields():
         match name := descriptor.name:
             case _ if name in _FLOATS:
@@ -102,10 +100,10 @@ class Responses:
 
     def add(self, delta: Delta) -> list[pb.GenerateResponse]:
         self._scores += delta.prompt_logprobs
-        if not delta.token_ids:
+        if not delta.token_ids and not delta.finish_reason:
             return []
         choice, responses = self._open_choices[delta.index], []
-        if self._stream:
+        if self._stream and delta.token_ids:
             fields = self._fields(
                 delta.index, delta.token_ids, delta.logprobs, with_prompt=not choice.token_ids
             )
@@ -121,7 +119,8 @@ class Responses:
 
     def _complete(self, index: int, reason: str, matched_stop: str | None) -> pb.GenerateResponse:
         choice = self._open_choices.pop(index)
-        fields = self._fields(index, choice.token_ids, choice.logprobs, with_prompt=bool(choice.token_ids))
+        is_scored = bool(choice.token_ids) or reason != "abort"
+        fields = self._fields(index, choice.token_ids, choice.logprobs, with_prompt=is_scored)
         if matched_stop:
             fields["matched_stop_str"] = matched_stop
         elif reason == "stop" and choice.token_ids[-1] not in self._eos_ids:

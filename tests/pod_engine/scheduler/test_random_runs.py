@@ -43,7 +43,7 @@ class RandomRun(RuleBasedStateMachine):
     @rule(
         prompt=PROMPTS,
         kind=st.sampled_from(["generate", "generate", "receive", "export"]),
-        length=st.integers(1, 18),
+        length=st.integers(0, 18),
         n=st.integers(1, 3),
         chunk=st.sampled_from([0, 1, 5]),
         scoring=st.sampled_from([None, None, 0]),

@@ -305,3 +305,15 @@ async def test_an_unexpected_error_in_a_transfer_fails_its_request_and_frees_its
         await router.client.generate(PROMPT, PLAIN)
     await cluster.idle()
     caplog.clear()
+
+
+async def test_a_prompt_that_is_only_scored_outlives_its_decode_pod(cluster):
+    first, second = await cluster.pod("decode"), await cluster.pod("decode")
+    router = await cluster.router(first, second, chunk_size=32)
+    sampling = Sampling(max_tokens=0, prompt_logprobs=1)
+    first.allow(2)
+    asking = asyncio.create_task(router.client.generate(PROMPT, sampling))
+    await until(lambda: first.is_held)
+    await first.stop()
+    assert (await asking).trace.migrations == 1
+    await cluster.assert_undisturbed(await asking, PROMPT, sampling)

@@ -39,6 +39,37 @@ def test_smollm2s_chat_equals_transformers(both):
 @given(st.lists(st.one_of(st.integers(0, 300), st.integers(0, 49151)), max_size=30))
 def test_smollm2s_text_equals_transformers(both, token_ids):
     assert spell(both[0], token_ids) == both[1].decode(token_ids, skip_special_tokens=True)
+    spelled = b"".join(map(both[0].tokenizer.spelled_bytes, token_ids)).decode(errors="replace")
+    assert both[0].tokenizer.decode(token_ids) == spelled == both[1].decode(token_ids)
+
+
+@pytest.mark.parametrize("token_id", [-1, 49152, 2**40])
+def test_an_id_outside_the_vocabulary_is_not_decoded(both, token_id):
+    with pytest.raises(InvalidRequestError, match=f"tokens has token id {token_id}"):
+        both[0].tokenizer.decode([5, token_id])
+
+
+@pytest.mark.parametrize(
+    ("count", "max_tokens", "num_kept"),
+    [(1, 5, 1), (3000, 5, 3000), (-1, 96, 4000), (-1, None, 4095), (-1, 0, 4096)],
+)
+def test_truncation_keeps_the_last_tokens_of_a_text_of_any_length(both, count, max_tokens, num_kept):
+    text = "".join(f"Größe {number * number} 🙂,\n\n  and so on" for number in range(1000))
+    sampling = Sampling(truncate_prompt_tokens=count, max_tokens=max_tokens)
+    token_ids = both[0].prepare("word " * 2_000_000 + text, sampling, 4096).token_ids
+    assert list(token_ids) == both[1].encode(text)[-num_kept:]
+    assert list(both[0].prepare(CHAT, sampling, 4096).token_ids) == both[0].tokenize(CHAT)[-num_kept:]
+
+
+def test_max_tokens_is_cut_to_the_context_only_on_request(both):
+    def max_tokens(num_prompt, asked, **options):
+        return both[0].prepare([5] * num_prompt, Sampling(max_tokens=asked), 100, **options).params.max_tokens
+
+    assert [max_tokens(30, asked, cuts_max_tokens=True) for asked in (9, 10**6)] == [9, 70]
+    with pytest.raises(InvalidRequestError, match="max_tokens must be from 0 to 70"):
+        max_tokens(30, 71)
+    with pytest.raises(InvalidRequestError, match="prompt has 100 tokens"):
+        max_tokens(100, 9, cuts_max_tokens=True)
 
 
 @pytest.mark.parametrize("metaspace", [False, True])
@@ -62,6 +93,8 @@ def test_sentencepiece_tokens_keep_their_spaces_and_a_chat_gets_no_second_bos(ti
     assert "b" + spell(model, token_ids) == tokenizer.decode([4, *token_ids]) == "b ab  é a"
     assert model.tokenize("b") == model.tokenize(CHAT) == [0, 4]
     assert model.tokenize("") == []
+    assert model.tokenize("b", add_special_tokens=False) == [4]
+    assert model.prepare(CHAT, Sampling(add_special_tokens=True), 100).token_ids == (0, 0, 4)
 
 
 def test_a_template_file_with_the_usual_helpers_renders_as_in_transformers(tiny, tmp_path):

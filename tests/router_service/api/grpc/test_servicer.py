@@ -37,12 +37,13 @@ BAD_SAMPLING = [
         for name, limit, values in [
             ("temperature", "0 to 100", [-0.1, 101, math.nan, math.inf]),
             ("top_k", "at least 0", [-1]),
-            ("top_p", "at most 1", [0, 1.1, math.nan]),
+            ("top_p", "0 to 1", [-0.1, 1.1, math.nan]),
             ("min_p", "0 to 1", [-1, 2, math.nan]),
             ("repetition_penalty", "0.01 to 100", [0, math.nan]),
             ("presence_penalty", "-2 to 2", [3, math.nan]),
             ("frequency_penalty", "-2 to 2", [-3, math.nan]),
-            ("max_tokens", "1 to 4094", [0, -1, 4095]),
+            ("max_tokens", "0 to 4094", [-1, 4095]),
+            ("truncate_prompt_tokens", "at least 1, or -1", [0, -2]),
             ("min_tokens", "0 to 4094", [-1, 4095]),
             ("logprobs", "0 to 20", [-1, 21]),
             ("prompt_logprobs", "0 to 20", [-1, 21]),
@@ -54,7 +55,7 @@ BAD_SAMPLING = [
     ({"stop_token_ids": range(VOCAB_SIZE), "min_tokens": 1}, "stop_token_ids must leave"),
     ({"logit_bias": {-1: 1}}, "logit_bias has token id -1"),
     ({"logit_bias": {5: math.nan}}, r"logit_bias\[5\] must be from -100 to 100"),
-    ({"stop": ["a", ""]}, r"stop\[1\] must have from 1 to 256"),
+    ({"stop": ["", "a" * 257]}, r"stop\[1\] has 257 characters; the limit is 256"),
     ({"stop": ["a"] * 33}, "stop has 33 strings; the limit is 32"),
     ({"stop_token_ids": [1] * 300_000}, "stop_token_ids has 300000 entries"),
     ({"seed": 2**63}, "seed is not valid"),
@@ -229,3 +230,51 @@ async def test_every_server_offers_health_and_reflection(cluster):
             assert all(
                 [reply.HasField("file_descriptor_response") async for reply in reflect(iter(requests))]
             )
+
+
+async def test_options_that_amount_to_others_give_their_answers(router):
+    async def choices(prompt, **fields):
+        return (await router.client.generate(prompt, replace(SEEDED, max_tokens=12, **fields))).choices
+
+    prompt = random_prompt(5000)
+    assert await choices(HELLO, top_p=0) == await choices(HELLO, temperature=0) != await choices(HELLO)
+    assert await choices(HELLO, stop=[""]) == await choices(HELLO)
+    assert await choices(prompt, truncate_prompt_tokens=7) == await choices(prompt[-7:])
+
+
+async def test_special_tokens_and_what_stopped_the_text_are_shown_on_request(router):
+    async def text(**fields):
+        sampling = Sampling(max_tokens=3, temperature=0, logit_bias={EOS: 100})
+        return (await router.client.generate(HELLO, replace(sampling, **fields))).text
+
+    assert await text(ignore_eos=True) == await text(skip_special_tokens=False) == ""
+    assert await text(include_stop_str_in_output=True) == ""
+    assert await text(skip_special_tokens=False, include_stop_str_in_output=True) == "<|end|>"
+    spelled = {"skip_special_tokens": False, "ignore_eos": True}
+    assert await text(**spelled) == "<|end|>" * 3
+    assert await text(**spelled, stop=["><|e"]) == "<|end|"
+    assert await text(**spelled, stop=["><|e"], include_stop_str_in_output=True) == "<|end|><|e"
+
+
+@pytest.mark.parametrize(
+    ("model", "placement"), [("tiny", "local"), ("tiny", "remote"), ("hybrid", "remote")]
+)
+async def test_max_tokens_0_scores_a_prompt_that_fills_the_context(cluster, request, model, placement):
+    cluster.folder = request.getfixturevalue(model)
+    *_, router = await cluster.pair(
+        kv_cache_tokens=256, local_prefill_tokens=64 if placement == "remote" else 999
+    )
+    prompt = random_prompt((await router.client.model_info()).context_length)
+    sampling = Sampling(max_tokens=0, prompt_logprobs=1, n=2)
+    answer = await router.client.generate(prompt, sampling)
+    assert [(each.token_ids, each.finish_reason) for each in answer.choices] == [((), "length")] * 2
+    assert [entry.token_id for entry in answer.prompt_logprobs] == list(prompt[1:])
+    assert (answer.usage.completion_tokens, answer.trace.placement) == (0, placement)
+    assert (await router.metrics())("kvrelay_router_prompt_tokens_total") == len(prompt) == 256
+    shorter = await router.client.generate(prompt[:-1], replace(sampling, max_tokens=1))
+    assert answer.prompt_logprobs[:-1] == shorter.prompt_logprobs
+    for unscored in (prompt, prompt[:1]):
+        assert (await router.client.generate(unscored, Sampling(max_tokens=0))).finish_reason == "length"
+    with pytest.raises(RequestError, match=r"prompt has 257 tokens; the limit is 256$"):
+        await router.client.generate([*prompt, 5], sampling)
+    await cluster.idle()

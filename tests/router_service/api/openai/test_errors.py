@@ -24,7 +24,7 @@ BAD_BODIES = [
     (CHAT, {"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
     (CHAT, {"best_of": 3}, "best_of", "supported only as 1"),
     (CHAT, {"continue_final_message": True}, "continue_final_message", "only as false"),
-    (CHAT, {"max_completion_tokens": -(10**30)}, "max_completion_tokens", "from 1 to"),
+    (CHAT, {"max_completion_tokens": -(10**30)}, "max_completion_tokens", "from 0 to"),
     (CHAT, {"seed": 2**63}, "seed", "from"),
     (CHAT, {"top_k": 2**31}, "top_k", "below"),
     (CHAT, {"n": True}, "n", "valid integer"),
@@ -51,7 +51,7 @@ BAD_BODIES = [
     (TEXT, {"prompt": ["A"] * 600, "n": 2}, "prompt", "limit is 1024"),
     (TEXT, {"echo": True, "logprobs": 1, "prompt_logprobs": -1}, "prompt_logprobs", "from 0 to 20"),
     (TEXT, {"suffix": "end"}, "suffix", 'only as ""'),
-    (TEXT, {"max_tokens": 0}, "max_tokens", "from 1 to"),
+    (TEXT, {"max_tokens": -1}, "max_tokens", "from 0 to"),
 ]
 
 

@@ -130,7 +130,7 @@ async def test_abort_ends_only_the_named_request_and_loads_follow(cluster):
 async def test_what_we_cannot_do_is_refused_by_name(cluster):
     stub = await connect(cluster, await cluster.router(await cluster.pod("decode")))
     for fields, message in [
-        ({"sampling_params": {"truncate_prompt_tokens": 5}}, "truncate_prompt_tokens is not supported"),
+        ({"sampling_params": {"truncate_prompt_tokens": 0}}, "truncate_prompt_tokens must be at least 1"),
         ({"sampling_params": {"structural_tag": "{}"}}, "structural_tag is not supported"),
         ({"sampling_params": {"choice": {}}}, "choice is empty"),
         ({"sampling_params": {"logprobs": -1}}, "logprobs must be from 0 to 20"),
