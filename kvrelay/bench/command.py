@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay.cli import flags
+from kvrelay.cli.login import split_login
 from kvrelay_core.errors import SetupError
 
 _SERVER, _LOAD, _OUTPUT = "Server", "Load", "Output"
@@ -143,7 +144,7 @@ def bench(
             _positive("--first-token-target-ms", first_token_target_ms),
             _positive("--gap-target-ms", gap_target_ms),
         ),
-        label=label or address or targets.split_login(url or _LOCAL_URL)[0],
+        label=label or address or split_login(url or _LOCAL_URL)[0],
         tokenizer=tokenizer,
         seed=secrets.randbits(63) if seed is None else seed,
     )

@@ -1,18 +1,16 @@
 """The servers that can be driven: any OpenAI-compatible URL, or a kvrelay router over gRPC."""
 
-import base64
 import contextlib
 import json
-import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
-from urllib.parse import unquote_to_bytes
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
 
+from kvrelay.cli.login import authorization, split_login
 from kvrelay.client import AsyncClient, RequestError
 from kvrelay_core.api import Sampling
 from kvrelay_core.errors import SetupError
@@ -147,12 +145,6 @@ class Grpc:
             record.error = f"{error.code.name}: {error}"
 
 
-def split_login(url: str) -> tuple[str, str]:
-    """The URL without its `user:password`, so that it is safe to show, and that part."""
-    match = re.match(r"(?:\w+://)?(([^/]*)@)", url)
-    return (url[: match.start(1)] + url[match.end() :], match[2]) if match else (url, "")
-
-
 @contextlib.asynccontextmanager
 async def over_http(
     url: str,
@@ -162,17 +154,12 @@ async def over_http(
     timeout_s: float = TIMEOUT_S,
 ) -> AsyncIterator[Target]:
     url, login = split_login(url)
-    if login and api_key:
-        raise SetupError("give either a login in the URL or an API key, not both")
-    authorization = api_key and f"Bearer {api_key}"
-    if login:
-        pair = unquote_to_bytes(login if ":" in login else f"{login}:")
-        authorization = f"Basic {base64.b64encode(pair).decode()}"
+    headers = authorization(login, api_key)
     # A connection for each request: a server may close an idle one just as it is used again.
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=10),
-        headers={"Authorization": authorization} if authorization else {},
+        headers=headers,
     ) as session:
         yield Http(session, url, model, extra or {})
 
