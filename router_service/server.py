@@ -5,16 +5,11 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from aiohttp import web
-
 from kvrelay_core import http, rpc
 from kvrelay_core.access import Guard
 from router_service.api import vllm
+from router_service.api.app import make_app
 from router_service.api.grpc import servicer
-from router_service.api.http import routes as http_routes
-from router_service.api.http.access import require_key
-from router_service.api.http.drain import shed_connections
-from router_service.api.openai import routes as openai_routes
 from router_service.router import Router
 
 # Far more than any context holds, so that an over-long prompt is told its limit in tokens.
@@ -40,10 +35,7 @@ async def listen(
         stack.push_async_callback(server.stop, _LAST_WRITES_S)
         stack.callback(asyncio.create_task(_follow_readiness(router, server)).cancel)
 
-        middlewares = [openai_routes.shape_errors, require_key(guard)]
-        app = web.Application(client_max_size=_MAX_REQUEST_BYTES, middlewares=middlewares)
-        shed_connections(app, router.admission)
-        app.add_routes([*http_routes.routes(router), *openai_routes.routes(router)])
+        app = make_app(router, guard, _MAX_REQUEST_BYTES, router.dispatcher.settings.cors_origins)
         yield Addresses(
             server.address, await stack.enter_async_context(http.listen(app, host, http_port, guard.tls))
         )

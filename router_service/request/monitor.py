@@ -28,10 +28,11 @@ log = logging.getLogger(__name__)
 class Origin:
     """How and when a request came in."""
 
-    api: str  # "grpc", "openai" or "vllm"
+    api: str  # "grpc", "openai", "anthropic" or "vllm"
     client_id: str = ""  # the client's own name for it
     deadline: float | None = None  # by time.monotonic
     arrival: float = field(default_factory=time.monotonic)
+    request_id: str = ""  # what its reply calls it, if it is refused
 
     def log_fields(self) -> dict[str, str]:
         return {"client_id": self.client_id[:_MAX_CLIENT_ID_LENGTH], "api": self.api}
@@ -113,7 +114,10 @@ class Monitor:
             yield
         except (InvalidRequestError, OverloadedError, UnavailableError) as error:
             self._requests.labels(origin.api, _outcome(error)).inc()
-            log.info("Request refused", extra=about("", **origin.log_fields(), outcome=_outcome(error)))
+            log.info(
+                "Request refused",
+                extra=about(origin.request_id, **origin.log_fields(), outcome=_outcome(error)),
+            )
             raise
 
     @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import TypeVar
 from kvrelay_core.api import Chat, Sampling
 
 _LARGE = 1 << 16  # bytes, characters or tokens
+_TINY = 1 << 12  # bytes
 
 T = TypeVar("T")
 
@@ -20,8 +21,8 @@ class Workers:
         return await asyncio.wrap_future((self._large if size > _LARGE else self._small).submit(work))
 
     async def read(self, data: bytes, parse: Callable[[bytes], T]) -> T:
-        """Parse a small body on the event loop, which is quicker than handing it to a thread."""
-        return await self.run(len(data), lambda: parse(data)) if len(data) > _LARGE else parse(data)
+        """Parse a tiny body on the event loop, which is quicker than handing it to a thread."""
+        return await self.run(len(data), lambda: parse(data)) if len(data) > _TINY else parse(data)
 
 
 def size_of(value: Sized | Chat | Sampling) -> int:

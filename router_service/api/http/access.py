@@ -16,7 +16,9 @@ def require_key(guard: Guard) -> Middleware:
         authorization = request.headers.get("Authorization", "")
         if (
             request.path in _OPEN_PATHS
+            or request.method == "OPTIONS"  # a browser sends no key with a preflight
             or guard.accepts_bearer(authorization)
+            or guard.accepts(request.headers.get("X-Api-Key", "").strip())
             or _is_logged_in(guard, request)
         ):
             return await handler(request)

@@ -1,25 +1,24 @@
 """Writes answers as OpenAI's objects: one for the whole reply, or a chunk for each delta."""
 
-import functools
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import pydantic_core
-
 from kvrelay_core.api import Delta, TokenLogprobs, ToolCall
 from kvrelay_core.completion import Choice, join_deltas
 from kvrelay_core.tokenizer import Tokenizer
-from router_service.api.openai import logprobs, requests
-from router_service.api.openai.bodies import ChatBody, CompletionBody, JsonObject
+from router_service.api.http.endpoints import encode_event
+from router_service.api.http.errors import Problem
+from router_service.api.http.objects import JsonObject
+from router_service.api.openai import logprobs
+from router_service.api.openai.bodies import ChatBody, CompletionBody
 from router_service.request.answer import Answer
 
 Piece = Delta | Choice  # a part of a choice, or all of it
 
 _BLANK = "\0"  # marks the place of the text in an event. No id or model name can be this
-# In ASCII, because some clients would take U+2028 or U+0085 for the end of a line.
-_encode = functools.partial(pydantic_core.to_json, ensure_ascii=True)
+_DONE = b"data: [DONE]\n\n"
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Replies:
         self._tokenizer = tokenizer
         self._prompts = [_Prompt(answer, number, []) for number, answer in enumerate(answers)]
         self._is_chat = isinstance(body, ChatBody)
-        self._is_echo_only = isinstance(body, CompletionBody) and requests.is_echo_only(body)
+        self._has_functions = isinstance(body, ChatBody) and bool(body.functions)  # tools in their older form
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{answers[0].id}",
             "object": ("chat.completion" + ".chunk" * body.stream) if self._is_chat else "text_completion",
@@ -52,7 +51,6 @@ class Replies:
         self._has_patterns = not (body.return_token_ids or body.stream_options.continuous_usage_stats)
 
     def whole(self, deltas: Sequence[Sequence[Delta]]) -> JsonObject:
-        """`deltas` has one list for each prompt."""
         choices = []
         for prompt, own in zip(self._prompts, deltas, strict=True):
             completion = join_deltas(own)
@@ -69,24 +67,27 @@ class Replies:
     def event(self, number: int, delta: Delta) -> bytes:
         """Every token gets a chunk, even if it adds no text yet, so that a client can time them."""
         prompt = self._prompts[number]
-        if not delta.token_ids:
+        if not (delta.token_ids or delta.finish_reason):
             prompt.scores.extend(delta.prompt_logprobs)
             return b""
         text, reasoning = delta.text, delta.reasoning
         if delta.finish_reason or delta.logprobs or delta.tool_calls or (text and reasoning):
-            return as_event(self._chunk(prompt, delta))
+            return _as_event(self._chunk(prompt, delta))
         # After a choice's first event, the others differ only in their text, so the rest is encoded once.
         key = number, delta.index, bool(text), bool(reasoning)
         if key not in self._patterns:
             if not self._has_patterns or self._index(prompt, delta.index) not in self._num_calls:
-                return as_event(self._chunk(prompt, delta))
+                return _as_event(self._chunk(prompt, delta))
             blank = replace(delta, text=text and _BLANK, reasoning=reasoning and _BLANK)
-            self._patterns[key] = as_event(self._chunk(prompt, blank)).split(_encode(_BLANK))
-        return _encode(text or reasoning).join(self._patterns[key])
+            self._patterns[key] = _as_event(self._chunk(prompt, blank)).split(encode_event(_BLANK))
+        return encode_event(text or reasoning).join(self._patterns[key])
 
-    def closing_chunks(self) -> list[JsonObject]:
-        wanted = self._body.stream_options.include_usage
-        return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
+    def last_events(self, problem: Problem | None) -> bytes:
+        if problem:
+            return _as_event(error_body(problem)) + _DONE
+        if self._body.stream_options.include_usage:
+            return _as_event(self._head | {"choices": [], "usage": self._usage()}) + _DONE
+        return _DONE
 
     def _chunk(self, prompt: _Prompt, delta: Delta) -> JsonObject:
         options = self._body.stream_options
@@ -103,17 +104,14 @@ class Replies:
         index, body = self._index(prompt, choice), self._body
         is_first = index not in self._num_calls
         self._num_calls.setdefault(index, 0)
-        if self._is_echo_only:
-            piece = replace(
-                piece, text="", token_ids=(), logprobs=(), finish_reason="length", matched_stop=None
-            )
         result: JsonObject = {"index": index}
         if isinstance(body, ChatBody):
             result["delta" if body.stream else "message"] = self._message(index, piece, is_first=is_first)
             result["logprobs"] = logprobs.for_chat(self._tokenizer, piece.logprobs) if body.logprobs else None
         else:
             result |= self._text(body, prompt, index, piece, is_first=is_first)
-        result["finish_reason"] = piece.finish_reason
+        is_function_call = self._has_functions and piece.finish_reason == "tool_calls"
+        result["finish_reason"] = "function_call" if is_function_call else piece.finish_reason
         if piece.matched_stop:
             result["stop_reason"] = piece.matched_stop
         if body.return_token_ids:
@@ -130,8 +128,11 @@ class Replies:
             message["content"] = None
         if piece.reasoning:  # clients know it by either name
             message["reasoning"] = message["reasoning_content"] = piece.reasoning
-        if piece.tool_calls:
-            message["tool_calls"] = [self._call(index, call) for call in piece.tool_calls]
+        calls = [self._call(index, call) for call in piece.tool_calls]
+        if calls and self._has_functions:
+            message["function_call"] = calls[0]["function"]
+        elif calls:
+            message["tool_calls"] = calls
         return message
 
     def _call(self, index: int, call: ToolCall) -> JsonObject:
@@ -151,7 +152,7 @@ class Replies:
         token_ids, echo = prompt.answer.request.token_ids, ""
         if is_first and body.echo:
             echo = body.prompt[prompt.number]
-            if not isinstance(echo, str):
+            if not isinstance(echo, str) or body.truncate_prompt_tokens is not None:
                 echo = b"".join(map(self._tokenizer.token_bytes, token_ids)).decode(errors="replace")
         result: JsonObject = {"text": echo + piece.text, "logprobs": None}
         if body.logprobs is not None:
@@ -180,7 +181,7 @@ class Replies:
     def _usage(self) -> JsonObject:
         usages = [prompt.answer.usage() for prompt in self._prompts]
         num_prompt = sum(usage.prompt_tokens for usage in usages)
-        num_generated = 0 if self._is_echo_only else sum(usage.completion_tokens for usage in usages)
+        num_generated = sum(usage.completion_tokens for usage in usages)
         return {
             "prompt_tokens": num_prompt,
             "completion_tokens": num_generated,
@@ -189,5 +190,11 @@ class Replies:
         }
 
 
-def as_event(chunk: JsonObject) -> bytes:
-    return b"data: %b\n\n" % _encode(chunk)
+def _as_event(chunk: JsonObject) -> bytes:
+    return b"data: %b\n\n" % encode_event(chunk)
+
+
+def error_body(problem: Problem) -> JsonObject:
+    kind = "invalid_request_error" if problem.status < 500 else "server_error"
+    kind = "rate_limit_error" if problem.status == 429 else kind
+    return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
