@@ -106,3 +106,16 @@ def test_errors_raise_the_clients_own_exceptions(client, stream):
             messages=[{"role": "user", "content": ENGLISH * 50}], stream=stream, **GREEDY
         )
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
+
+
+def test_responses_streamed_and_not_and_one_that_follows(client):
+    whole = client.responses.create(input=QUESTION, **GREEDY)
+    assert (whole.output_text, whole.status) == ("The capital of France is Paris.", "completed")
+    with client.responses.stream(input=QUESTION, **GREEDY) as stream:
+        pieces = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        assert "".join(pieces) == stream.get_final_response().output_text == whole.output_text
+    parsed = client.responses.parse(
+        input="Which city?", previous_response_id=whole.id, text_format=Capital, **GREEDY
+    )
+    assert isinstance(parsed.output_parsed, Capital)
+    assert parsed.usage.input_tokens > whole.usage.total_tokens

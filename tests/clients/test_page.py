@@ -1,10 +1,11 @@
 """The live page, in headless Chromium."""
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import Error, async_playwright, expect
 
 from kvrelay import Sampling
-from support.chats import served, with_template
+from kvrelay_core.access import Guard
+from support.chats import CHAT, served, with_template
 from support.checkpoints import ENGLISH
 from support.processes import program
 
@@ -112,3 +113,26 @@ async def test_names_errors_and_the_models_words_stay_text(open_page, cluster, t
     ):
         await expect(place).to_contain_text(MARKUP)
     await expect(page.locator("img")).to_have_count(0)
+
+
+READ_STREAM = """async (url) => {
+    const body = {messages: [{role: "user", content: "Hi"}], max_tokens: 3, logit_bias: {70: 100}, stream: true};
+    const headers = {"Content-Type": "application/json", Authorization: "Bearer key"};
+    const reply = await fetch(url, {method: "POST", headers, body: JSON.stringify(body)});
+    let text = "";
+    for await (const piece of reply.body.pipeThrough(new TextDecoderStream())) text += piece;
+    const events = text.split("\\n\\n").slice(0, -2).map((line) => JSON.parse(line.slice("data: ".length)));
+    return [events.map((event) => event.choices[0].delta.content), reply.headers.has("X-Request-Id")];
+}"""
+
+
+async def test_a_page_of_another_origin_streams_an_answer_only_if_its_origin_is_listed(browser, cluster):
+    pod, origin = await cluster.pod("decode"), f"http://{(await cluster.router()).addresses.http}"
+    listed = await cluster.router(pod, guard=Guard(["key"]), cors_origins=[origin])
+    async with await browser.new_page() as page:
+        await page.goto(f"{origin}/healthz")
+        assert await page.evaluate(READ_STREAM, f"http://{listed.addresses.http}{CHAT}") == [["e"] * 3, True]
+        for origins in ([], ["https://app.example"]):
+            other = await cluster.router(pod, cors_origins=origins)
+            with pytest.raises(Error, match="Failed to fetch"):
+                await page.evaluate(READ_STREAM, f"http://{other.addresses.http}{CHAT}")

@@ -159,9 +159,13 @@ class RunningRouter:
         async with aiohttp.request("POST", f"http://{self.addresses.http}{path}", json=body) as response:
             if response.content_type != "text/event-stream":
                 return response.status, await response.json()
-            *events, done, rest = (await response.text()).split("\n\n")
-            assert (done, rest) == ("data: [DONE]", "")
-            return response.status, [json.loads(event.removeprefix("data: ")) for event in events]
+            *events, rest = (await response.text()).split("\n\n")
+            if not events[0].startswith("event: "):
+                assert events.pop() == "data: [DONE]"
+            parsed = [json.loads(event.rpartition("\n")[2].removeprefix("data: ")) for event in events]
+            names = [event.rpartition("\n")[0].removeprefix("event: ") for event in events]
+            assert (names, rest) == ([each.get("type", "") for each in parsed], "")
+            return response.status, parsed
 
     async def metrics(self):
         async with aiohttp.request("GET", f"http://{self.addresses.http}/metrics") as response:

@@ -21,9 +21,13 @@ BAD_BODIES = [
     (CHAT, {"temperature": "hot"}, "temperature", 'valid number, not "hot"'),
     (CHAT, {"temperature": -1}, "temperature", "from 0 to 100"),
     (CHAT, {"temprature": 1}, "temprature", "not supported"),
-    (CHAT, {"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
+    (CHAT, {"maxTokens": 1}, "maxTokens", "did you mean max_tokens?"),
+    (CHAT, {"max_output_tokens": 1}, "max_output_tokens", "not supported on this route"),
+    (CHAT, {"bad_words": ["cat"]}, "bad_words", "not supported"),
+    (CHAT, {"top_k": 40.5}, "top_k", "valid integer"),
+    (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages", "messages[0].role"),
+    (CHAT, {"messages": HELLO * 10_001}, "messages", "the limit is"),
     (CHAT, {"best_of": 3}, "best_of", "supported only as 1"),
-    (CHAT, {"continue_final_message": True}, "continue_final_message", "only as false"),
     (CHAT, {"max_completion_tokens": -(10**30)}, "max_completion_tokens", "from 0 to"),
     (CHAT, {"seed": 2**63}, "seed", "from"),
     (CHAT, {"top_k": 2**31}, "top_k", "below"),
@@ -121,7 +125,7 @@ def test_any_body_is_taken_or_refused_and_never_crashes(xml_model, kind, fields,
     )
     try:
         body = kind.read(given | fields)
-        request = xml_model.prepare(requests.prompts(body, xml_model)[0], requests.sampling(body), 4096)
+        request = xml_model.prepare(requests.prompts(body)[0], requests.sampling(body), 4096)
         check_parts(request.reply_format)
     except InvalidRequestError as error:
         message = str(error)

@@ -12,14 +12,8 @@ from router_service.api.openai.bodies import ChatBody
 from support.chats import CHAT, FORMATS, HELLO, SCHEMAS, SHORT_TOOLS, TEXT, chat, served
 from support.checkpoints import ENGLISH, EOS, copy_with, random_prompt
 from support.cluster import until
+from support.sdks import CHAT_TOOLS
 
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": each.name, "description": each.description, "parameters": SCHEMAS[each.name]},
-    }
-    for each in SHORT_TOOLS
-]
 OPTIONS = [
     {"temperature": 0},
     {"seed": 0},
@@ -186,7 +180,12 @@ async def test_the_openai_client_gets_the_reasoning_and_calls_that_grpc_gets(clu
     for call in expected.tool_calls:
         jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
 
-    options |= {"model": str(templated[family]), "messages": HELLO, "tools": TOOLS, "tool_choice": "required"}
+    options |= {
+        "model": str(templated[family]),
+        "messages": HELLO,
+        "tools": CHAT_TOOLS,
+        "tool_choice": "required",
+    }
     async with openai.AsyncOpenAI(base_url=f"http://{router.addresses.http}/v1", api_key="-") as client:
         whole = await client.chat.completions.create(**options)
         async with client.chat.completions.stream(**options) as stream:
@@ -212,7 +211,7 @@ async def test_the_openai_client_gets_the_reasoning_and_calls_that_grpc_gets(clu
 async def test_a_call_that_a_stop_id_cut_short_does_not_finish_as_tool_calls(router):
     (brace,), named = await router.client.tokenize("}"), {"type": "function", "function": {"name": "weather"}}
     _, reply = await router.post(
-        CHAT, messages=HELLO, tools=TOOLS, tool_choice=named, stop_token_ids=[brace], seed=1
+        CHAT, messages=HELLO, tools=CHAT_TOOLS, tool_choice=named, stop_token_ids=[brace], seed=1
     )
     assert (len(reply["choices"][0]["message"]["tool_calls"]), reply["choices"][0]["finish_reason"]) == (
         1,
