@@ -116,7 +116,8 @@ async def test_names_errors_and_the_models_words_stay_text(open_page, cluster, t
 
 
 READ_STREAM = """async (url) => {
-    const body = {messages: [{role: "user", content: "Hi"}], max_tokens: 3, logit_bias: {70: 100}, stream: true};
+    const messages = [{role: "user", content: "Hi"}];
+    const body = {messages, max_tokens: 3, logit_bias: {70: 100}, stream: true};
     const headers = {"Content-Type": "application/json", Authorization: "Bearer key"};
     const reply = await fetch(url, {method: "POST", headers, body: JSON.stringify(body)});
     let text = "";

@@ -119,8 +119,21 @@ async def test_a_prompt_that_fills_the_context_is_scored_and_a_longer_one_can_be
     assert cut["choices"] == whole["choices"]
 
 
-WORDS = """type role content text user assistant tool function name arguments id thinking tool_use tool_result input
-source data document summary reasoning output function_call function_call_output item_reference tool_calls""".split()  # noqa: SIM905
+WORDS = [
+    "type",
+    "role",
+    "content",
+    "text",
+    "user",
+    "assistant",
+    "tool",
+    "function",
+    "name",
+    "arguments",
+    "id",
+]
+WORDS += ["thinking", "tool_use", "tool_result", "input", "source", "data", "document", "summary", "output"]
+WORDS += ["reasoning", "function_call", "function_call_output", "item_reference", "tool_calls"]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.sampled_from(WORDS),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner, max_size=4),
