@@ -39,7 +39,7 @@ class Request:
 class ServedModel:
     """Safe to use from any thread."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, names: Sequence[str] = ()) -> None:
         self.checkpoint = checkpoint
         self.tokenizer = Tokenizer(checkpoint)
         if checkpoint.tokenizer and self.tokenizer.num_tokens > checkpoint.vocab_size:
@@ -48,9 +48,12 @@ class ServedModel:
                 f"tokens, and {checkpoint.name} has {checkpoint.vocab_size}"
             )
         self.template = ChatTemplate(checkpoint)
+        if checkpoint.chat_template is not None and "messages" not in self.template.variables:
+            file = checkpoint.template_files.locate("chat_template.jinja")
+            raise SetupError(f"{file} is no chat template: it never reads messages")
         self.dialect = Dialect(self.template, self.tokenizer)
-        self.info = read_model_info(checkpoint, self.tokenizer, self.template)
-        self.names = (self.info.name,)  # a request may call the model by any of them
+        self.names = tuple(names) or (checkpoint.name,)  # a request may call the model by any of them
+        self.info = replace(read_model_info(checkpoint, self.tokenizer, self.template), name=self.names[0])
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
         """It need not fit the context, since a client may want to know how much to cut."""
