@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kvrelay.batch.command import batch
 from kvrelay.bench.command import bench
 from kvrelay.cli import flags
 from kvrelay.cli.flags import option
@@ -276,6 +277,7 @@ def status(
         raise typer.Exit(1)
 
 
+app.command()(batch)
 app.command()(bench)
 
 

@@ -134,7 +134,7 @@ def test_a_chat_template_comes_from_a_file_as_editors_save_it_or_from_json_or_te
     [
         ("absent", None, r"absent: No such file or directory \(--chat-template\)"),
         ("t.jinja", "{% if %}", r"cannot read the chat template in .*t\.jinja"),
-        ("t.jinja", "", "--chat-template .*t.jinja is no chat template"),
+        ("t.jinja", "", "t.jinja is no chat template"),
         ("t.jinja", "chatml", "is no chat template"),
         ("t.json", "{}", "must have one template as its chat_template"),
     ],

@@ -111,5 +111,5 @@ def test_max_model_len_bounds_a_sequence_and_the_pool_must_hold_one(tiny, tmp_pa
     ):
         load(tiny, max_model_len=4097, kv_cache_tokens=4100)
     monkeypatch.setattr("kvrelay_core.machine.available_memory_bytes", lambda: 1 << 20)
-    with pytest.raises(SetupError, match="--max-model-len 32768 needs .*, but the available memory holds"):
+    with pytest.raises(SetupError, match=r"--max-model-len 32768 needs .*, but the available memory holds"):
         load(tiny, max_model_len=32768, kv_cache_tokens=None)
