@@ -9,7 +9,7 @@ from kvrelay_core.errors import InvalidRequestError, SetupError
 from kvrelay_core.request import SamplingParams, check_params
 from kvrelay_core.tokenizer import Tokenizer
 from router_service.chat.template import ChatTemplate
-from router_service.request.end_of_turn import end_of_turn
+from router_service.request.end_of_turn import missing_ends
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +41,18 @@ def _eos_token_ids(
         token_ids = sorted({*checkpoint.text.eos_token_id, *([] if named is None else [named])})
     if any(type(token_id) is not int for token_id in token_ids):
         raise SetupError(f"eos_token_id in {checkpoint.path} must be an id or a list of ids: {value!r}")
-    end = end_of_turn(template, tokenizer)
-    if end is not None and end not in token_ids:
-        words = "Answers also stop at %s (id %d), which ends the chat template's turns, but is no EOS token"
-        if end >= checkpoint.vocab_size:
-            words = "The chat template ends turns with %s (id %d), which the model's vocab_size leaves out"
-        log.warning(words, tokenizer.token_name(end), end)
-        token_ids = [*token_ids, end]
     # The model can't choose an id outside its vocabulary.
-    return tuple(token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size)
+    token_ids = [token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size]
+    for end in missing_ends(template, tokenizer, token_ids):
+        token = f"{tokenizer.token_name(end)} (id {end})"
+        if end < checkpoint.vocab_size:
+            log.warning(
+                "Adding %s to the model's EOS tokens, because its chat template ends turns with it", token
+            )
+            token_ids.append(end)
+        else:
+            log.warning("The chat template ends turns with %s, which is beyond the model's vocab_size", token)
+    return tuple(token_ids)
 
 
 def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:

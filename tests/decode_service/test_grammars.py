@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -101,3 +102,12 @@ async def test_a_compile_past_its_deadline_is_refused_by_name(cluster, monkeypat
         await router.client.generate("a", Sampling(json_schema=json.dumps(schema)))
     assert (await router.client.generate("a", Sampling(choice=["yes", "no"]))).text in ("yes", "no")
     await cluster.idle()
+
+
+async def test_a_pod_without_a_tokenizer_says_so_and_prints_no_traceback(cluster, tiny, tmp_path, capfd):
+    cluster.folder = shutil.copytree(tiny, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer.json"))
+    router = await cluster.router(await cluster.pod("decode"), folder=tiny)
+    for _ in range(2):
+        with pytest.raises(RequestError, match=r"cannot compile grammars: .* --tokenizer"):
+            await router.client.generate("a", SLOW)
+    assert "Traceback" not in capfd.readouterr().err

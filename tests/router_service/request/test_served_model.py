@@ -128,7 +128,7 @@ def test_generation_config_gives_eos_ids_and_defaults(tiny, tmp_path):
     assert (params.temperature, params.repetition_penalty, sorted(params.stop_token_ids)) == (
         0,
         1.1,
-        [3, 7, 9],
+        [1, 3, 7, 9],
     )
     assert model.prepare([5], Sampling(temperature=0.2), 100).params.temperature == 0.2
 
