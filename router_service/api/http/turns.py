@@ -44,21 +44,18 @@ def _document_body(source: object) -> object:
     raise ValueError("is not text; only text is supported")
 
 
-Content = Annotated[List["Part"], BeforeValidator(_as_parts)]
-
-
 class Part(Object):
     type: str = "text"
     text: JsonText = ""
     refusal: JsonText = ""
-    thinking: Content = []
-    reasoning: Content = []
-    summary: Content = []
-    content: Content = []
+    thinking: "Content" = []
+    reasoning: "Content" = []
+    summary: "Content" = []
+    content: "Content" = []
     # A document's.
     title: JsonText = ""
     context: JsonText = ""
-    source: Annotated[Content, BeforeValidator(_document_body)] = []
+    source: Annotated["Content", BeforeValidator(_document_body)] = []
     # A call's, and its result's.
     id: JsonText = ""
     name: JsonText = ""
@@ -76,6 +73,10 @@ class Part(Object):
         if self.is_error and not text.lower().startswith("error"):  # no template has a mark for a failure
             text = f"Error: {text}"
         return Message(role="tool", content=text, tool_call_id=self.tool_use_id)
+
+
+Content = Annotated[List[Part], BeforeValidator(_as_parts)]
+Part.model_rebuild()
 
 
 def text_of(parts: list[Part]) -> str:

@@ -1,5 +1,6 @@
 """The routes that tell of the model and its tokenizer, as OpenAI, Anthropic and vLLM have them."""
 
+import functools
 import importlib.metadata
 from datetime import UTC, datetime
 
@@ -81,16 +82,9 @@ class _Routes:
 
     async def detokenize(self, body: DetokenizeBody) -> JsonObject:
         self._model_name(body.model)
-        tokens, size = body.tokens, self._model.info.vocab_size
-        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-            raise BodyError(
-                "tokens", f"tokens has an id outside the vocabulary's, which are from 0 to {size - 1}"
-            )
-        return {
-            "prompt": await self._router.workers.run(
-                len(tokens), lambda: self._model.tokenizer.decode(tokens)
-            )
-        }
+        with named_as({}):
+            decode = functools.partial(self._model.tokenizer.decode, body.tokens)
+            return {"prompt": await self._router.workers.run(len(body.tokens), decode)}
 
     def _card(self, name: str) -> JsonObject:
         """It has both OpenAI's fields and Anthropic's."""

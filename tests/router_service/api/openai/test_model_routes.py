@@ -14,7 +14,7 @@ async def test_the_tokenizers_routes_agree_with_transformers(cluster):
             "/tokenize", prompt=text, add_special_tokens=special, return_token_strs=True
         )
         strings = theirs.convert_ids_to_tokens(ids)
-        assert reply == {"count": len(ids), "max_model_len": 4096, "tokens": ids, "token_strs": strings}
+        assert reply == {"count": len(ids), "max_model_len": 32768, "tokens": ids, "token_strs": strings}
         assert await router.post("/detokenize", tokens=ids) == (200, {"prompt": theirs.decode(ids)})
     for opens in (True, False):
         _, reply = await router.post("/tokenize", messages=HELLO, add_generation_prompt=opens)

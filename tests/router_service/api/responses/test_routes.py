@@ -93,10 +93,8 @@ async def test_a_previous_response_and_references_stand_for_the_items_themselves
             {"type": "function_call_output", "call_id": each.call_id, "output": "Dry."} for each in calls
         ]
         question, common["max_output_tokens"] = {"role": "user", "content": "Hi"}, 1
-        references = [
-            {"type": "item_reference", "id": first.output[0].id},
-            *({"id": each.id} for each in calls),
-        ]
+        references = [{"type": "item_reference", "id": each.id} for each in first.output]
+        del references[0]["type"]  # which OpenAI allows
         seconds = [
             await client.responses.create(input=[question, *first.output, *results], **common),
             await client.responses.create(input=[question, *references, *results], **common),
