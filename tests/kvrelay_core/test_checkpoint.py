@@ -57,13 +57,14 @@ def test_a_file_that_is_not_there_is_not_looked_for_on_the_hub(tiny):
 
 
 @pytest.mark.parametrize(
-    ("name", "template"), [("", checkpoints.TEMPLATE), ("tokenizer.json", gguf_files.TEMPLATE)]
+    ("name", "template", "eos"),
+    [("", checkpoints.TEMPLATE, (7, checkpoints.EOS)), ("tokenizer.json", gguf_files.TEMPLATE, (7,))],
 )
-def test_another_tokenizer_brings_its_template_if_it_has_one(tmp_path, tiny, name, template):
+def test_another_tokenizer_brings_its_template_if_it_has_one(tmp_path, tiny, name, template, eos):
     path = write_llama(tmp_path / "m.gguf", UNKNOWN_TOKENIZER | {"tokenizer.ggml.eos_token_id": 7})
     model = served(path, tiny / name)
     assert model.tokenize(checkpoints.ENGLISH) == served(tiny).tokenize(checkpoints.ENGLISH)
-    assert (model.template.source, model.info.eos_token_ids) == (template, (7,))
+    assert (model.template.source, model.info.eos_token_ids) == (template, eos)
 
 
 def test_a_file_with_no_vocabulary_stops_where_its_tokenizer_says(tmp_path, tiny):
