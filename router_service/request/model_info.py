@@ -57,7 +57,7 @@ def _eos_token_ids(
 
 def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
     path = checkpoint.files.locate("generation_config.json")
-    values = {}
+    values: dict[str, Any] = {}
     for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
         if (value := generation.get(name)) is not None:
             if name == "top_k" and isinstance(value, float) and value.is_integer():
