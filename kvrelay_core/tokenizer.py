@@ -48,7 +48,7 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._inner = inner = load_tokenizer(checkpoint.tokenizer_files)
         self.num_tokens: int = inner.get_vocab_size(with_added_tokens=False)
-        self._vocab_size = checkpoint.vocab_size
+        self._checkpoint = checkpoint
         self.longest_token = max(map(len, inner.get_vocab()), default=1)  # in characters
         self._lookahead = max(_MIN_LOOKAHEAD, 4 * self.longest_token)
         added = inner.get_added_tokens_decoder().items()
@@ -66,7 +66,7 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are spelled out."""
-        check_ids("tokens", token_ids, max(self._vocab_size, self._inner.get_vocab_size()))
+        check_ids("tokens", token_ids, max(self._checkpoint.vocab_size, self._inner.get_vocab_size()))
         return str(self._inner.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
     def ending(self, text: str, num_tokens: int) -> str:
