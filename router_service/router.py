@@ -5,6 +5,7 @@ import contextlib
 import itertools
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import replace
+from functools import partial
 
 from kvrelay_core import rpc
 from kvrelay_core.api import Chat, Delta, ModelInfo, Sampling
@@ -85,8 +86,10 @@ class Router:
             size_of(prompt) + size_of(sampling),
             lambda: self.model.prepare(prompt, sampling, context_length, cuts_max_tokens=cuts_max_tokens),
         )
-        if request.params.grammar:
-            await self._grammar_checker.check(request.params.grammar, request.reply_format)
+        if length := len(request.params.grammar):
+            reply_format = await self._grammar_checker.fit(request.reply_format, length)
+            if reply_format is not request.reply_format:
+                request = await self.workers.run(length, partial(request.with_format, reply_format))
         shown_bytes = tokenizer.spelled_bytes if sampling.skip_special_tokens is False else None
         return Answer(self.registry.mint_request_id(), request, tokenizer.token_bytes, shown_bytes)
 

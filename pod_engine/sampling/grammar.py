@@ -5,6 +5,7 @@ from collections.abc import Collection
 import llguidance
 
 from kvrelay_core.errors import InvalidRequestError
+from kvrelay_core.grammar_processes.reasons import plain_reason
 from kvrelay_core.tokenizer import Tokenizer
 
 SUBJECT = "the schema, regex, choice or tools"  # a pod can't tell which of them a grammar came from
@@ -21,10 +22,7 @@ class GrammarMatcher:
     def error(self) -> str | None:
         if not self._matcher.is_error():
             return None
-        reason = self._matcher.get_error().partition("\n")[0][:300]
-        if reason.startswith("NoExtension"):
-            reason = "no text can match it from here"
-        return f"{SUBJECT} can't be enforced: {reason}"
+        return f"{SUBJECT} can't be enforced: {plain_reason(self._matcher.get_error())}"
 
     def copy(self) -> "GrammarMatcher":
         return GrammarMatcher(self._matcher.deep_copy(), self._vocab_size)

@@ -10,6 +10,7 @@ from router_service.chat.formats.calls import CallFormat
 from router_service.chat.markers import NO_MARKERS, Markers
 from router_service.chat.reply import Reply
 from router_service.chat.scanner import Step
+from router_service.chat.schemas import Schema
 from router_service.chat.tools import Tools, json_object
 
 _NO_TOOLS = Tools()
@@ -21,6 +22,20 @@ class Structure:
 
     field: str  # of the request
     expression: str
+    schema: Schema | None = None
+    strict: bool = False
+
+    @classmethod
+    def of_schema(cls, field: str, schema: Schema, *, strict: bool = False) -> "Structure":
+        return cls(field, lark.json_value(field, schema), schema, strict)
+
+    @property
+    def label(self) -> str:
+        """What a trace calls it."""
+        return self.field
+
+    def with_schema(self, schema: Schema) -> "Structure":
+        return self.of_schema(self.field, schema, strict=self.strict)
 
     @property
     def is_json(self) -> bool:
@@ -30,11 +45,10 @@ class Structure:
 def read_structure(sampling: Sampling) -> Structure | None:
     found = []
     if sampling.json_schema is not None:
-        found.append(
-            Structure("json_schema", lark.json_value(json_object("json_schema", sampling.json_schema)))
-        )
+        schema = json_object("json_schema", sampling.json_schema)
+        found.append(Structure.of_schema("json_schema", schema, strict=bool(sampling.strict)))
     if sampling.json_object:
-        found.append(Structure("json_object", lark.json_value({"type": "object"})))
+        found.append(Structure.of_schema("json_object", {"type": "object"}))
     if sampling.regex is not None:
         found.append(Structure("regex", lark.regex(sampling.regex)))
     if sampling.choice:

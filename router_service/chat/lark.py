@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import llguidance
 
 from kvrelay_core.errors import InvalidRequestError
+from kvrelay_core.grammar_processes.reasons import plain_reason
 from router_service.chat import schemas
 
 ANY_TEXT = "/(?s:.*)/"
@@ -32,42 +34,23 @@ def regex(pattern: str) -> str:
     return f"/{llguidance.regex_to_lark(pattern, 'd')}/"
 
 
-def json_value(schema: dict[str, Any], *, strict: bool = True, compact: bool = False) -> str:
-    """Unless `strict`, keywords that llguidance can't enforce are left out.
-
-    If `compact`, the space after a comma or a colon is optional.
-    """
-    schema = schemas.rewrite(schema, _within_limits)
-    options = _JSON_STYLE | {"lenient": not strict, "coerce_one_of": not strict}
-    if compact:
-        options |= _OPTIONAL_SPACES
+def json_value(field: str, schema: dict[str, Any], *, compact: bool = False) -> str:
+    """`field` is the request's. If `compact`, the space after a comma or a colon is optional."""
+    schema = schemas.rewrite(schema, partial(_within_limits, field))
+    options = _JSON_STYLE | _OPTIONAL_SPACES if compact else _JSON_STYLE
     return f"%json {json.dumps(schema | {'x-guidance': options}, separators=(',', ':'), ensure_ascii=False)}"
 
 
-class Checker:
-    """The state of a process that checks grammars."""
-
-    def check(self, parts: dict[str, str]) -> None:
-        """May take minutes, and recurse deeply."""
-        for field, grammar in parts.items():
-            _check(field, grammar)
+def fault(grammar: str) -> str | None:
+    """Why a grammar doesn't compile. It may take minutes and recurse deeply, so it is for a child process."""
+    error = llguidance.LLMatcher.validate_grammar(grammar)
+    return plain_reason(error) if error else None
 
 
-def _check(field: str, grammar: str) -> None:
-    if error := llguidance.LLMatcher.validate_grammar(grammar):
-        # The rest of the message quotes our grammar, which the user has never seen.
-        lines = error.partition("): ")[2].splitlines() if error.startswith("at ") else error.splitlines()
-        reason = next(
-            (line.removeprefix("error: ") for line in lines if line.startswith("error: ")), lines[0]
-        )
-        reason = reason.removeprefix("failed to compile JSON schema: ")
-        raise InvalidRequestError(f"{field} can't be enforced: {reason[:300]}")
-
-
-def _within_limits(schema: schemas.Schema) -> schemas.Schema:
+def _within_limits(field: str, schema: schemas.Schema) -> schemas.Schema:
     """A narrower range of numbers still meets the schema."""
     if isinstance(pattern := schema.get("pattern"), str):
-        _check_regex("a schema's pattern", pattern)
+        _check_regex(f"{field}: a pattern", pattern)
     for sign, keywords in ((-1, ("minimum", "exclusiveMinimum")), (1, ("maximum", "exclusiveMaximum"))):
         for keyword in keywords:
             if isinstance(schema.get(keyword), int | float) and sign * schema[keyword] > _LARGEST_BOUND:

@@ -15,6 +15,7 @@ _ANY_BODY = Body()
 class ReplyFormat:
     reasoning: ReasoningFormat = NO_REASONING
     body: Body = _ANY_BODY
+    unenforced_keywords: tuple[str, ...] = ()  # of the request's schemas, once its grammar has been checked
 
     @property
     def field(self) -> str:
@@ -34,17 +35,6 @@ class ReplyFormat:
                 f"{self.field} takes {len(grammar)} characters of grammar; the limit is {MAX_GRAMMAR_LENGTH}"
             )
         return grammar
-
-    def parts(self) -> dict[str, str]:
-        """A grammar for each part that the user wrote, by the name that an error should give it."""
-        body, parts = self.body, {}
-        if body.structure:
-            parts[body.structure.field] = f"start: {body.structure.expression}"
-        for function in body.tools.callable:
-            if body.calls and function.enforced:
-                rules = body.calls.arguments.rules("start", function, body.markers)
-                parts[f"tools: the parameters of {function.name}"] = "\n".join(rules)
-        return parts
 
     def new_reply(self) -> Reply | None:
         """A parser for one choice, or None if all of its text is answer."""

@@ -1,12 +1,24 @@
 """Reads and rewrites JSON schemas. They may be malformed: llguidance is the one to say so."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 Schema: TypeAlias = dict[str, Any]
 
 NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
-_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+DEFINITIONS = ("$defs", "definitions")
+_BY_NAME = {"properties", "patternProperties", *DEFINITIONS}
+# The keywords whose schemas a value must meet. Under others, such as `not`, a looser schema may allow less.
+_BINDING = {
+    "properties",
+    "patternProperties",
+    "additionalProperties",
+    "items",
+    "prefixItems",
+    "additionalItems",
+}
+_BINDING |= {"allOf", "anyOf", "oneOf"}
 _DATA = NOTES | {"const", "enum"}
 _MAX_ALTERNATIVES = 64
 _JSON_TYPES = {
@@ -20,7 +32,7 @@ _JSON_TYPES = {
 }
 
 
-def rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+def rewrite(schema: Any, change: Callable[[Schema], Schema | bool]) -> Any:
     """Apply `change` to a schema and to every one within it."""
     if isinstance(schema, list):
         return [rewrite(each, change) for each in schema]
@@ -35,6 +47,39 @@ def rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     return change(inner)
 
 
+def walk(schema: Any, root: Schema, place: str = "#") -> Iterator[tuple[str, Schema]]:
+    """Each schema that binds a part of the value, once, with its place in `root`. It follows $refs."""
+    pending, seen, has_named_ref = [(place, schema)], set(), False
+    while pending:
+        place, each = pending.pop()
+        if not isinstance(each, dict) or id(each) in seen:
+            continue
+        seen.add(id(each))
+        yield place, each
+        if (target := resolve(each.get("$ref"), root)) is not None:
+            pending.append((each["$ref"], target))
+        elif "$ref" in each and not has_named_ref:  # it may be the $id or $anchor of any definition
+            has_named_ref = True
+            pending += (part for keyword in DEFINITIONS for part in _parts("#", keyword, root.get(keyword)))
+        inner = [
+            part for keyword in each if keyword in _BINDING for part in _parts(place, keyword, each[keyword])
+        ]
+        pending += inner[::-1]
+
+
+def place_in(place: str, *steps: object) -> str:
+    """A JSON pointer, so many steps on."""
+    return "/".join([place, *(str(step).replace("~", "~0").replace("/", "~1") for step in steps)])
+
+
+def _parts(place: str, keyword: str, value: Any) -> list[tuple[str, Any]]:
+    if keyword in _BY_NAME and isinstance(value, dict):
+        return [(place_in(place, keyword, name), each) for name, each in value.items()]
+    if isinstance(value, list):
+        return [(place_in(place, keyword, index), each) for index, each in enumerate(value)]
+    return [(place_in(place, keyword), value)]
+
+
 def by_itself(schema: Any, root: Schema) -> Schema:
     """A part of `root` as a document of its own, in which its $refs still hold."""
 
@@ -46,8 +91,19 @@ def by_itself(schema: Any, root: Schema) -> Schema:
     return {"allOf": [moved]} | ({"$defs": {"root": rewrite(root, repoint)}} if moved != schema else {})
 
 
-def follow(ref: Any, root: Schema) -> Any:
+def resolve(ref: Any, root: Schema) -> Any:
     """What a $ref within the document points to, or None."""
+    first, *steps = unquote(str(ref)).split("/")
+    target: Any = root if first == "#" else None
+    for step in steps:
+        if isinstance(target, list):
+            target = {str(index): each for index, each in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
+
+
+def follow(ref: Any, root: Schema) -> Any:
+    """`resolve`, for a $ref of plain names. A call's format writes the value of any other in JSON."""
     first, *steps = str(ref).split("/")
     target: Any = root if first == "#" else None
     for step in steps:

@@ -25,6 +25,14 @@ class Function:
     strict: bool
     enforced: bool  # if not, any JSON object will do for its arguments
 
+    @property
+    def label(self) -> str:
+        """What a trace calls it."""
+        return f"tools.{self.name}"
+
+    def with_schema(self, schema: dict[str, Any]) -> "Function":
+        return replace(self, schema=schema)
+
     def for_template(self) -> dict[str, Any]:
         described = {"description": self.description} if self.description else {}
         return {"type": "function", "function": {"name": self.name, **described, "parameters": self.schema}}

@@ -125,6 +125,7 @@ class Answer:
             migrations=self.migrations,
             request_id=self.id,
             placement_reason=self._placement_reason,
+            unenforced_keywords=self.request.reply_format.unenforced_keywords,
         )
 
     def _add_token(self, token: Token) -> Delta:

@@ -35,6 +35,11 @@ class Request:
     reply_format: ReplyFormat
     includes_stop: bool = False  # the text ends after the stop string or token, not before it
 
+    def with_format(self, reply_format: ReplyFormat) -> "Request":
+        return replace(
+            self, reply_format=reply_format, params=replace(self.params, grammar=reply_format.grammar())
+        )
+
 
 class ServedModel:
     """Safe to use from any thread."""

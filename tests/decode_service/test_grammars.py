@@ -10,7 +10,7 @@ from kvrelay import RequestError, Sampling
 from kvrelay_core.grammar_processes import process as process_module
 from kvrelay_core.grammar_processes.process import GrammarProcess
 from pod_engine.sampling.grammar_host import GrammarHost
-from router_service.chat import lark
+from router_service.chat.grammar_check import Checker
 from support.chats import TEXT
 from support.cluster import until
 
@@ -25,7 +25,7 @@ class Watcher:
         send = GrammarProcess.send
 
         def watch(process, *calls):
-            self.num_checks += calls[0].func is lark.Checker.check
+            self.num_checks += calls[0].func is Checker.check
             self.num_compiles += calls[0].func is GrammarHost.compile
             self.rounds_left -= calls[0].func is GrammarHost.advance
             if calls[0].func is GrammarHost.advance and not self.rounds_left:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import math
 import os
 import socket
@@ -20,7 +19,8 @@ from kvrelay_core.grammar_processes import process as process_module
 from kvrelay_core.grammar_processes.fork_server import MAX_GRAMMAR_LENGTH, pack
 from kvrelay_core.grammar_processes.pool import GrammarPool
 from kvrelay_core.grammar_processes.process import GrammarProcess
-from router_service.chat import lark
+from router_service.chat.body import Body, Structure
+from router_service.chat.grammar_check import Changes, Checker
 from support import grammar_calls as calls
 from support.cluster import until
 from support.processes import has_ended
@@ -31,7 +31,7 @@ def pool():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(calls.__file__).parents[1]), prepend=os.pathsep)
         patch.setattr(pool_module.machine, "num_usable_cores", lambda: 1)  # so there are two turns
-        yield GrammarPool(lark.Checker)
+        yield GrammarPool(Checker)
 
 
 @pytest.fixture
@@ -162,8 +162,8 @@ async def test_an_id_that_is_not_a_fork_of_the_server_gets_no_signal(pool):
 async def test_the_longest_chain_of_references_does_not_overflow_the_stack(pool):
     count = MAX_GRAMMAR_LENGTH // 31
     chain = {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(count)} | {f"{count}": {"const": 7}}
-    grammar = "start: %json " + json.dumps({"$ref": "#/$defs/0", "$defs": chain})
-    assert await ask(pool, partial(lark.Checker.check, parts={"json_schema": grammar})) is None
+    body = Body(Structure.of_schema("json_schema", {"$ref": "#/$defs/0", "$defs": chain}))
+    assert await ask(pool, partial(Checker.check, body=body)) == Changes()
 
 
 async def test_a_lost_server_is_replaced(pool):

@@ -6,7 +6,7 @@ import numpy as np
 
 from decode_service.grammars import new_pool
 from pod_engine.sampling.grammar_host import Constraint, GrammarHost
-from router_service.chat import lark
+from router_service.chat.grammar_check import Checker
 
 _pools = {}
 
@@ -50,5 +50,6 @@ class AllowAll:
         self.mask = lambda *_, **__: b"\xff" * (vocab_size // 8 + 1)
 
 
-def check_parts(reply_format):
-    lark.Checker().check(reply_format.parts())
+def checked(request):
+    """The request as a router sends it on, but checked in this process."""
+    return request.with_format(Checker().check(request.reply_format.body).applied_to(request.reply_format))

@@ -17,6 +17,9 @@ class ArgumentFormat(Protocol):
     def rules(self, rule: str, function: Function, markers: Markers) -> list[str]:
         """Define `rule`. Other rules that it needs have names that start with it."""
 
+    def unenforced(self, function: Function) -> list[str]:
+        """The places of the keywords that `rules` passes over."""
+
     def parse(self, reply: Reply, function: Function) -> Step[None]:
         """Read one call's arguments, and give them to the reply as JSON."""
 
@@ -29,8 +32,11 @@ class JsonArguments:
         return dump(arguments)
 
     def rules(self, rule: str, function: Function, markers: Markers) -> list[str]:
-        value = lark.json_value(function.enforced_schema(), strict=function.strict, compact=self.compact)
+        value = lark.json_value("tools", function.enforced_schema(), compact=self.compact)
         return [f"{rule}: {value}"]
+
+    def unenforced(self, function: Function) -> list[str]:
+        return []
 
     def parse(self, reply: Reply, function: Function) -> Step[None]:
         yield from reply.pass_json(reply.add_arguments)

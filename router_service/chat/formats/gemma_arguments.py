@@ -6,9 +6,10 @@ from typing import Any
 
 from router_service.chat import lark, schemas
 from router_service.chat.formats.arguments import dump, pass_string
-from router_service.chat.markers import Markers
+from router_service.chat.markers import NO_MARKERS, Markers
 from router_service.chat.reply import Reply
 from router_service.chat.scanner import Step
+from router_service.chat.schema_keywords import ASSERTIONS, changes_nothing, is_any_of
 from router_service.chat.schemas import NOTES, Schema, listed
 from router_service.chat.tools import Function
 
@@ -23,8 +24,8 @@ _NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _SIZE_KEYWORDS = {"minLength", "maxLength", "minItems", "maxItems"}
 _KEYWORDS = {"type", "properties", "required", "additionalProperties", "items"}
 _KEYWORDS |= _NUMBER_KEYWORDS | _SIZE_KEYWORDS
-# These say too much about a value to be left out, even for a tool that isn't strict.
-_JSON_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "const", "enum", "pattern", "prefixItems"}
+# Only JSON could enforce these, which for a tool that isn't strict is not worth a syntax new to the model.
+_MINOR_KEYWORDS = {"format", "minProperties", "maxProperties"}
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 
 
@@ -34,6 +35,15 @@ class GemmaArguments:
 
     def rules(self, rule: str, function: Function, markers: Markers) -> list[str]:
         return _Grammar(rule, function, markers).rules()
+
+    def unenforced(self, function: Function) -> list[str]:
+        grammar, schema = _Grammar("start", function, NO_MARKERS), function.enforced_schema()
+        grammar.rules()
+        return [
+            schemas.place_in(place, keyword)
+            for place, each in (schemas.walk(schema, schema) if grammar.passed_over else ())
+            for keyword in grammar.passed_over.get(dump(each), ())
+        ]
 
     def parse(self, reply: Reply, function: Function) -> Step[None]:
         """Plain JSON is read too, since the grammar falls back on it."""
@@ -57,6 +67,7 @@ class _Grammar:
     """Translates a function's schema. A part that it can't express has to be written as JSON."""
 
     def __init__(self, rule: str, function: Function, markers: Markers) -> None:
+        self.passed_over: dict[str, list[str]] = {}  # keywords, by their schema as JSON
         self._function = function
         self._markers = markers
         self._names = (f"{rule}_{index}" for index in itertools.count())
@@ -84,16 +95,22 @@ class _Grammar:
         return rule
 
     def _as_json(self, schema: Any) -> str:
-        return lark.json_value(
-            schemas.by_itself(schema, self._function.schema), strict=self._function.strict, compact=True
-        )
+        return lark.json_value("tools", schemas.by_itself(schema, self._function.schema), compact=True)
 
     def _translate(self, schema: Any) -> str | None:
         if not isinstance(schema, dict):
             return None
-        keywords = schema.keys() - _IGNORED
-        if not self._function.strict:
-            keywords &= _KEYWORDS | _JSON_KEYWORDS
+        if self._function.strict:
+            return self._of_keywords(schema, schema.keys() - _IGNORED)
+        if expression := self._of_keywords(schema, schema.keys() & ASSERTIONS - _MINOR_KEYWORDS):
+            lost = [each for each in schema if each in _MINOR_KEYWORDS and not changes_nothing(each, schema)]
+            if "oneOf" in schema and not is_any_of(schema, self._function.schema):
+                lost.append("oneOf")
+            if lost:
+                self.passed_over[dump(schema)] = lost
+        return expression
+
+    def _of_keywords(self, schema: Schema, keywords: set[str]) -> str | None:
         if keywords <= _KEYWORDS:
             return self._of_types(schema)
         match sorted(keywords):
@@ -146,7 +163,7 @@ class _Grammar:
                 rule, low, high = next(self._names), schema.get("minLength", 0), schema.get("maxLength", "")
                 self._lines += self._markers.until(rule, f"/(?s:.{{{low},{high}}})/", QUOTE)
                 return f"{self._markers.literal(QUOTE)} {rule}"
-            case "array":
+            case "array" if not isinstance(schema.get("items"), list):
                 low, high = schema.get("minItems", 0), schema.get("maxItems")
                 return f'"[" {_series(self._value(schema.get("items", {})), low, high)} "]"'
             case "object":

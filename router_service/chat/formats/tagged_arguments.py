@@ -11,10 +11,11 @@ from router_service.chat.formats.arguments import dump, pass_string
 from router_service.chat.markers import Markers
 from router_service.chat.reply import Reply
 from router_service.chat.scanner import Step
-from router_service.chat.schemas import NOTES, Schema, listed
+from router_service.chat.schema_keywords import changes_nothing, is_any_of
+from router_service.chat.schemas import NOTES, Schema, listed, place_in
 from router_service.chat.tools import Function
 
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _BARE_KEYWORDS = {"type", "enum", "const", "minLength", "maxLength"}
 # Chat templates write a value that is no list or object as Python would.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -37,11 +38,6 @@ class TaggedArguments:
 
     def rules(self, rule: str, function: Function, markers: Markers) -> list[str]:
         schema, end = function.arguments, markers.literal(self.end)
-        if function.strict and (unknown := sorted(schema.keys() - NOTES - _OBJECT_KEYWORDS)):
-            raise InvalidRequestError(
-                f"tools: {function.name} is strict, but this model's calls "
-                f"can't be held to a top {unknown[0]}"
-            )
         if not _is_enforced(function):
             before_key, after_key = markers.literal(self.before_key), markers.literal(self.after_key)
             key = f"{before_key} /[^{self.after_key[0]}\\n]+/ {after_key}"
@@ -49,7 +45,7 @@ class TaggedArguments:
             return [f"{rule}: ({key} {rule}_bare)* {end}", *value_rules]
 
         parameters, lines, required = [], [], listed(schema.get("required"))
-        for index, (name, own) in enumerate(schema["properties"].items()):
+        for index, (name, own) in enumerate(schema.get("properties", {}).items()):
             if "\n" in name:
                 raise InvalidRequestError(f"tools: {function.name} has a line break in a parameter's name")
             if own is False and name not in required:
@@ -58,12 +54,28 @@ class TaggedArguments:
             if texts := _bare_texts(own, function.schema):
                 lines += markers.until(value, texts, self.after_value)
             else:
-                as_json = lark.json_value(schemas.by_itself(own, function.schema), strict=function.strict)
+                as_json = lark.json_value("tools", schemas.by_itself(own, function.schema))
                 lines.append(f"{value}: {as_json}")
                 value += f" {markers.literal(self.after_value)}"
             key = markers.literal(self.before_key + name + self.after_key)
             parameters.append(f"({key} {value})" + "?" * (name not in required))
         return [f"{rule}: {' '.join(parameters)} {end}", *lines]
+
+    def unenforced(self, function: Function) -> list[str]:
+        schema, root = function.arguments, function.schema
+        held = _OBJECT_KEYWORDS if _is_enforced(function) else {"type"}
+        places = [
+            place_in("#", each) for each in schema if each not in held and not changes_nothing(each, schema)
+        ]
+        for name, own in schema.get("properties", {}).items():
+            if _bare_texts(own, root):
+                parts = schemas.walk(own, root, place_in("#", "properties", name))
+                places += (
+                    place_in(place, "oneOf")
+                    for place, each in parts
+                    if "oneOf" in each and not is_any_of(each, root)
+                )
+        return places
 
     def parse(self, reply: Reply, function: Function) -> Step[None]:
         reply.add_arguments("{")
@@ -99,7 +111,8 @@ def _as_json(text: str, types: set[str] | None) -> str:
 
 
 def _is_enforced(function: Function) -> bool:
-    return function.enforced and "properties" in function.arguments
+    schema = function.arguments
+    return function.enforced and ("properties" in schema or schema.get("additionalProperties") is False)
 
 
 def _bare_texts(schema: Any, root: Schema) -> str | None:

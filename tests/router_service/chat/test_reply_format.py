@@ -20,7 +20,7 @@ from router_service.chat.formats.calls import Call
 from router_service.chat.lark import ANY_TEXT
 from support.chats import FORMATS, NO_THINKING, SCHEMAS, TOOLS, chat, served
 from support.checkpoints import EOS, VOCAB_SIZE
-from support.grammars import allowed_next, check_parts
+from support.grammars import allowed_next, checked
 
 STRICT_TOOLS = [replace(tool, strict=True) for tool in TOOLS]
 MARKERS = [
@@ -45,9 +45,7 @@ class Family:
         self.compiler = GrammarCompiler(self.model.tokenizer, VOCAB_SIZE)
 
     def prepare(self, prompt, **sampling):
-        request = self.model.prepare(prompt, Sampling(**sampling), 1 << 20)
-        check_parts(request.reply_format)
-        return request
+        return checked(self.model.prepare(prompt, Sampling(**sampling), 1 << 20))
 
     def allows(self, request, text):
         """Whether the grammar takes the text and lets it end there."""
@@ -394,8 +392,16 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     ("options", "sampling", "message"),
     [
         ({}, {"regex": "(?=a)b"}, "^regex can't be enforced: look-around"),
-        ({}, {"json_schema": json.dumps(UNIQUE)}, "^json_schema can't be enforced: .*uniqueItems"),
-        ({}, {"json_schema": '{"$ref": "other.json"}'}, "^json_schema can't be enforced: .*other.json"),
+        (
+            {},
+            {"json_schema": json.dumps(UNIQUE), "strict": True},
+            "^json_schema can't be enforced: .*uniqueItems",
+        ),
+        (
+            {},
+            {"json_schema": '{"$ref": "other.json"}', "strict": True},
+            r"^json_schema can't be enforced: .*\$ref",
+        ),
         ({}, {"json_schema": "{"}, "^json_schema is not valid JSON"),
         ({}, {"json_schema": "[]"}, "^json_schema must be a JSON object"),
         ({}, {"regex": "a", "choice": ["a"]}, "^regex and choice are both set"),
@@ -404,7 +410,7 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         (
             {},
             {"json_schema": json.dumps({"items": {"pattern": "a?" * 5000}})},
-            "pattern has 10000 characters",
+            "^json_schema: a pattern has 10000 characters",
         ),
         ({}, {"regex": "a\\"}, "^regex ends in a lone backslash"),
         ({}, {"regex": "a", "ignore_eos": True}, "^regex needs a token to end on, but ignore_eos"),

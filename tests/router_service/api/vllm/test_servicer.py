@@ -94,6 +94,26 @@ async def test_logprobs_and_what_stopped_a_choice(cluster):
     assert (await stub.Generate(request).read()).complete.matched_token_id == 70
 
 
+async def test_a_prompt_is_truncated_and_only_scored_and_a_stop_string_meets_special_tokens(cluster):
+    stub = await connect(cluster, router := await cluster.router(await cluster.pod("decode")))
+    expected = await router.client.generate(PROMPT[-9:], Sampling(max_tokens=1, prompt_logprobs=0))
+    options = {"max_tokens": 0, "prompt_logprobs": 0, "truncate_prompt_tokens": 9}
+    (only,) = [each.complete async for each in generate(stub, stream=True, **options)]
+    assert (only.finish_reason, only.output_ids, tuple(only.input_logprobs.token_ids)) == (
+        "length",
+        [],
+        PROMPT[-9:],
+    )
+    assert [each.value for each in only.input_logprobs.token_logprobs[1:]] == [
+        each.logprob for each in expected.prompt_logprobs
+    ]
+    options = {"max_tokens": 2, "logit_bias": {EOS: 100}, "ignore_eos": True, "stop": ["<|end|>"]}
+    for skips, reason in ((False, "stop"), (True, "length")):
+        assert (
+            await generate(stub, skip_special_tokens=skips, **options).read()
+        ).complete.finish_reason == reason
+
+
 async def test_abort_ends_only_the_named_request_and_loads_follow(cluster):
     prefill, decode, router = await cluster.pair(kv_cache_tokens=32768)
     stub = await connect(cluster, router)
