@@ -27,14 +27,20 @@ def must_be(words: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-Size = Annotated[int, Field(gt=0, lt=2**31), must_be("a positive whole number")]
-Count = Annotated[int, Field(ge=0, lt=2**31), must_be("a whole number from 0")]
+def as_whole(value: object) -> object:
+    """A script that edits a config may write 4096 as 4096.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+_Whole = BeforeValidator(as_whole)
+Size = Annotated[int, Field(gt=0, lt=2**31), _Whole, must_be("a positive whole number")]
+Count = Annotated[int, Field(ge=0, lt=2**31), _Whole, must_be("a whole number from 0")]
 Positive = Annotated[float, Field(gt=0, lt=1e30), must_be("a positive number")]
 NotNegative = Annotated[float, Field(ge=0, lt=1e30), must_be("a number from 0")]
 Flag = Annotated[bool, must_be("true or false")]
 WholeNumbers = Annotated[
-    list[int],
-    BeforeValidator(lambda value: [value] if isinstance(value, int) else value),
+    list[Annotated[int, _Whole]],
+    BeforeValidator(lambda value: [value] if isinstance(value, int | float) else value),
     must_be("a list of whole numbers"),
 ]
 

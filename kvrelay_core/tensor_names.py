@@ -24,6 +24,7 @@ _UNUSED = re.compile(
     "|".join(
         [
             UNUSED_PARTS,
+            r"^model\.(v_head|value_head|score)\.",  # a reward's head, under a wrapper's prefix
             # Buffers that follow from the config.
             r"(^|\.)rotary_emb\w*\.\w*(inv_freq|_cached)$",
             r"(^|\.)(position_ids|causal_mask|embed_scale|self_attn\.(masked_)?bias)$",

@@ -6,6 +6,7 @@ from typing import Any
 from kvrelay_core.api import ModelInfo, Sampling
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import InvalidRequestError, SetupError
+from kvrelay_core.model_config import as_whole
 from kvrelay_core.request import SamplingParams, check_params
 from kvrelay_core.tokenizer import Tokenizer
 from router_service.chat.template import ChatTemplate
@@ -35,7 +36,7 @@ def _eos_token_ids(
     A fine-tuned model often keeps its base model's ids, though it has learnt to end a turn in another way.
     """
     value: Any = generation.get("eos_token_id")
-    token_ids = value if isinstance(value, list) else [value]
+    token_ids: list[Any] = [*map(as_whole, value if isinstance(value, list) else [value])]
     if value is None:
         named = tokenizer.token_id(template.special_tokens.get("eos_token", ""))
         token_ids = sorted({*checkpoint.text.eos_token_id, *([] if named is None else [named])})
@@ -60,8 +61,7 @@ def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
     values: dict[str, Any] = {}
     for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
         if (value := generation.get(name)) is not None:
-            if name == "top_k" and isinstance(value, float) and value.is_integer():
-                value = int(value)
+            value = as_whole(value) if name == "top_k" else value
             if type(value) not in ((int,) if name == "top_k" else (int, float)):
                 raise SetupError(f"{path}: {name} must be a {'whole ' * (name == 'top_k')}number: {value!r}")
             values[name] = value

@@ -189,12 +189,19 @@ def test_stale_buffers_zero_biases_and_pefts_names_change_nothing(tied, expected
         tensors[f"{ATTENTION}.o_proj.bias"] = torch.zeros(72)
         tensors[f"{ATTENTION}.q_proj.base_layer.weight"] = tensors.pop(f"{ATTENTION}.q_proj.weight")
         tensors["model.norm.modules_to_save.default.weight"] = tensors.pop(NORM)
+        tensors["v_head.summary.weight"] = torch.ones(1, 72)
         tensors["model.norm.original_module.weight"] = torch.ones(72)
         for name in list(tensors):
             tensors[f"base_model.model.{name}"] = tensors.pop(name)
 
     assert answer(with_tensors(tied, tmp_path, change)) == expected
     assert load(tmp_path).identity == load(tied).identity
+
+
+def test_a_config_may_have_older_keys_and_whole_numbers_with_a_point(tied, expected, tmp_path):
+    older = {"rope_parameters": None, "rope_scaling": None, "rope_theta": 10000, "pretraining_tp": 1}
+    edited = {"max_position_embeddings": 4096.0, "eos_token_id": 1.0, "pad_token_id": -1, "use_cache": False}
+    assert answer(copy_with(tied, tmp_path, **older, **edited)) == expected
 
 
 @given(st.data(), st.sampled_from([f"{ATTENTION}.q_proj.weight", EMBEDDING, HEAD]))

@@ -54,7 +54,7 @@ def test_an_end_need_not_be_marked_special_and_is_not_added_just_before_an_eos(t
 def test_only_a_checkpoint_that_lacks_the_token_gets_it_and_one_warning(smollm2, tmp_path, caplog):
     assert (served(smollm2).info.eos_token_ids, caplog.messages) == ((2,), [])
     shutil.copytree(smollm2, tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 0, "top_k": 40.0}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 0.0, "top_k": 40.0}')
     info = served(tmp_path).info
     assert (info.eos_token_ids, info.defaults.top_k) == ((0, 2), 40)
     assert ["Adding <|im_end|> (id 2)" in message for message in caplog.messages] == [True]
