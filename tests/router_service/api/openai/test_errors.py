@@ -9,7 +9,7 @@ from kvrelay_core.errors import InvalidRequestError
 from router_service.api.openai import requests
 from router_service.api.openai.bodies import ChatBody, CompletionBody
 from support.chats import CHAT, HELLO, TEXT, served
-from support.grammars import check_parts
+from support.grammars import checked
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 BAD_BODIES = [
@@ -126,7 +126,7 @@ def test_any_body_is_taken_or_refused_and_never_crashes(xml_model, kind, fields,
     try:
         body = kind.read(given | fields)
         request = xml_model.prepare(requests.prompts(body)[0], requests.sampling(body), 4096)
-        check_parts(request.reply_format)
+        checked(request)
     except InvalidRequestError as error:
         message = str(error)
     else:
