@@ -1,78 +1,23 @@
 """Rewrites a chat's messages, so that a template that would drop or refuse some part still shows it.
 
-Each function here makes one change. `probe.py` finds out which of them a template needs, except
-for `order_results`, which every template gets.
+Each function here makes one change. `probe.py` finds out which of them a template needs.
+A remark is the text of a message that also has calls.
 """
 
 import hashlib
 import itertools
 import re
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
-from kvrelay_core.api import Message
-from kvrelay_core.errors import InvalidRequestError
 from router_service.chat.formats.calls import Call, CallFormat
-from router_service.chat.tools import json_object
+from router_service.chat.turns import Turn, without
 
-Turn: TypeAlias = dict[str, Any]  # a message as templates read it
 Rewrite: TypeAlias = Callable[[list[Turn]], list[Turn]]
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
-
-
-def as_turns(messages: Sequence[Message]) -> list[Turn]:
-    """Templates test whether a key is there, so empty ones are left out."""
-    if not messages:
-        raise InvalidRequestError("messages is empty; it needs at least 1 message")
-    turns = []
-    for index, message in enumerate(messages):
-        if not message.role:
-            raise InvalidRequestError(f"messages[{index}].role is empty; it is often 'user'")
-        calls = []
-        for number, call in enumerate(message.tool_calls):
-            arguments = json_object(
-                f"messages[{index}].tool_calls[{number}].arguments", call.arguments or "{}"
-            )
-            calls.append(
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
-            )
-        extras = {
-            "reasoning_content": message.reasoning,
-            "tool_calls": calls,
-            "tool_call_id": message.tool_call_id,
-            "name": message.name,
-        }
-        extras = {key: value for key, value in extras.items() if value}
-        turns.append({"role": message.role, "content": message.content, **extras})
-    return turns
-
-
-def order_results(turns: list[Turn]) -> list[Turn]:
-    """Put results in the order of their calls. Many prompts show no id, so only its place pairs a result."""
-    ordered: list[Turn] = []
-    for are_results, group in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
-        run = list(group)
-        ordered += _in_order_of(ordered[-1].get("tool_calls", []), run) if are_results and ordered else run
-    return ordered
-
-
-def _in_order_of(calls: list[dict[str, Any]], results: list[Turn]) -> list[Turn]:
-    """Results whose ids match no call keep their order, and take the places that are left."""
-    places: dict[str, deque[int]] = {}
-    for place, call in enumerate(calls):
-        places.setdefault(call["id"], deque()).append(place)
-    placed: dict[int, Turn] = {}
-    unmatched = []
-    for result in results:
-        if free := places.get(result.get("tool_call_id", "")):
-            placed[free.popleft()] = result
-        else:
-            unmatched.append(result)
-    left = [place for place in range(len(calls) + len(unmatched)) if place not in placed]
-    placed.update(zip(left, unmatched, strict=False))
-    return [placed[place] for place in sorted(placed)]
+_FILLER = " "  # for a message that a template needs and the chat lacks. Templates may refuse an empty one
 
 
 def shorten_ids(turns: list[Turn]) -> list[Turn]:
@@ -94,7 +39,7 @@ def shorten_ids(turns: list[Turn]) -> list[Turn]:
 def write_calls_as_text(call_format: CallFormat, turns: list[Turn]) -> list[Turn]:
     def write(turn: Turn) -> Turn:
         calls = [Call(**call["function"], id=call["id"]) for call in turn["tool_calls"]]
-        return _without(turn, "tool_calls") | {
+        return without(turn, "tool_calls") | {
             "content": _join("\n", turn["content"], call_format.write(calls))
         }
 
@@ -132,8 +77,57 @@ def give_results_as_user(turns: list[Turn]) -> list[Turn]:
     return rewritten
 
 
+def give_stray_results_as_user(turns: list[Turn]) -> list[Turn]:
+    """A stray result answers no call of the message before it. It comes after the results that do."""
+    rewritten: list[Turn] = []
+    for are_results, group in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        if not are_results:
+            rewritten += group
+            continue
+        unanswered = {call["id"] for turn in rewritten[-1:] for call in turn.get("tool_calls", ())}
+        strays = []
+        for result in group:
+            (rewritten if result.get("tool_call_id") in unanswered else strays).append(result)
+            unanswered.discard(result.get("tool_call_id"))
+        rewritten += give_results_as_user(strays)
+    return rewritten
+
+
+def separate_remarks(turns: list[Turn]) -> list[Turn]:
+    """Give each remark a message of its own, before its calls."""
+    rewritten = []
+    for turn in turns:
+        if "tool_calls" in turn and turn["content"]:
+            rewritten += [{"role": "assistant", "content": turn["content"]}, turn | {"content": ""}]
+        else:
+            rewritten.append(turn)
+    return rewritten
+
+
+def postpone_remarks(role: str, turns: list[Turn]) -> list[Turn]:
+    """For a template that drops a remark once a message of this role follows.
+
+    Such a remark goes after the results, at the start of the assistant's answer or in place of one.
+    """
+    ends = (index for index, turn in enumerate(turns) if turn["role"] == role and "tool_calls" not in turn)
+    end = max(ends, default=0)
+    rewritten: list[Turn] = []
+    remarks: list[Turn] = []
+    for turn in turns[: end + 1]:
+        if "tool_calls" in turn and turn["content"] and end:
+            remarks.append({"role": "assistant", "content": turn["content"]})
+            rewritten.append(turn | {"content": ""})
+        elif not remarks or "tool_calls" in turn or turn["role"] == "tool":
+            rewritten.append(turn)
+        else:
+            rewritten += (
+                [_merge([*remarks, turn])] if turn["role"] == "assistant" else [_merge(remarks), turn]
+            )
+            remarks = []
+    return [*rewritten, *turns[end + 1 :]]
+
+
 def move_remarks_to_reasoning(turns: list[Turn]) -> list[Turn]:
-    """A remark is the text of a message that also has calls."""
     return [
         turn
         | {"content": "", "reasoning_content": _join("\n\n", turn.get("reasoning_content"), turn["content"])}
@@ -152,14 +146,23 @@ def give_reasoning_as_block(turns: list[Turn]) -> list[Turn]:
         thought = {"type": "thinking", "thinking": turn["reasoning_content"]}
         return [thought, {"type": "text", "text": turn["content"]}]
 
-    return [turn | {"content": blocks(turn)} if "reasoning_content" in turn else turn for turn in turns]
+    return [
+        turn | {"content": blocks(turn)}
+        if turn["role"] == "assistant" and "reasoning_content" in turn
+        else turn
+        for turn in turns
+    ]
+
+
+def join_leading_system_messages(turns: list[Turn]) -> list[Turn]:
+    leading = _leading_system_messages(turns)
+    return [_merge(leading), *turns[len(leading) :]] if leading else turns
 
 
 def keep_one_system_message(turns: list[Turn]) -> list[Turn]:
     """Those at the start become one. A later one becomes the user's, so that it keeps its place."""
-    leading = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
-    rest = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns[len(leading) :]]
-    return [_merge(leading), *rest] if leading else rest
+    first, *rest = join_leading_system_messages(turns)
+    return [first, *(turn | {"role": "user"} if turn["role"] == "system" else turn for turn in rest)]
 
 
 def give_system_as_user(turns: list[Turn]) -> list[Turn]:
@@ -183,6 +186,19 @@ def move_system_to_last_question(turns: list[Turn]) -> list[Turn]:
     return rest
 
 
+def start_with_question(turns: list[Turn]) -> list[Turn]:
+    """Make the user speak first, after any system messages."""
+    leading = _leading_system_messages(turns)
+    rest = turns[len(leading) :]
+    if rest and rest[0]["role"] == "user":
+        return turns
+    return [*leading, {"role": "user", "content": _FILLER}, *rest]
+
+
+def add_missing_question(turns: list[Turn]) -> list[Turn]:
+    return turns if any(turn["role"] == "user" for turn in turns) else start_with_question(turns)
+
+
 def alternate_roles(turns: list[Turn]) -> list[Turn]:
     """Make the user speak first, and the assistant answer each time. Calls and results don't count."""
     rewritten: list[Turn] = []
@@ -192,7 +208,7 @@ def alternate_roles(turns: list[Turn]) -> list[Turn]:
             rewritten += group
             continue
         if role != due:
-            rewritten.append({"role": due, "content": " "})  # templates may refuse an empty one
+            rewritten.append({"role": due, "content": _FILLER})
         rewritten.append(_merge(list(group)))
         due = "assistant" if role == "user" else "user"
     return rewritten
@@ -201,20 +217,22 @@ def alternate_roles(turns: list[Turn]) -> list[Turn]:
 def fill_empty_messages(role: str, turns: list[Turn]) -> list[Turn]:
     """Give a space to each message of that role that has neither content nor calls."""
     return [
-        turn | {"content": " "}
+        turn | {"content": _FILLER}
         if turn["role"] == role and not turn["content"] and "tool_calls" not in turn
         else turn
         for turn in turns
     ]
 
 
+def _leading_system_messages(turns: list[Turn]) -> list[Turn]:
+    return list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
+
+
 def _merge(turns: list[Turn]) -> Turn:
-    return turns[-1] | {"content": _join("\n\n", *(turn["content"] for turn in turns))}
+    keys = ("content", "reasoning_content")
+    texts = {key: _join("\n\n", *(turn.get(key) for turn in turns)) for key in keys}
+    return turns[-1] | {key: text for key, text in texts.items() if text}
 
 
 def _join(separator: str, *texts: str | None) -> str:
     return separator.join(filter(None, texts))
-
-
-def _without(turn: Turn, key: str) -> Turn:
-    return {name: value for name, value in turn.items() if name != key}

@@ -1,7 +1,7 @@
 """Learns what a chat template needs, by rendering small chats and looking at what comes out."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from kvrelay_core.errors import InvalidRequestError
@@ -9,10 +9,12 @@ from router_service.chat import history, tool_prompts
 from router_service.chat.formats import table
 from router_service.chat.formats.calls import Call, CallFormat
 from router_service.chat.formats.reasoning import NO_REASONING, ReasoningFormat
-from router_service.chat.history import Rewrite, Turn
+from router_service.chat.history import Rewrite
+from router_service.chat.omissions import find_omissions
 from router_service.chat.prompt import Prompter
 from router_service.chat.template import ChatTemplate
 from router_service.chat.tool_prompts import ToolSpec
+from router_service.chat.turns import Turn
 
 T = TypeVar("T")
 
@@ -53,8 +55,12 @@ class Probe:
         self.calls = self._fit_calls()
         self._fit_results()
         self._fit_system_messages()
+        self._fit_first_question()
         self.reasoning = self._fit_reasoning()
+        self._fit_remarks()
         self._fit_empty_messages()
+        lone = _render(self.prompter, [_QUESTION], None)
+        self.drops_a_lone_question = bool(lone) and _QUESTION["content"] not in lone
 
     def _fit_roles(self) -> None:
         self._need(history.alternate_roles, [_QUESTION, _QUESTION], bool)
@@ -89,24 +95,45 @@ class Probe:
             return self._write_calls(signed)
         second = Call(_CALL.name, {"key": "probe-second"}, id="jklmnopqr")
         self._need(history.separate_calls, _exchange(_CALL, second), _has(second.arguments["key"]))
-        return _recognize(text)
+        call_format = _recognize(text)
+        write = functools.partial(history.write_calls_as_text, call_format or table.PROMPTED_CALL_FORMAT)
+        self._need_to_show(write, [_QUESTION, _exchange(_CALL)[1]], _exchange(_CALL))
+        return call_format
 
     def _write_calls(self, call_format: CallFormat) -> CallFormat:
         self.prompter = self.prompter.first(functools.partial(history.write_calls_as_text, call_format))
         return call_format
 
     def _fit_results(self) -> None:
-        self._need(history.give_results_as_user, _exchange(_CALL), _has(_RESULT))
+        self._need_to_show(history.give_results_as_user, _exchange(_CALL))
+        result = _exchange(_CALL)[-1]
+        strays = [_QUESTION, result], [_QUESTION, _ANSWER, result], [*_exchange(_CALL), result]
+        self._need_to_show(history.give_stray_results_as_user, *strays)
 
     def _fit_system_messages(self) -> None:
         is_shown = _has(_SYSTEM["content"])
         self._need(history.move_system_to_last_question, [_SYSTEM, *_exchange(_CALL)], is_shown)
-        self._need(history.keep_one_system_message, [_QUESTION, _ANSWER, _SYSTEM, _QUESTION], is_shown)
+        later = [_QUESTION, _ANSWER, _SYSTEM, _QUESTION]
+        self._need_to_show(history.keep_one_system_message, later, [_SYSTEM, *later])
+        self._need_to_show(history.join_leading_system_messages, [_SYSTEM, _SYSTEM, _QUESTION])
+
+    def _fit_first_question(self) -> None:
+        self._need_to_show(history.add_missing_question, [_SYSTEM], [_ANSWER])
+        unasked = [*_exchange(_CALL)[1:], _QUESTION]
+        asking = self.prompter.showing_tools(tool_prompts.with_first_question(self.prompter.tool_prompt))
+        self._adopt_if_it_shows_more(asking, unasked)
+        self._need_to_show(history.start_with_question, unasked, [_ANSWER, _QUESTION])
 
     def _fit_reasoning(self) -> ReasoningFormat:
         thoughtful = _exchange(_CALL, reasoning_content=_THOUGHT)
         for rewrite in _REASONING_REWRITES:
             self._need(rewrite, thoughtful, _shows_thought, last=True)
+        answered = [_QUESTION, _ANSWER | {"reasoning_content": _THOUGHT}]
+        sample = _render(self.prompter, answered, enable_thinking=False)
+        reasoning = self._by_sign(table.REASONING_FORMAT_BY_SIGN) or NO_REASONING
+        return reasoning.spaced_like(sample, _THOUGHT, _ANSWER["content"])
+
+    def _fit_remarks(self) -> None:
         # A template may refuse a remark beside a thought, or end the turn by writing it after the result.
         remarking = _exchange(_CALL, reasoning_content=_THOUGHT, content=_REMARK)
         self._need(
@@ -114,10 +141,9 @@ class Probe:
             remarking,
             lambda text: bool(text) and _REMARK not in text.partition(_RESULT)[2],
         )
-        answered = [_QUESTION, _ANSWER | {"reasoning_content": _THOUGHT}]
-        sample = _render(self.prompter, answered, enable_thinking=False)
-        reasoning = self._by_sign(table.REASONING_FORMAT_BY_SIGN) or NO_REASONING
-        return reasoning.spaced_like(sample, _THOUGHT, _ANSWER["content"])
+        self._need_to_show(history.separate_remarks, remarking)
+        for turn in (_ANSWER, _QUESTION):
+            self._need_to_show(functools.partial(history.postpone_remarks, turn["role"]), [*remarking, turn])
 
     def _fit_empty_messages(self) -> None:
         """These rewrites run last, since others may give a message content by merging or moving text."""
@@ -135,6 +161,13 @@ class Probe:
         """Adopt the rewrite if the prompt for `turns` is wrong without it and right with it."""
         changed = self.prompter.last(rewrite) if last else self.prompter.first(rewrite)
         if not is_right(_render(self.prompter, turns)) and is_right(_render(changed, turns)):
+            self.prompter = changed
+
+    def _need_to_show(self, rewrite: Rewrite, *chats: list[Turn]) -> None:
+        self._adopt_if_it_shows_more(self.prompter.first(rewrite), *chats)
+
+    def _adopt_if_it_shows_more(self, changed: Prompter, *chats: list[Turn]) -> None:
+        if (count := _count_omissions(self.prompter, chats)) and _count_omissions(changed, chats) < count:
             self.prompter = changed
 
     def _by_sign(self, formats: dict[str, T]) -> T | None:
@@ -166,6 +199,17 @@ def _has(part: str) -> Callable[[str], bool]:
 def _shows_thought(text: str) -> bool:
     """A template that expects text may print a list of blocks whole, quotes and all, which doesn't count."""
     return _THOUGHT in text and f"'{_THOUGHT}'" not in text and f'"{_THOUGHT}"' not in text
+
+
+def _count_omissions(prompter: Prompter, chats: Sequence[list[Turn]]) -> int:
+    """With tools and without. A template that refuses a chat omits all of it."""
+
+    def render(turns: list[Turn], tools: list[ToolSpec]) -> str:
+        return _render(prompter, turns, tools[0] if tools else None)
+
+    return sum(
+        len(find_omissions(render, turns, with_tools=each)) for turns in chats for each in (False, True)
+    )
 
 
 def _render(prompter: Prompter, turns: list[Turn], tool: ToolSpec | None = _TOOL, **variables: Any) -> str:

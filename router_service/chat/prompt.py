@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from router_service.chat.history import Rewrite, Turn
+from router_service.chat.history import Rewrite
 from router_service.chat.template import ChatTemplate
 from router_service.chat.tool_prompts import ToolPrompt, ToolSpec
+from router_service.chat.turns import Turn, give_calls_to_assistant, pair_results
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Prompter:
     rewrites: tuple[Rewrite, ...] = ()
 
     def render(self, turns: list[Turn], tools: list[ToolSpec], variables: dict[str, Any]) -> str:
+        turns = pair_results(give_calls_to_assistant(turns))
         if tools:
             turns, tool_variables = self.tool_prompt(turns, tools)
             variables = variables | tool_variables

@@ -32,7 +32,10 @@ class ChatTemplate:
                 name = "tokenizer_config.json" if config.get("chat_template") else "chat_template.json"
                 source = _default(files.read_json(name).get("chat_template"))
             self.source, environment = source or "", _environment()
-            self.variables = jinja2.meta.find_undeclared_variables(environment.parse(self.source))
+            tree = environment.parse(self.source)
+            self.variables = jinja2.meta.find_undeclared_variables(tree)
+            self.roles = _compared_with("role", tree)  # those that it knows by name
+            self.efforts = _compared_with("reasoning_effort", tree)
             self._template = environment.from_string(source) if source else None
         except (ValueError, RecursionError, jinja2.TemplateError) as error:
             raise SetupError(f"cannot read the chat template in {files.locate(name)}: {error}") from None
@@ -43,13 +46,26 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self._template is None:
-            raise InvalidRequestError(f"chat needs a chat template, and {self._model} has none; send text")
-        defaults = {**self.special_tokens, "tools": None, "documents": None}
-        given = {"messages": messages, "add_generation_prompt": True}
+            raise InvalidRequestError(f"messages need a chat template, and {self._model} has none; send text")
+        defaults = {**self.special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
         try:
-            return self._template.render(defaults | variables | given)
+            return self._template.render(defaults | variables | {"messages": messages})
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
+            raise InvalidRequestError(f"messages were refused by the chat template: {error}") from None
+
+
+def _compared_with(name: str, tree: jinja2.nodes.Template) -> set[str]:
+    """The strings with which a template compares a variable or a field of that name."""
+    found = set()
+    for comparison in tree.find_all(jinja2.nodes.Compare):
+        keys = [item.arg for item in comparison.find_all(jinja2.nodes.Getitem)]
+        names = [key.value for key in keys if isinstance(key, jinja2.nodes.Const)]
+        names += (node.name for node in comparison.find_all(jinja2.nodes.Name))
+        names += (node.attr for node in comparison.find_all(jinja2.nodes.Getattr))
+        if name in names:
+            values = (node.value for node in comparison.find_all(jinja2.nodes.Const))
+            found |= {value for value in values if isinstance(value, str) and value and value not in names}
+    return found
 
 
 def _special_tokens(config: dict[str, Any]) -> dict[str, str]:

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 from router_service.chat.formats.arguments import dump
 from router_service.chat.formats.calls import Call
 from router_service.chat.formats.table import PROMPTED_CALL_FORMAT
-from router_service.chat.history import Turn
+from router_service.chat.history import start_with_question
+from router_service.chat.turns import Turn
 
 ToolSpec: TypeAlias = dict[str, Any]  # a tool as OpenAI's API writes it
 # Returns the messages, and the variables for the template.
@@ -32,6 +33,11 @@ def in_system_text(turns: list[Turn], tools: list[ToolSpec]) -> tuple[list[Turn]
         PROMPTED_CALL_FORMAT.write([Call("its name", {"a parameter": "its value"})]),
     ]
     return [{"role": "system", "content": "\n".join(lines)}, *rest], {}
+
+
+def with_first_question(prompt: ToolPrompt) -> ToolPrompt:
+    """For a template that lists the tools in the first message, which it takes for the user's."""
+    return lambda turns, tools: prompt(start_with_question(turns), tools)
 
 
 def with_descriptions(prompt: ToolPrompt) -> ToolPrompt:
