@@ -26,9 +26,9 @@ class Continuation:
         text = self.prompter.render([*turns[:-1], last | {key: last[key] + _END}], tools, variables)
         before, found, after = text.rpartition(_END.strip())
         if not found:
+            part = "reasoning" if _is_only_thought(last) else "content"
             raise InvalidRequestError(
-                f"continue_final_message can't continue the {'reasoning' if _is_only_thought(last) else 'text'} "
-                f"of {field}, which the chat template leaves out"
+                f"continue_final_message can't continue {field}.{part}, which the chat template leaves out"
             )
         return before if after.startswith(" ") else before.rstrip()
 

@@ -23,6 +23,7 @@ _SYSTEM = {"role": "system", "content": "probe-system"}
 _QUESTION = {"role": "user", "content": "probe-question"}
 _ANSWER = {"role": "assistant", "content": "probe-answer"}
 _THOUGHT, _REMARK, _RESULT = "probe-thought", "probe-remark", "probe-result"
+_STRAY = {"role": "tool", "content": _RESULT}
 _CALL = Call("probe_function", {"key": "probe-value"}, id="abcdefghi")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _BARE_TOOL: ToolSpec = {"type": "function", "function": {"name": _CALL.name, "parameters": _SCHEMA}}
@@ -53,11 +54,12 @@ class Probe:
         self._fit_tools()
         self._fit_defaults()
         self.calls = self._fit_calls()
-        self._fit_results()
-        self._fit_system_messages()
-        self._fit_first_question()
+        self._need_to_show(history.give_results_as_user, _exchange(_CALL))
         self.reasoning = self._fit_reasoning()
         self._fit_remarks()
+        self._fit_stray_results()
+        self._fit_system_messages()
+        self._fit_first_question()
         self._fit_empty_messages()
         lone = _render(self.prompter, [_QUESTION], None)
         self.drops_a_lone_question = bool(lone) and _QUESTION["content"] not in lone
@@ -104,10 +106,8 @@ class Probe:
         self.prompter = self.prompter.first(functools.partial(history.write_calls_as_text, call_format))
         return call_format
 
-    def _fit_results(self) -> None:
-        self._need_to_show(history.give_results_as_user, _exchange(_CALL))
-        result = _exchange(_CALL)[-1]
-        strays = [_QUESTION, result], [_QUESTION, _ANSWER, result], [*_exchange(_CALL), result]
+    def _fit_stray_results(self) -> None:
+        strays = [_QUESTION, _STRAY], [_QUESTION, _ANSWER, _STRAY], [*_exchange(_CALL), _STRAY]
         self._need_to_show(history.give_stray_results_as_user, *strays)
 
     def _fit_system_messages(self) -> None:
@@ -118,11 +118,15 @@ class Probe:
         self._need_to_show(history.join_leading_system_messages, [_SYSTEM, _SYSTEM, _QUESTION])
 
     def _fit_first_question(self) -> None:
-        self._need_to_show(history.add_missing_question, [_SYSTEM], [_ANSWER])
-        unasked = [*_exchange(_CALL)[1:], _QUESTION]
-        asking = self.prompter.showing_tools(tool_prompts.with_first_question(self.prompter.tool_prompt))
-        self._adopt_if_it_shows_more(asking, unasked)
-        self._need_to_show(history.start_with_question, unasked, [_ANSWER, _QUESTION])
+        """A template may need a question only as the place for tools. Other chats then stay as they are."""
+        unasked = _exchange(_CALL)[1:]
+        for rewrite, chats in (
+            (history.add_missing_question, ([_SYSTEM], [_ANSWER], unasked)),
+            (history.start_with_question, ([_ANSWER, _QUESTION], [*unasked, _QUESTION])),
+        ):
+            with_tools = tool_prompts.with_rewrite(rewrite, self.prompter.tool_prompt)
+            self._adopt_if_it_shows_more(self.prompter.showing_tools(with_tools), *chats)
+            self._need_to_show(rewrite, *chats)
 
     def _fit_reasoning(self) -> ReasoningFormat:
         thoughtful = _exchange(_CALL, reasoning_content=_THOUGHT)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from router_service.chat.formats.arguments import dump
 from router_service.chat.formats.calls import Call
 from router_service.chat.formats.table import PROMPTED_CALL_FORMAT
-from router_service.chat.history import start_with_question
+from router_service.chat.history import Rewrite
 from router_service.chat.turns import Turn
 
 ToolSpec: TypeAlias = dict[str, Any]  # a tool as OpenAI's API writes it
@@ -35,9 +35,9 @@ def in_system_text(turns: list[Turn], tools: list[ToolSpec]) -> tuple[list[Turn]
     return [{"role": "system", "content": "\n".join(lines)}, *rest], {}
 
 
-def with_first_question(prompt: ToolPrompt) -> ToolPrompt:
-    """For a template that lists the tools in the first message, which it takes for the user's."""
-    return lambda turns, tools: prompt(start_with_question(turns), tools)
+def with_rewrite(rewrite: Rewrite, prompt: ToolPrompt) -> ToolPrompt:
+    """For a template that needs a change to the messages only if it is to list tools."""
+    return lambda turns, tools: prompt(rewrite(turns), tools)
 
 
 def with_descriptions(prompt: ToolPrompt) -> ToolPrompt:

@@ -182,6 +182,7 @@ TOOLS = [
     for name, schema in SCHEMAS.items()
 ]
 SHORT_TOOLS = TOOLS[:2]  # a random model soon ends a call to one of these
+_ENDS = {"bos_token": "<|start|>", "eos_token": "<|end|>"}
 NO_THINKING = '{"enable_thinking": false}'
 
 
@@ -204,6 +205,11 @@ def with_template(folder, target, name):
 
 def served(folder):
     return ServedModel(open_checkpoint(str(folder), weights=False))
+
+
+def dialect_of(folder, target, template):
+    """That of a copy of a tiny checkpoint, which gets the template's source."""
+    return served(copy_with(folder, target, "tokenizer_config.json", **_ENDS, chat_template=template)).dialect
 
 
 def answer_to(model, request, token_ids):

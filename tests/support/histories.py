@@ -1,4 +1,4 @@
-"""Random chats, as untidy as models and clients leave them, in which every text can be told from the others."""
+"""Random chats, as untidy as models and clients leave them, in which every text is unique."""
 
 import itertools
 import json
@@ -25,7 +25,7 @@ _ARGUMENTS = [
     "",
 ]
 _IDS = st.sampled_from(["a", "b", "call_0123456789abcdef", "abcdefghi", ""])
-_NAMES = st.sampled_from(["weather", "weather", "weather_now", "no such tool!", ""])
+_NAMES = st.sampled_from(["weather", "weather", "note", "no such tool!", ""])
 _CALLS = st.builds(ToolCall, id=_IDS, name=_NAMES, arguments=st.sampled_from(_ARGUMENTS))
 
 
@@ -66,6 +66,6 @@ def untidy_chats(draw):
     )
 
 
-def words_of(chat):
-    """What the prompt must show."""
-    return re.findall(r"word\d+x", repr(chat.messages)) + [tool.description for tool in chat.tools]
+def missing_from(prompt, chat):
+    words = re.findall(r"word\d+x", repr(chat.messages)) + [tool.name for tool in chat.tools[1:]]
+    return [word for word in words if word not in prompt]

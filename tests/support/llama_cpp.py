@@ -7,3 +7,8 @@ def source():
     folder = Path(__file__).parents[2] / ".venv/tools/llama.cpp"
     assert folder.is_dir(), f"{folder} is missing; scripts/test_tools.sh fetches it"
     return folder
+
+
+def chat_templates():
+    """The published templates that it keeps for its own tests, by name."""
+    return {path.stem: path.read_text() for path in sorted((source() / "models/templates").glob("*.jinja"))}

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from kvrelay import Chat, Message, Tool, ToolCall
 from kvrelay_core.errors import InvalidRequestError, SetupError
 from router_service.chat.formats.table import CALL_FORMATS
-from support.chats import FORMATS, SCHEMAS, TOOLS, chat, served
+from support.chats import FORMATS, SCHEMAS, TOOLS, chat, dialect_of, served
 from support.checkpoints import TEMPLATE, copy_with
 
 SHOW_THOUGHTS = ["qwen_json", "qwen_xml", "mistral_args", "gemma", "harmony", "glm", "glm_one_line"]
@@ -210,9 +210,51 @@ def test_a_call_format_that_we_cannot_parse_is_refused_but_chats_work(templated)
     assert model.tokenize(chat())
 
 
-def test_earlier_arguments_must_be_json(templated):
-    broken = Message(role="assistant", tool_calls=[ToolCall(name="note", arguments='{"text')])
-    with pytest.raises(
-        InvalidRequestError, match=r"messages\[0\].tool_calls\[0\].arguments is not valid JSON"
-    ):
-        served(templated["llama"]).tokenize(Chat(messages=[broken]))
+@pytest.mark.parametrize(
+    ("sent", "shown"),
+    [
+        ('{"city": "K\\u00f6l', {"city": "Köl"}),
+        ('{"days": [1, 2', {"days": [1, 2]}),
+        (json.dumps('{"city": "Oslo"}'), {"city": "Oslo"}),
+        *((text, {}) for text in ("", " ", "null", "{")),
+        *(
+            (text, {"invalid_json": text})
+            for text in ('{"text', '{"a": 1}{"a": 2}', "{'a': 1}", "[1]", "7", '"Oslo"', '{"a": "\\ud800"}')
+        ),
+        pytest.param('{"a":' * 999, {"invalid_json": '{"a":' * 999}, id="deep"),
+    ],
+)
+def test_earlier_arguments_are_mended_or_else_shown_as_text(templated, sent, shown):
+    broken = Message(role="assistant", tool_calls=[ToolCall(name="note", arguments=sent)])
+    text, _ = served(templated["llama"]).dialect.render(Chat(messages=[broken]))
+    assert f'"parameters": {json.dumps(shown, ensure_ascii=False)}}}<|end|>' in text
+
+
+def test_developer_and_function_messages_give_the_prompt_of_system_and_tool_messages(templated):
+    def render(system, ids, *results):
+        calls = [ToolCall(id=each, name=name) for each, name in zip(ids, "fg", strict=True)]
+        messages = [Message(role=system, content="Hi"), Message(role="assistant", tool_calls=calls), *results]
+        return served(templated["qwen_json"]).dialect.render(Chat(messages=messages))[0]
+
+    older = (Message(role="function", name=name, content=name * 3) for name in "gf")
+    newer = (Message(role="tool", tool_call_id=name, content=name * 3) for name in "fg")
+    assert render("developer", ["", ""], *older) == render("system", "fg", *newer)
+
+
+@pytest.mark.parametrize("role", ["wizard", "User", "content", "role"])
+def test_an_unknown_role_is_refused_even_if_the_template_would_print_it(templated, role):
+    with pytest.raises(InvalidRequestError, match=rf"^messages\[1\]\.role must be one of .* not '{role}'"):
+        served(templated["two_roles"]).tokenize(Chat(messages=[HISTORY[1], Message(role=role, content="Hi")]))
+
+
+def test_a_message_that_no_rewrite_can_show_is_refused_by_name(tiny, tmp_path):
+    dialect = dialect_of(tiny, tmp_path, TEMPLATE.replace("in messages", "in messages[-5:]"))
+    assert dialect.render(Chat(messages=[HISTORY[1]] * 5))
+    with pytest.raises(InvalidRequestError, match=r"^messages\[0\]\.content can't be shown"):
+        dialect.render(Chat(messages=[HISTORY[1]] * 6))
+
+
+def test_a_template_that_drops_even_a_lone_question_gets_a_warning_at_start(tiny, tmp_path, caplog):
+    dialect = dialect_of(tiny, tmp_path, "Always the same.")
+    assert "leaves out even a lone user message" in caplog.text
+    assert dialect.render(chat())[0] == "Always the same."

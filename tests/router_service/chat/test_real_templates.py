@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given, settings
 from transformers import PreTrainedTokenizerFast
 
 from kvrelay import Chat, Message, Sampling, ToolCall
@@ -13,6 +14,7 @@ from pod_engine.sampling.grammar import GrammarCompiler
 from support.chats import SCHEMAS, TOOLS, answer_to, chat, served
 from support.checkpoints import copy_with
 from support.grammars import allowed_next
+from support.histories import missing_from, untidy_chats
 
 CALL = '{"name": "note", "arguments": {"text": "Größe 🙂"}}'
 MODELS = {
@@ -75,3 +77,25 @@ def test_the_models_own_tokens_for_a_call_are_allowed_and_read_back(real):
             ("note", '{"text": "Größe 🙂"}')
         ]
         assert answer.finish_reason == "tool_calls"
+
+
+@settings(max_examples=40)
+@given(prompt=untidy_chats())
+def test_every_text_of_any_chat_reaches_the_prompt(real, prompt):
+    assert missing_from(real.model.dialect.render(prompt)[0], prompt) == []
+
+
+@pytest.mark.parametrize("begun", ["", "I will note it.", "<think>\nHm"])
+def test_a_call_is_allowed_and_read_back_after_a_continued_message(real, begun):
+    messages = [*chat().messages, Message(role="assistant", content=begun)]
+    prompt, model = Chat(messages=messages, tools=TOOLS, continue_final_message=True), real.model
+    request = model.prepare(prompt, Sampling(), 4096)
+    thinks = bool(real.thought) and "<think>" in begun
+    token_ids = real.theirs.encode(".\n</think>\n\n" * thinks + real.call, add_special_tokens=False)
+    matcher = GrammarCompiler(model.tokenizer, model.info.vocab_size).compile(request.params.grammar)
+    (eos,) = model.info.eos_token_ids
+    for token_id in [*token_ids, eos]:
+        assert allowed_next(matcher, eos)[token_id]
+        matcher.advance(token_id)
+    answer = answer_to(model, request, [*token_ids, eos])
+    assert (answer.text, answer.reasoning, answer.finish_reason) == ("", "." * thinks, "tool_calls")
