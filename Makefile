@@ -6,6 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 CXX_SOURCES := $(wildcard csrc/*.* csrc/*/*.* tests/csrc/*.cpp benchmarks/*.cpp)
 INSTALLED := .venv/.installed
+CLIENTS := .venv/clients/.installed
 
 .PHONY: install demo test lint format stubs bench gpu-bundle gpu-check
 
@@ -42,8 +43,12 @@ test: test-setup
 test-quick: $(INSTALLED)
 	HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models $(PYTEST_WORKERS) -m 'not slow' $(ARGS)
 
+$(CLIENTS): scripts/test_clients.sh $(addprefix tests/real_models/clients/,requirements.txt package.json) | $(BIN)/pip
+	scripts/test_clients.sh
+	touch $@
+
 # In one process, because each model takes gigabytes and every core.
-test-models: $(INSTALLED)
+test-models: $(INSTALLED) $(CLIENTS)
 	$(BIN)/pytest tests/real_models $(ARGS)
 
 lint: $(INSTALLED)

@@ -109,7 +109,9 @@ async def connect(server: Server) -> AsyncIterator[Sender]:
         raise SetupError(f"--tls-ca is for an https:// address, and --url is {url}")
     headers = authorization(login, server.api_key)
     try:
-        tls = ssl.create_default_context(cafile=server.tls_ca)
+        tls: ssl.SSLContext | bool = (
+            ssl.create_default_context(cafile=server.tls_ca) if server.tls_ca else True
+        )
     except ssl.SSLError:
         raise SetupError(f"{server.tls_ca} (--tls-ca) has no certificate in PEM form") from None
     # A connection for each request: a server may close an idle one just as it is used again.
@@ -151,6 +153,8 @@ def _reason(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return f"its certificate is not trusted (--tls-ca): {error.certificate_error}"
     if isinstance(error, aiohttp.ClientConnectorError):
+        if isinstance(error.os_error, ConnectionRefusedError):
+            return "the connection was refused"
         return str(error.os_error)
     if isinstance(error, aiohttp.InvalidURL | aiohttp.NonHttpUrlClientError):
         return "that is not an HTTP address"

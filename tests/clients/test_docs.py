@@ -13,7 +13,7 @@ from support.processes import KVRELAY, free_port, program
 ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("grpc", "openai", "vllm", "structured", "monitoring", "bench")),
+    *(f"docs/{name}.md" for name in ("grpc", "openai", "vllm", "structured", "monitoring", "bench", "batch")),
 ]
 
 
