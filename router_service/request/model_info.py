@@ -1,5 +1,6 @@
 """What a checkpoint says about its answers: the tokens that end them, and the defaults for sampling."""
 
+import logging
 from typing import Any
 
 from kvrelay_core.api import ModelInfo, Sampling
@@ -8,6 +9,9 @@ from kvrelay_core.errors import InvalidRequestError, SetupError
 from kvrelay_core.request import SamplingParams, check_params
 from kvrelay_core.tokenizer import Tokenizer
 from router_service.chat.template import ChatTemplate
+from router_service.request.end_of_turn import missing_ends
+
+log = logging.getLogger(__name__)
 
 
 def read_model_info(checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate) -> ModelInfo:
@@ -26,7 +30,10 @@ def read_model_info(checkpoint: Checkpoint, tokenizer: Tokenizer, template: Chat
 def _eos_token_ids(
     checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate, generation: dict[str, Any]
 ) -> tuple[int, ...]:
-    """generation_config.json has the last word. Without it, a chat's end may be named only as a token."""
+    """Those of generation_config.json, or else of the config and the tokenizer, and the template's own.
+
+    A fine-tuned model often keeps its base model's ids, though it has learnt to end a turn in another way.
+    """
     value: Any = generation.get("eos_token_id")
     token_ids = value if isinstance(value, list) else [value]
     if value is None:
@@ -35,14 +42,26 @@ def _eos_token_ids(
     if any(type(token_id) is not int for token_id in token_ids):
         raise SetupError(f"eos_token_id in {checkpoint.path} must be an id or a list of ids: {value!r}")
     # The model can't choose an id outside its vocabulary.
-    return tuple(token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size)
+    token_ids = [token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size]
+    for end in missing_ends(template, tokenizer, token_ids):
+        token = f"{tokenizer.token_name(end)} (id {end})"
+        if end < checkpoint.vocab_size:
+            log.warning(
+                "Adding %s to the model's EOS tokens, because its chat template ends turns with it", token
+            )
+            token_ids.append(end)
+        else:
+            log.warning("The chat template ends turns with %s, which is beyond the model's vocab_size", token)
+    return tuple(token_ids)
 
 
 def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
     path = checkpoint.files.locate("generation_config.json")
-    values = {}
+    values: dict[str, Any] = {}
     for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
         if (value := generation.get(name)) is not None:
+            if name == "top_k" and isinstance(value, float) and value.is_integer():
+                value = int(value)
             if type(value) not in ((int,) if name == "top_k" else (int, float)):
                 raise SetupError(f"{path}: {name} must be a {'whole ' * (name == 'top_k')}number: {value!r}")
             values[name] = value
