@@ -15,7 +15,17 @@ PAGES = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("grpc", "openai", "responses", "anthropic", "vllm", "structured", "monitoring", "bench", "batch")
+        for name in (
+            "grpc",
+            "openai",
+            "responses",
+            "anthropic",
+            "vllm",
+            "structured",
+            "monitoring",
+            "bench",
+            "batch",
+        )
     ),
 ]
 
