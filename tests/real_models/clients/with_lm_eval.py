@@ -8,7 +8,11 @@ from lm_eval.tasks import TaskManager
 
 
 def score(task, metric):
-    arguments = {"model": MODEL, "base_url": f"{os.environ['OPENAI_BASE_URL']}/completions"}
+    arguments = {
+        "model": MODEL,
+        "base_url": f"{os.environ['OPENAI_BASE_URL']}/completions",
+        "auth_token": os.environ["OPENAI_API_KEY"],  # its tokenizer doesn't read the variable
+    }
     tasks = TaskManager(include_path="tasks", include_defaults=False)
     results = simple_evaluate("local-completions", arguments, [task], task_manager=tasks)["results"]
     return results[task][f"{metric},none"]
