@@ -31,7 +31,10 @@ _SIGNATURE = "kvrelay"
 
 def error_body(problem: Problem) -> JsonObject:
     kind = _ERROR_TYPES.get(problem.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": problem.message, "param": problem.param}}
+    error: JsonObject = {"type": kind, "message": problem.message, "param": problem.param}
+    if problem.param == "thread":  # the SDK's tool runner then sends whole conversations
+        error["details"] = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
+    return {"type": "error", "error": error}
 
 
 class MessageWriter(BlockWriter):

@@ -30,7 +30,7 @@ def allow_origins(app: web.Application, origins: Sequence[str]) -> None:
     """Let those origins' pages call the routes that the app has so far. They get no browser's password."""
     if not origins:
         return
-    options = aiohttp_cors.ResourceOptions(
+    options = aiohttp_cors.ResourceOptions(  # type: ignore[no-untyped-call]
         allow_headers="*", expose_headers=(*_ID_HEADERS, "Retry-After"), max_age=_PREFLIGHT_MAX_AGE_S
     )
     cors = aiohttp_cors.setup(app, defaults=dict.fromkeys(origins, options))

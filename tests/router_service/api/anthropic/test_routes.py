@@ -155,3 +155,21 @@ async def test_a_pod_that_stays_away_is_an_error_in_the_stream(cluster):
         await decode.stop()
         with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):
             await reading
+
+
+async def test_the_sdks_tool_runner_sends_whole_conversations(cluster, templated):
+    @anthropic.beta_async_tool
+    async def look():
+        """Says what the sky is like."""
+        return "Dry."
+
+    router, options = await thinker(cluster, templated["qwen_json"])
+    body = {"model": str(templated["qwen_json"]), "messages": HELLO, "max_tokens": 400, "tools": [look]}
+    body |= {
+        "tool_choice": {"type": "tool", "name": "look"},
+        "extra_body": options | {"return_token_ids": True},
+    }
+    async with anthropic_client(router) as client:
+        first, second = [each async for each in client.beta.messages.tool_runner(**body, max_iterations=2)]
+    assert second.prompt_token_ids[: len(first.prompt_token_ids)] == first.prompt_token_ids
+    assert "Dry." in (await router.post("/detokenize", tokens=second.prompt_token_ids))[1]["prompt"]
