@@ -24,6 +24,7 @@ _OFF_WHEN_EMPTY = frozenset(
     """
     messages input instructions system prompt prompt_embeds documents chat_template continue_final_message
     echo previous_response_id conversation background audio web_search_options moderation mcp_servers thread
+    compaction
     tools tool_choice functions function_call reasoning reasoning_effort thinking enable_thinking think
     thinking_token_budget thinking_budget chat_template_kwargs lora lora_path lora_request options extra_body
     max_tokens max_completion_tokens max_output_tokens max_new_tokens min_new_tokens max_length

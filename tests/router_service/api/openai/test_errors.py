@@ -55,7 +55,7 @@ BAD_BODIES = [
     (TEXT, {"prompt": ["A"] * 600, "n": 2}, "prompt", "limit is 1024"),
     (TEXT, {"echo": True, "logprobs": 1, "prompt_logprobs": -1}, "prompt_logprobs", "from 0 to 20"),
     (TEXT, {"suffix": "end"}, "suffix", 'only as ""'),
-    (TEXT, {"max_tokens": -1}, "max_tokens", "from 0 to"),
+    (TEXT, {"max_tokens": -2}, "max_tokens", "from 0 to"),
 ]
 
 
