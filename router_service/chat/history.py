@@ -85,7 +85,7 @@ def give_stray_results_as_user(turns: list[Turn]) -> list[Turn]:
             rewritten += group
             continue
         unanswered = {call["id"] for turn in rewritten[-1:] for call in turn.get("tool_calls", ())}
-        strays = []
+        strays: list[Turn] = []
         for result in group:
             (rewritten if result.get("tool_call_id") in unanswered else strays).append(result)
             unanswered.discard(result.get("tool_call_id"))
