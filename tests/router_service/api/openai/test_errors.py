@@ -9,7 +9,7 @@ from kvrelay_core.errors import InvalidRequestError
 from router_service.api.openai import requests
 from router_service.api.openai.bodies import ChatBody, CompletionBody
 from support.chats import CHAT, HELLO, TEXT, served
-from support.grammars import check_parts
+from support.grammars import checked
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 BAD_BODIES = [
@@ -55,7 +55,7 @@ BAD_BODIES = [
     (TEXT, {"prompt": ["A"] * 600, "n": 2}, "prompt", "limit is 1024"),
     (TEXT, {"echo": True, "logprobs": 1, "prompt_logprobs": -1}, "prompt_logprobs", "from 0 to 20"),
     (TEXT, {"suffix": "end"}, "suffix", 'only as ""'),
-    (TEXT, {"max_tokens": -1}, "max_tokens", "from 0 to"),
+    (TEXT, {"max_tokens": -2}, "max_tokens", "from 0 to"),
 ]
 
 
@@ -126,7 +126,7 @@ def test_any_body_is_taken_or_refused_and_never_crashes(xml_model, kind, fields,
     try:
         body = kind.read(given | fields)
         request = xml_model.prepare(requests.prompts(body)[0], requests.sampling(body), 4096)
-        check_parts(request.reply_format)
+        checked(request)
     except InvalidRequestError as error:
         message = str(error)
     else:
