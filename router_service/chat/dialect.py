@@ -44,6 +44,10 @@ class Dialect:
     def takes_reasoning_effort(self) -> bool:
         return self._reads_effort or bool(self._switches)
 
+    @property
+    def thought_markers(self) -> tuple[str, ...]:
+        return self._reasoning.markers
+
     def render(self, chat: Chat) -> tuple[str, ReplyFormat]:
         tools = read_tools(chat)
         if tools.shown and not self._calls:

@@ -17,13 +17,15 @@ _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _LOOKS_SPECIAL = re.compile(r"<.{3,}>|\[.{3,}\]")
 
 
-def missing_ends(template: ChatTemplate, tokenizer: Tokenizer, eos_ids: Collection[int]) -> list[int]:
+def missing_ends(
+    template: ChatTemplate, tokenizer: Tokenizer, eos_ids: Collection[int], thought_markers: Collection[str]
+) -> list[int]:
     """The tokens that end an answer or a turn of calls, and at which these EOS ids would not stop it."""
     eos = [name for each in eos_ids if (name := tokenizer.token_name(each))]
     last = _after(_TEXT, template, _ANSWER)
     earlier = _after(_TEXT, template, _ANSWER, {"role": "user", "content": _NEXT}).partition(_NEXT)[0]
     # A token that also stands between a thought and its answer ends only a part of the turn.
-    within = _after(_THOUGHT, template, _THOUGHTFUL).rpartition(_TEXT)[0]
+    within = _after(_THOUGHT, template, _THOUGHTFUL).rpartition(_TEXT)[0] + " ".join(thought_markers)
 
     # In GLM, only the start of the next turn ends this one.
     names = _tokens(tokenizer, last if last.strip() else earlier)

@@ -9,27 +9,34 @@ from kvrelay_core.errors import InvalidRequestError, SetupError
 from kvrelay_core.model_config import as_whole
 from kvrelay_core.request import SamplingParams, check_params
 from kvrelay_core.tokenizer import Tokenizer
+from router_service.chat.dialect import Dialect
 from router_service.chat.template import ChatTemplate
 from router_service.request.end_of_turn import missing_ends
 
 log = logging.getLogger(__name__)
 
 
-def read_model_info(checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate) -> ModelInfo:
+def read_model_info(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate, dialect: Dialect
+) -> ModelInfo:
     generation = checkpoint.files.read_json("generation_config.json")
     return ModelInfo(
         name=checkpoint.name,
         architecture=checkpoint.architecture,
         vocab_size=checkpoint.vocab_size,
         context_length=checkpoint.context_length,
-        eos_token_ids=_eos_token_ids(checkpoint, tokenizer, template, generation),
+        eos_token_ids=_eos_token_ids(checkpoint, tokenizer, template, dialect, generation),
         has_chat_template=template.exists,
         defaults=_defaults(checkpoint, generation),
     )
 
 
 def _eos_token_ids(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate, generation: dict[str, Any]
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    dialect: Dialect,
+    generation: dict[str, Any],
 ) -> tuple[int, ...]:
     """Those of generation_config.json, or else of the config and the tokenizer, and the template's own.
 
@@ -44,7 +51,7 @@ def _eos_token_ids(
         raise SetupError(f"eos_token_id in {checkpoint.path} must be an id or a list of ids: {value!r}")
     # The model can't choose an id outside its vocabulary.
     token_ids = [token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size]
-    for end in missing_ends(template, tokenizer, token_ids):
+    for end in missing_ends(template, tokenizer, token_ids, dialect.thought_markers):
         token = f"{tokenizer.token_name(end)} (id {end})"
         if end < checkpoint.vocab_size:
             log.warning(

@@ -58,7 +58,8 @@ class ServedModel:
             raise SetupError(f"{file} is no chat template: it never reads messages")
         self.dialect = Dialect(self.template, self.tokenizer)
         self.names = tuple(names) or (checkpoint.name,)  # a request may call the model by any of them
-        self.info = replace(read_model_info(checkpoint, self.tokenizer, self.template), name=self.names[0])
+        info = read_model_info(checkpoint, self.tokenizer, self.template, self.dialect)
+        self.info = replace(info, name=self.names[0])
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
         """It need not fit the context, since a client may want to know how much to cut."""

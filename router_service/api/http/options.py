@@ -24,7 +24,6 @@ _OFF_WHEN_EMPTY = frozenset(
     """
     messages input instructions system prompt prompt_embeds documents chat_template continue_final_message
     echo previous_response_id conversation background audio web_search_options moderation mcp_servers thread
-    compaction
     tools tool_choice functions function_call reasoning reasoning_effort thinking enable_thinking think
     thinking_token_budget thinking_budget chat_template_kwargs lora lora_path lora_request options extra_body
     max_tokens max_completion_tokens max_output_tokens max_new_tokens min_new_tokens max_length
@@ -32,7 +31,7 @@ _OFF_WHEN_EMPTY = frozenset(
     response_format text format output_config output_format structured_outputs structural_tag json_schema
     regex ebnf grammar guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern
     use_beam_search bad_words allowed_token_ids logits_processors custom_logit_processor no_repeat_ngram_size
-    top_a mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range random_seed
+    top_a mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range random_seed compaction
     """.split()  # noqa: SIM905 (as a list, it would take a line for each)
 )
 _TYPO_LIKENESS = 0.88  # `max_token` is that like `max_tokens`, and `prompt_id` is not that like `prompt`

@@ -119,9 +119,9 @@ class Servicer:
             if type(value := checkpoint.config.get(name)) is int
         }
         return pb.GetModelInfoResponse(
-            model_path=info.name,
+            model_path=checkpoint.name,
             served_model_name=info.name,
-            tokenizer_path=info.name,
+            tokenizer_path=checkpoint.name,
             is_generation=True,
             max_context_length=info.context_length,
             max_req_input_len=info.context_length - 1,
