@@ -165,6 +165,12 @@ def keep_one_system_message(turns: list[Turn]) -> list[Turn]:
     return [first, *(turn | {"role": "user"} if turn["role"] == "system" else turn for turn in rest)]
 
 
+def fold_extra_system_messages(turns: list[Turn]) -> list[Turn]:
+    """For a template that shows a system message from any place, but only one."""
+    has_several = sum(turn["role"] == "system" for turn in turns) > 1
+    return keep_one_system_message(turns) if has_several else turns
+
+
 def give_system_as_user(turns: list[Turn]) -> list[Turn]:
     system, *rest = turns
     if system["role"] != "system":

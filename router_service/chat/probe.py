@@ -114,7 +114,8 @@ class Probe:
         is_shown = _has(_SYSTEM["content"])
         self._need(history.move_system_to_last_question, [_SYSTEM, *_exchange(_CALL)], is_shown)
         later = [_QUESTION, _ANSWER, _SYSTEM, _QUESTION]
-        self._need_to_show(history.keep_one_system_message, later, [_SYSTEM, *later])
+        self._need_to_show(history.fold_extra_system_messages, [_SYSTEM, *later])
+        self._need_to_show(history.keep_one_system_message, later)
         self._need_to_show(history.join_leading_system_messages, [_SYSTEM, _SYSTEM, _QUESTION])
 
     def _fit_first_question(self) -> None:

@@ -34,6 +34,7 @@ FILES = {
     "gemma4": "google-gemma-4-31B-it",
     "gpt-oss": "openai-gpt-oss-120b",
     "glm": "GLM-4.6",
+    "r1-distill": "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
     "deepseek": "deepseek-ai-DeepSeek-V3.1",
 }
 QUESTION = Message(role="user", content="Rain?")
@@ -92,6 +93,12 @@ def test_an_odd_chat_that_a_template_shows_whole_is_not_rewritten(published, fol
     messages = [Message(role=role, content=f"Text {index}") for index, role in enumerate(roles)]
     text, _ = published[family].render(Chat(messages=messages))
     assert text == as_in_transformers(folders[family], messages, add_generation_prompt=True)
+
+
+def test_a_lone_system_message_is_left_to_a_template_that_moves_it_to_the_start(published, folders):
+    messages = [QUESTION, Message(role="system", content="Be brief.")]
+    text, _ = published["r1-distill"].render(Chat(messages=messages))
+    assert text == as_in_transformers(folders["r1-distill"], messages, add_generation_prompt=True)
 
 
 def test_a_templates_own_role_works_only_there(published):
