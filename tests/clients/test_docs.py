@@ -11,23 +11,19 @@ import pytest
 from support.processes import KVRELAY, free_port, program
 
 ROOT = Path(__file__).parents[2]
-PAGES = [
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in (
-            "grpc",
-            "openai",
-            "responses",
-            "anthropic",
-            "vllm",
-            "structured",
-            "monitoring",
-            "bench",
-            "batch",
-        )
-    ),
+NAMES = [
+    "grpc",
+    "openai",
+    "responses",
+    "anthropic",
+    "vllm",
+    "structured",
+    "monitoring",
+    "bench",
+    "batch",
+    "chat",
 ]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
 
 
 def examples():
