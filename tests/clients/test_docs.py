@@ -11,19 +11,9 @@ import pytest
 from support.processes import KVRELAY, free_port, program
 
 ROOT = Path(__file__).parents[2]
-NAMES = [
-    "grpc",
-    "openai",
-    "responses",
-    "anthropic",
-    "vllm",
-    "structured",
-    "monitoring",
-    "bench",
-    "batch",
-    "chat",
-]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
+APIS = ["grpc", "openai", "responses", "anthropic", "vllm"]
+GUIDES = ["structured", "monitoring", "bench", "batch", "chat"]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in APIS + GUIDES)]
 
 
 def examples():
