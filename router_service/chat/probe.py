@@ -54,7 +54,7 @@ class Probe:
         self._fit_tools()
         self._fit_defaults()
         self.calls = self._fit_calls()
-        self._need_to_show(history.give_results_as_user, _exchange(_CALL))
+        self._fit_results()
         self.reasoning = self._fit_reasoning()
         self._fit_remarks()
         self._fit_stray_results()
@@ -105,6 +105,14 @@ class Probe:
     def _write_calls(self, call_format: CallFormat) -> CallFormat:
         self.prompter = self.prompter.first(functools.partial(history.write_calls_as_text, call_format))
         return call_format
+
+    def _fit_results(self) -> None:
+        """A model that can't tell a result from the user's words takes it for a new question, and calls again."""
+        *called, result = exchange = _exchange(_CALL)
+        self._need_to_show(history.give_results_as_user, exchange)
+        as_user = _render(self.prompter, [*called, {"role": "user", "content": result["content"]}])
+        if as_user and as_user == _render(self.prompter, exchange):
+            self.prompter = self.prompter.first(history.give_results_as_user)
 
     def _fit_stray_results(self) -> None:
         strays = [_QUESTION, _STRAY], [_QUESTION, _ANSWER, _STRAY], [*_exchange(_CALL), _STRAY]

@@ -46,6 +46,8 @@ def test_a_chat_with_a_call_renders_as_in_transformers_once_the_call_is_text(rea
         Message(role="tool", content="Done.", tool_call_id=call.id),
     ]
     messages = [{"role": each.role, "content": each.content or real.call} for each in ours]
+    if real.thought:  # SmolLM3's template prints a result as the user's words, and the model then calls again
+        messages[-1]["content"] = "<tool_response>\nDone.\n</tool_response>"
     tools = [
         {
             "type": "function",
