@@ -32,6 +32,8 @@ _SIGNATURE = "kvrelay"
 def error_body(problem: Problem) -> JsonObject:
     kind = _ERROR_TYPES.get(problem.status, "invalid_request_error")
     error: JsonObject = {"type": kind, "message": problem.message, "param": problem.param}
+    if problem.code == "context_length_exceeded":  # clients look for these words, and then shorten the chat
+        error["message"] = f"prompt is too long: {problem.message}"
     if problem.param == "thread":  # the SDK's tool runner then sends whole conversations
         error["details"] = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
     return {"type": "error", "error": error}

@@ -8,7 +8,8 @@ from pydantic import Field
 from kvrelay_core import api
 from router_service.api.http.objects import BodyError, JsonObject, List, Object, Options, Whole
 from router_service.api.http.options import GenerationBody, Strings
-from router_service.api.http.turns import Content, Turn, messages_of, text_of
+from router_service.api.http.parts import Content, all_words
+from router_service.api.http.turns import Described, Turn, messages_of
 
 # The body's own names for the router's fields. One message of a body may be several of the router's.
 NAMES = {
@@ -22,13 +23,10 @@ NAMES = {
 }
 
 
-class Tool(Object):
+class Tool(Described):
     type: Literal["custom"] = "custom"  # the others run on Anthropic's servers, or only its models know them
-    name: str
-    description: str = ""
     input_schema: JsonObject = {}
     input_examples: List[Any] = []
-    strict: bool = False
 
     def tool(self) -> api.Tool:
         examples = (f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples)
@@ -74,7 +72,7 @@ class MessagesBody(GenerationBody):
 
 
 def chat(body: MessagesBody) -> api.Chat:
-    system, messages, choice = text_of(body.system), messages_of(body.messages), body.tool_choice
+    system, messages, choice = all_words(body.system), messages_of(body.messages), body.tool_choice
     if not messages:
         raise BodyError("messages", "messages is empty; it needs at least 1 message")
     if choice.type == "tool" and choice.name is None:

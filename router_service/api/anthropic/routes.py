@@ -6,7 +6,6 @@ from router_service.api.anthropic import requests
 from router_service.api.anthropic.replies import MessageWriter
 from router_service.api.anthropic.requests import NAMES, MessagesBody
 from router_service.api.http.endpoints import Endpoints, Translation
-from router_service.api.http.objects import JsonObject, named_as
 
 _PATH = "/v1/messages"
 
@@ -27,13 +26,7 @@ def routes(endpoints: Endpoints) -> list[web.RouteDef]:
             cuts_max_tokens=True,  # its clients must send one, and their defaults suit far larger contexts
         )
 
-    async def count(body: MessagesBody) -> JsonObject:
-        endpoints.model_name(body.model)
-        with named_as(NAMES, MessagesBody.model_fields):
-            tokens = await endpoints.router.tokenize(requests.chat(body), body.add_special_tokens)
-        return {"input_tokens": len(tokens)}
-
     return [
         web.post(_PATH, endpoints.generating("anthropic", MessagesBody, translate)),
-        web.post(f"{_PATH}/count_tokens", endpoints.answering("anthropic", MessagesBody, count)),
+        web.post(f"{_PATH}/count_tokens", endpoints.counting("anthropic", MessagesBody, translate, {})),
     ]

@@ -12,7 +12,7 @@ import pydantic_core
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvrelay_core.api import Delta, Sampling
+from kvrelay_core.api import Chat, Delta, Sampling
 from kvrelay_core.errors import InvalidRequestError
 from router_service.api.http.drain import IS_STRAGGLER
 from router_service.api.http.errors import ERRORS, Problem, describe, json_response
@@ -86,17 +86,33 @@ class Endpoints:
             raise BodyError("model", message, "model_not_found", 404)
         return asked or names[0]
 
-    def answering(self, api: str, kind: type[B], answer: Callable[[B], Awaitable[JsonObject]]) -> Handler:
-        """For a route that needs no pod."""
+    def answering(
+        self, api: str, kind: type[B], convert: Callable[[B], T], answer: Callable[[T], Awaitable[JsonObject]]
+    ) -> Handler:
+        """For a route that needs no pod. `convert` may run on another thread."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
             origin = _origin(api, request)
             with self.router.admit(origin, is_straggler=request[IS_STRAGGLER]):
                 with self.router.monitor.refusals(origin):
-                    reply = await answer(await self._read(request, kind, lambda body: body))
+                    reply = await answer(await self._read(request, kind, convert))
                 return await _send(request, reply)
 
         return handle
+
+    def counting(
+        self, api: str, kind: type[G], translate: Callable[[G], Translation], head: JsonObject
+    ) -> Handler:
+        """For a route that counts the tokens of a generating route's prompt."""
+
+        async def count(asked: Translation) -> JsonObject:
+            (prompt,) = asked.prompts
+            assert isinstance(prompt, Chat)
+            with named_as(asked.names, kind.model_fields):
+                tokens = await self.router.tokenize(prompt, asked.body.add_special_tokens)
+            return head | {"input_tokens": len(tokens)}
+
+        return self.answering(api, kind, translate, count)
 
     def generating(self, api: str, kind: type[G], translate: Callable[[G], Translation]) -> Handler:
         """`translate` may run on another thread."""

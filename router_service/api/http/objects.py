@@ -128,7 +128,7 @@ class Options(Object):
 
 def pass_over(info: ValidationInfo, name: str) -> None:
     if info.context is not None:
-        info.context.add(name)
+        info.context.add(name[:_MAX_NAME_LENGTH])
 
 
 @contextlib.contextmanager
@@ -143,11 +143,12 @@ def named_as(names: Mapping[str, str], fields: Mapping[str, object] | None = Non
         raise
     except InvalidRequestError as error:
         message = str(error)
-        path = re.split(r"[\s:,']", message)[0]
-        param = re.split(r"\W", path)[0]
+        param = re.split(r"\W", message)[0]
         if param in names and param != "prompt":
-            param = names[param]
-            message = param + message.removeprefix(path)
+            rest = message.removeprefix(param)
+            # An API that renames messages also numbers them in its own way.
+            rest = re.sub(r"^\[\d+\]", "[]", rest) if param == "messages" else rest
+            param, message = names[param], names[param] + rest
         elif fields is not None and (param == "prompt" or param not in fields):
             param = names.get("prompt", "prompt")
         code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None

@@ -15,7 +15,11 @@ _NEUTRAL: JsonObject = {
     **dict.fromkeys(["n", "best_of", "num_beams", "num_return_sequences", "length_penalty"], 1),
     **dict.fromkeys(["typical_p", "tfs", "tfs_z", "repeat_penalty", "guidance_scale"], 1),
     **dict.fromkeys(["include_reasoning", "do_sample", "add_generation_prompt"], True),
-    **dict.fromkeys(["top_n_sigma", "n_predict", "num_predict"], -1),
+    **dict.fromkeys(["enable_thinking", "think", "thinking"], True),
+    **dict.fromkeys(
+        ["top_n_sigma", "n_predict", "num_predict", "thinking_budget", "thinking_token_budget"], -1
+    ),
+    "web_search_options": None,
     "suffix": "",
     "modalities": ["text"],
 }
@@ -23,9 +27,9 @@ _NEUTRAL: JsonObject = {
 _OFF_WHEN_EMPTY = frozenset(
     """
     messages input instructions system prompt prompt_embeds documents chat_template continue_final_message
-    echo previous_response_id conversation background audio web_search_options moderation mcp_servers thread
-    tools tool_choice functions function_call reasoning reasoning_effort thinking enable_thinking think
-    thinking_token_budget thinking_budget chat_template_kwargs lora lora_path lora_request options extra_body
+    echo previous_response_id conversation background audio moderation mcp_servers thread
+    tools tool_choice functions function_call reasoning reasoning_effort
+    chat_template_kwargs lora lora_path lora_request options extra_body
     max_tokens max_completion_tokens max_output_tokens max_new_tokens min_new_tokens max_length
     stop_sequences stop_regex logprobs top_logprobs prompt_logprobs n_probs return_tokens_as_token_ids
     response_format text format output_config output_format structured_outputs structural_tag json_schema
@@ -34,6 +38,7 @@ _OFF_WHEN_EMPTY = frozenset(
     top_a mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range random_seed compaction
     """.split()  # noqa: SIM905 (as a list, it would take a line for each)
 )
+_NO_TYPOS = ("speed", "models", "return_tokens")  # real fields that can't change the answer
 _TYPO_LIKENESS = 0.88  # `max_token` is that like `max_tokens`, and `prompt_id` is not that like `prompt`
 
 
@@ -84,7 +89,7 @@ class GenerationBody(Object):
             return "is not supported on this route" if value else None
         own = {each.replace("_", ""): each for each in cls.model_fields}
         meant = difflib.get_close_matches(name.replace("_", "").lower(), own, 1, _TYPO_LIKENESS)
-        return f"is not supported; did you mean {own[meant[0]]}?" if meant else None
+        return f"is not supported; did you mean {own[meant[0]]}?" if meant and name not in _NO_TYPOS else None
 
     def sampling(self, **others: Any) -> Sampling:
         """From the fields above, and those that each API spells in its own way."""

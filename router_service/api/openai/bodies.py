@@ -85,6 +85,8 @@ def _tool_choice(value: object) -> object:
     if value in ("auto", "none", "required"):
         return {"mode": value}
     match value.get("allowed_tools", value) if isinstance(value, dict) else None:
+        case {"type": "auto" | "none" | "required" as mode}:
+            return {"mode": mode}
         case {"mode": "auto" | "required" as mode, "tools": list(tools)}:
             allowed = list(map(_function_name, tools))
             return {"mode": mode if allowed or mode == "required" else "none", "allowed": allowed}
@@ -107,6 +109,10 @@ class Reasoning(Object):
     summary: str | None = None
 
 
+def _is_on(value: object) -> object:
+    return value.get("type") != "disabled" if isinstance(value, dict) else value
+
+
 class ChatFields(Object):
     messages: List[Turn]
     tools: List[Tool] = []
@@ -117,6 +123,10 @@ class ChatFields(Object):
     chat_template_kwargs: JsonObject = {}
     reasoning_effort: str | None = None
     reasoning: Reasoning = Reasoning()
+    # The switch for thinking, as Qwen's, Ollama's and DeepSeek's clients send it.
+    enable_thinking: bool | None = None
+    think: bool | None = None
+    thinking: Annotated[bool | None, BeforeValidator(_is_on)] = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 

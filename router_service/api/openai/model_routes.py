@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from aiohttp import web
 from pydantic import Field
 
+from kvrelay_core.api import Chat
 from router_service.api.http.endpoints import Endpoints
 from router_service.api.http.errors import json_response
 from router_service.api.http.objects import BodyError, JsonObject, List, Object, Whole, named_as
@@ -61,12 +62,19 @@ class _Routes:
             | {"chat_template": template.source or None}
         )
 
-    async def tokenize(self, body: TokenizeBody) -> JsonObject:
+    def read_prompt(self, body: TokenizeBody) -> tuple[TokenizeBody, str | Chat]:
         self._model_name(body.model)
         if (body.prompt is None) != ("messages" in body.model_fields_set):
             raise BodyError("prompt", "prompt or messages is required, and only one of the two")
+        return body, requests.chat(body) if body.prompt is None else body.prompt
+
+    def read_tokens(self, body: DetokenizeBody) -> list[int]:
+        self._model_name(body.model)
+        return body.tokens
+
+    async def tokenize(self, read: tuple[TokenizeBody, str | Chat]) -> JsonObject:
+        body, prompt = read
         with named_as(requests.chat_names(body) if body.prompt is None else {}, TokenizeBody.model_fields):
-            prompt = requests.chat(body) if body.prompt is None else body.prompt
             tokens = await self._router.tokenize(prompt, body.add_special_tokens)
         reply = {
             "count": len(tokens),
@@ -80,11 +88,10 @@ class _Routes:
             "token_strs": await self._router.workers.run(len(tokens), lambda: [*map(name, tokens)])
         }
 
-    async def detokenize(self, body: DetokenizeBody) -> JsonObject:
-        self._model_name(body.model)
+    async def detokenize(self, tokens: list[int]) -> JsonObject:
         with named_as({}):
-            decode = functools.partial(self._model.tokenizer.decode, body.tokens)
-            return {"prompt": await self._router.workers.run(len(body.tokens), decode)}
+            decode = functools.partial(self._model.tokenizer.decode, tokens)
+            return {"prompt": await self._router.workers.run(len(tokens), decode)}
 
     def _card(self, name: str) -> JsonObject:
         """It has both OpenAI's fields and Anthropic's."""
@@ -110,6 +117,8 @@ def routes(endpoints: Endpoints) -> list[web.RouteDef]:
         web.get("/v1/models/{name:.+}", own.model),
         web.get("/version", own.version),
         web.get("/tokenizer_info", own.tokenizer_info),
-        web.post("/tokenize", endpoints.answering("openai", TokenizeBody, own.tokenize)),
-        web.post("/detokenize", endpoints.answering("openai", DetokenizeBody, own.detokenize)),
+        web.post("/tokenize", endpoints.answering("openai", TokenizeBody, own.read_prompt, own.tokenize)),
+        web.post(
+            "/detokenize", endpoints.answering("openai", DetokenizeBody, own.read_tokens, own.detokenize)
+        ),
     ]

@@ -33,6 +33,11 @@ def chat(body: ChatFields) -> Chat:
     if body.tools and body.functions:
         raise BodyError("functions", "functions is the older form of tools; send one of the two")
     choice = body.tool_choice or body.function_call or ToolChoice()
+    switches = (body.enable_thinking, body.think, body.thinking, body.reasoning.enabled)
+    reasoning = Reasoning(
+        effort=body.reasoning_effort or body.reasoning.effort,
+        enabled=next((each for each in switches if each is not None), None),
+    )
     return Chat(
         messages=messages_of(body.messages),
         tools=[each.tool() for each in body.functions or [tool.function for tool in body.tools]],
@@ -40,14 +45,14 @@ def chat(body: ChatFields) -> Chat:
         tool_name=choice.name,
         allowed_tools=choice.allowed,
         parallel_tool_calls=False if body.functions else body.parallel_tool_calls,
-        template_kwargs=template_kwargs(body.reasoning, body.chat_template_kwargs, body.reasoning_effort),
+        template_kwargs=template_kwargs(reasoning, body.chat_template_kwargs),
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )
 
 
-def template_kwargs(reasoning: Reasoning, variables: JsonObject, effort: str | None = None) -> str:
-    implied = {"reasoning_effort": effort or reasoning.effort, "enable_thinking": reasoning.enabled}
+def template_kwargs(reasoning: Reasoning, variables: JsonObject) -> str:
+    implied = {"reasoning_effort": reasoning.effort, "enable_thinking": reasoning.enabled}
     return json.dumps({name: value for name, value in implied.items() if value is not None} | variables)
 
 

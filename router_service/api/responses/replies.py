@@ -141,6 +141,8 @@ class ResponseWriter(BlockWriter):
         if block.kind == "text":
             return head | {"type": "message", "role": "assistant", "content": []}
         call = block.call
+        if namespace := next((each.namespace for each in self._body.tools if each.name == call.name), None):
+            head["namespace"] = namespace
         return head | {
             "type": "function_call",
             "call_id": call.id,

@@ -1,7 +1,7 @@
 """The body of a Responses request, and what it means in the router's terms."""
 
+import json
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
@@ -9,7 +9,8 @@ from pydantic import BeforeValidator
 from kvrelay_core.api import Chat, Message, Sampling, ToolCall
 from router_service.api.http.objects import BodyError, JsonObject, JsonText, List, Object, Whole
 from router_service.api.http.options import GenerationBody
-from router_service.api.http.turns import Content, Function, Turn, text_of
+from router_service.api.http.parts import Content, all_words
+from router_service.api.http.turns import Function, Turn
 from router_service.api.openai.bodies import AnyToolChoice, Reasoning, ResponseFormat, ToolChoice
 from router_service.api.openai.requests import structure, template_kwargs
 from router_service.api.responses.store import Store
@@ -60,13 +61,13 @@ class Item(Turn):
     def messages(self) -> list[Message]:
         match self.type:
             case "reasoning":
-                thought = "\n".join(part.words() for part in self.content or self.summary)
+                thought = all_words(self.content or self.summary)
                 return [Message(role="assistant", reasoning=thought)] if thought else []
             case "function_call" | "custom_tool_call":
                 call = ToolCall(id=self.call_id, name=self.name, arguments=self.arguments or self.input)
                 return [Message(role="assistant", tool_calls=[call])]
             case "function_call_output" | "custom_tool_call_output":
-                return [Message(role="tool", content=text_of(self.output), tool_call_id=self.call_id)]
+                return [Message(role="tool", content=all_words(self.output), tool_call_id=self.call_id)]
         return super().messages()
 
 
@@ -77,13 +78,40 @@ class _ToolType(Object):
 class Tool(Function, _ToolType):
     """Its type is checked first, since a tool of another type has no name."""
 
+    namespace: str | None = None
+
+
+def _tools(given: object) -> object:
+    """A namespace only groups functions."""
+    tools = []
+    for tool in given if isinstance(given, list) else ():
+        match tool:
+            case {"type": "namespace", "name": name, "tools": list(grouped)}:
+                tools += [each | {"namespace": name} if isinstance(each, dict) else each for each in grouped]
+            case _:
+                tools.append(tool)
+    return tools or given
+
 
 class Text(Object):
     format: ResponseFormat = ResponseFormat(type="text")
 
 
-def _items(value: object) -> object:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+def _items(given: object) -> object:
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    return list(map(_with_hosted_call_as_text, given)) if isinstance(given, list) else given
+
+
+def _with_hosted_call_as_text(item: object) -> object:
+    """A history from OpenAI may have the calls and outputs of its own tools, such as web_search_call."""
+    kind = str(item.get("type")) if isinstance(item, dict) else ""
+    if kind.startswith(("function_", "custom_tool_")) or not kind.endswith(("_call", "_output")):
+        return item
+    return {
+        "role": "assistant" if kind.endswith("_call") else "tool",
+        "content": json.dumps(item, ensure_ascii=False),
+    }
 
 
 class ResponsesBody(GenerationBody):
@@ -93,7 +121,7 @@ class ResponsesBody(GenerationBody):
     store: bool = True
     metadata: JsonObject = {}
     max_output_tokens: Whole | None = None
-    tools: List[Tool] = []
+    tools: Annotated[List[Tool], BeforeValidator(_tools)] = []
     tool_choice: AnyToolChoice = ToolChoice()
     parallel_tool_calls: bool = True
     text: Text = Text()
@@ -110,6 +138,8 @@ def conversation(body: ResponsesBody, store: Store) -> list[Message]:
     for index, item in enumerate(body.input):
         if item.is_reference:
             messages += store.item(item.id, f"input[{index}].id").messages
+        elif item.type in (None, "message") and not item.role:
+            raise BodyError(f"input[{index}].role", f"input[{index}].role is required")
         else:
             messages += item.messages()
     check_messages(messages)
@@ -118,20 +148,26 @@ def conversation(body: ResponsesBody, store: Store) -> list[Message]:
 
 def join_turns(messages: Iterable[Message]) -> list[Message]:
     """An assistant's thought, text and calls are an item each, and one message together."""
-    joined: list[Message] = []
+    turns: list[list[Message]] = []
+    has_calls = False  # of the last turn
     for message in messages:
-        last = joined[-1] if joined else Message(role="")
-        goes_on = last.tool_calls or message.tool_calls or (last.reasoning and not last.content)
-        if last.role == message.role == "assistant" and goes_on:
-            joined[-1] = replace(
-                last,
-                content="\n".join(filter(None, [last.content, message.content])),
-                reasoning="\n".join(filter(None, [last.reasoning, message.reasoning])),
-                tool_calls=[*last.tool_calls, *message.tool_calls],
-            )
-        else:
-            joined.append(message)
-    return joined
+        last = turns[-1][-1] if turns else Message(role="")
+        goes_on = has_calls or message.tool_calls or (last.reasoning and not last.content)
+        if not (last.role == message.role == "assistant" and goes_on):
+            turns.append([])
+            has_calls = False
+        turns[-1].append(message)
+        has_calls |= bool(message.tool_calls)
+    return [turn[0] if len(turn) == 1 else _as_one(turn) for turn in turns]
+
+
+def _as_one(turn: list[Message]) -> Message:
+    return Message(
+        role="assistant",
+        content="\n".join(each.content for each in turn if each.content),
+        reasoning="\n".join(each.reasoning for each in turn if each.reasoning),
+        tool_calls=[call for each in turn for call in each.tool_calls],
+    )
 
 
 def chat(body: ResponsesBody, messages: list[Message]) -> Chat:

@@ -4,7 +4,7 @@ from aiohttp import web
 
 from router_service.api.http.endpoints import Endpoints, Translation
 from router_service.api.http.errors import json_response
-from router_service.api.http.objects import JsonObject, named_as
+from router_service.api.http.objects import BodyError, named_as
 from router_service.api.responses import requests
 from router_service.api.responses.replies import Context, ResponseWriter
 from router_service.api.responses.requests import NAMES, ResponsesBody
@@ -26,14 +26,9 @@ def routes(endpoints: Endpoints) -> list[web.RouteDef]:
             lambda answers: ResponseWriter(body, answers[0], context),
         )
 
-    async def count(body: ResponsesBody) -> JsonObject:
-        endpoints.model_name(body.model)
-        with named_as(NAMES, ResponsesBody.model_fields):
-            chat = requests.chat(body, requests.conversation(body, store))
-            tokens = await router.tokenize(chat, body.add_special_tokens)
-        return {"object": "response.input_tokens", "input_tokens": len(tokens)}
-
     async def retrieve(request: web.Request) -> web.Response:
+        if request.query.get("stream", "").lower() == "true":
+            raise BodyError("stream", "stream is not supported for a stored response")
         return web.Response(
             body=store.response(request.match_info["id"], "").reply, content_type="application/json"
         )
@@ -42,9 +37,10 @@ def routes(endpoints: Endpoints) -> list[web.RouteDef]:
         store.delete(request.match_info["id"])
         return json_response({"id": request.match_info["id"], "object": "response", "deleted": True})
 
+    count = endpoints.counting("openai", ResponsesBody, translate, {"object": "response.input_tokens"})
     return [
         web.post("/v1/responses", endpoints.generating("openai", ResponsesBody, translate)),
-        web.post("/v1/responses/input_tokens", endpoints.answering("openai", ResponsesBody, count)),
+        web.post("/v1/responses/input_tokens", count),
         web.get("/v1/responses/{id}", retrieve),
         web.delete("/v1/responses/{id}", delete),
     ]

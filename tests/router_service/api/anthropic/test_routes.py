@@ -94,6 +94,7 @@ async def test_errors_have_anthropics_shape_and_the_key_may_come_as_x_api_key(cl
     for key, fields, status, kind, words in [
         ("wrong", {}, 401, "authentication_error", "API key"),
         ("key", {"model": "claude"}, 404, "not_found_error", "is not served here"),
+        ("key", {"messages": [{"role": "bob", "content": ""}]}, 400, "invalid_request_error", "[].role must"),
         ("key", {"messages": []}, 400, "invalid_request_error", "messages is empty"),
         (
             "key",
@@ -107,7 +108,7 @@ async def test_errors_have_anthropics_shape_and_the_key_may_come_as_x_api_key(cl
             {"messages": [{"role": "user", "content": ENGLISH * 99}]},
             400,
             "invalid_request_error",
-            "prompt has",
+            "prompt is too long",
         ),
         (
             "key",

@@ -1,13 +1,17 @@
 """A request as a real client sends it gets the answer of the same request written cleanly."""
 
+import inspect
 import logging
 
+from anthropic.resources.beta.messages import Messages
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from openai.resources.chat import Completions
+from openai.resources.responses import Responses
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from kvrelay_core.errors import InvalidRequestError
 from router_service.api.anthropic import requests as anthropic
+from router_service.api.http.objects import BodyError
 from router_service.api.openai import requests as openai
 from router_service.api.openai.bodies import ChatBody
 from router_service.api.responses import requests as responses
@@ -55,6 +59,13 @@ PAIRS = [
         history("A"),
     ),
     (history([{"type": "thinking", "thinking": "T", "signature": "x"}, "A"]), history("A", reasoning="T")),
+    ({"enable_thinking": False}, {"reasoning_effort": "none"}),
+    ({"think": False}, {"reasoning_effort": "none"}),
+    ({"thinking": {"type": "disabled"}, "tool_choice": {"type": "auto"}}, {"reasoning_effort": "none"}),
+    ({"messages": [said([None, {"text": "Hi", **CACHED}])]}, {}),
+    ({"messages": [said([{"type": "text", "text": "Hi", "source": "user"}])]}, {}),
+    (exchange([{"type": "file", "name": "a"}]), exchange('[{"type": "file", "name": "a"}]')),
+    (exchange("Dry.", function=None, name="weather", args={"city": "Ås"}), exchange("Dry.")),
     (exchange(None), exchange("")),
     (exchange({"sky": "blå"}), exchange('{"sky": "blå"}')),
     (exchange([1, 2]), exchange("[1, 2]")),
@@ -119,40 +130,46 @@ async def test_a_prompt_that_fills_the_context_is_scored_and_a_longer_one_can_be
     assert cut["choices"] == whole["choices"]
 
 
-WORDS = [
-    "type",
-    "role",
-    "content",
-    "text",
-    "user",
-    "assistant",
-    "tool",
-    "function",
-    "name",
-    "arguments",
-    "id",
-]
-WORDS += ["thinking", "tool_use", "tool_result", "input", "source", "data", "document", "summary", "output"]
-WORDS += ["reasoning", "function_call", "function_call_output", "item_reference", "tool_calls"]
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.sampled_from(WORDS),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner, max_size=4),
-)
-TURNS = st.lists(
-    st.builds(
-        lambda role, content, others: said(content, role) | others,
-        st.sampled_from(["user", "assistant", "tool"]),
-        JSON,
-        st.dictionaries(st.sampled_from(WORDS), JSON, max_size=2),
+def test_no_keyword_of_an_sdk_is_taken_for_a_typo():
+    for kind, create in [
+        (ChatBody, Completions.create),
+        (responses.ResponsesBody, Responses.create),
+        (anthropic.MessagesBody, Messages.create),
+    ]:
+        others = inspect.signature(create).parameters.keys() - kind.model_fields.keys()
+        assert len(others) > 5
+        assert [name for name in others if "did you mean" in (kind.objection(name, "x") or "")] == []
+
+
+MARK = "MARK"
+KINDS = ["text", "input_text", "refusal", "thinking", "document", "search_result", "tool_use", "tool_result"]
+KINDS += ["tool_reference", "server_tool_use", "file", "image", None]
+FIELDS = ["text", "value", "refusal", "thinking", "content", "source", "document", "input", "title"]
+# One field has the mark. Only its own server could show a thought that has none of the usual fields.
+PARTS = st.recursive(
+    st.just(MARK),
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=2)
+        | st.builds(
+            lambda kind, name, value: {"type": kind, name: value},
+            st.sampled_from(KINDS),
+            st.sampled_from(FIELDS),
+            inner,
+        ).filter(lambda part: part["type"] != "thinking" or part.keys() & {"text", "thinking", "content"})
     ),
-    min_size=1,
-    max_size=3,
+    max_leaves=3,
 )
 
 
-@settings(max_examples=150, suppress_health_check=list(HealthCheck))
-@given(TURNS)
-def test_any_history_is_read_or_refused_by_name_on_every_route(turns):
+@settings(max_examples=300, suppress_health_check=list(HealthCheck))
+@given(
+    st.sampled_from(["user", "assistant", "tool"]),
+    st.sampled_from(["content"] * 6 + ["parts", "output"]),
+    PARTS,
+)
+def test_any_content_reaches_the_router_or_is_refused_by_name_on_every_route(role, field, content):
+    turns = [*HELLO, {"role": role, field: content}]
+
     def as_responses():
         body = responses.ResponsesBody.read({"input": turns})
         return responses.chat(body, responses.conversation(body, Store()))
@@ -163,10 +180,7 @@ def test_any_history_is_read_or_refused_by_name_on_every_route(turns):
         as_responses,
     ):
         try:
-            chat = read()
-        except InvalidRequestError as error:
-            param = error.param
-        else:
-            param = "messages"
-            assert all(isinstance(each.content + each.reasoning + each.name, str) for each in chat.messages)
-        assert param.startswith(("messages", "input"))
+            outcome = repr(read().messages).count(MARK) == repr(content).count(MARK)
+        except BodyError as error:
+            outcome = error.param.startswith(("messages[1]", "input[1]"))
+        assert outcome

@@ -10,7 +10,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from kvrelay import Message, Sampling
 from router_service.api.http.objects import BodyError
 from router_service.api.responses.store import Store, Stored
-from support.chats import SHORT_TOOLS, chat
+from support.chats import HELLO, SHORT_TOOLS, chat
 from support.cluster import until
 from support.sdks import RESPONSES_TOOLS, openai_client, thinker
 
@@ -119,6 +119,20 @@ async def test_a_previous_response_and_references_stand_for_the_items_themselves
         await client.responses.create(input="More", previous_response_id=seconds[2].id, **common)
 
 
+async def test_a_call_names_its_namespace_and_a_hosted_call_stays_in_the_history(cluster, templated):
+    router, options = await thinker(cluster, templated["qwen_json"])
+    tools = [{"type": "namespace", "name": "sky", "description": "", "tools": RESPONSES_TOOLS}]
+    search = {"type": "web_search_call", "id": "ws_1", "action": {"query": "rain in Oslo"}}
+    body = {
+        "input": [*HELLO, search, *HELLO],
+        "tools": tools,
+        "tool_choice": {"type": "function", "name": "weather"},
+    }
+    _, reply = await router.post(PATH, **body, **options, return_token_ids=True)
+    assert Response.model_validate(reply).output[-1].namespace == "sky"
+    assert "rain in Oslo" in (await router.post("/detokenize", tokens=reply["prompt_token_ids"]))[1]["prompt"]
+
+
 def test_a_full_store_drops_what_was_used_longest_ago():
     entry = Stored([Message(role="user", content="x" * 1000)], b"{}")
     store = Store(3 * entry.size())
@@ -145,7 +159,8 @@ async def test_a_schema_is_the_grpc_one(router):
     [
         ({"input": []}, "input"),
         ({"input": [{"role": "wizard", "content": "Hi"}]}, "input"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0].type"),
+        ({"input": [{"type": "compaction"}]}, "input[0].type"),
+        ({"input": [{"content": "Hi"}]}, "input[0].role"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
         ({"input": "word " * 5000}, "input"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
