@@ -45,8 +45,10 @@ def outcome(tmp_path_factory):
     (folder / "node_modules").symlink_to(INSTALLED / "node_modules")
     model = greedy_copy(open_checkpoint(MODEL, weights=True).folder, folder / "model")
     with Processes(folder) as processes:
-        flags = "--quantize=int4", "--prefill-pods=0", "--kv-cache-tokens=8192", "--api-key=key"
-        server = processes.start("serve", model, f"--served-model-name={MODEL}", *flags)
+        flags = "--quantize=int4", "--prefill-pods=0", "--max-model-len=2048", "--api-key=key"
+        server = processes.start(
+            "serve", model, f"--served-model-name={MODEL}", "--kv-cache-tokens=8192", *flags
+        )
         variables = NO_CALLS_HOME | {
             "MODEL": MODEL,
             "OPENAI_BASE_URL": f"{server.url()}/v1",

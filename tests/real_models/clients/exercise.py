@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 ASKED = json.loads(Path(__file__).with_name("asked.json").read_text())
 MODEL = os.environ["MODEL"]
-SYSTEM, THINKING_SYSTEM = ASKED["system"], ASKED["thinking_system"]
+SYSTEM = ASKED["system"]  # it turns thinking off
 QUESTION, WEATHER, FACTS = ASKED["question"], ASKED["weather"], ASKED["facts"]
 
 cities = []  # that the tool was called with
@@ -30,8 +30,8 @@ def get_weather(city: str) -> str:
     return ASKED["forecast"]
 
 
-def messages(question, system=SYSTEM):
-    return [{"role": "system", "content": system}, {"role": "user", "content": question}]
+def messages(question):
+    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
 
 
 def report(*cases):

@@ -1,5 +1,5 @@
 import anthropic
-from exercise import FACTS, MODEL, QUESTION, SYSTEM, THINKING_SYSTEM, WEATHER, Person, get_weather, report
+from exercise import FACTS, MODEL, QUESTION, SYSTEM, WEATHER, Person, get_weather, report
 
 client = anthropic.Anthropic()
 
@@ -28,8 +28,10 @@ def structured():
 
 
 def thinking():
-    budget = {"type": "enabled", "budget_tokens": 1024}
-    with client.messages.stream(**asking(QUESTION, THINKING_SYSTEM), thinking=budget) as events:
+    request = asking(QUESTION, system=anthropic.omit) | {
+        "thinking": {"type": "enabled", "budget_tokens": 1024}
+    }
+    with client.messages.stream(**request) as events:
         thought, answer = events.get_final_message().content
     return thought.thinking, answer.text
 

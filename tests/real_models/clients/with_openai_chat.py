@@ -1,7 +1,7 @@
 import json
 
 import openai
-from exercise import FACTS, MODEL, QUESTION, THINKING_SYSTEM, WEATHER, Person, get_weather, messages, report
+from exercise import FACTS, MODEL, QUESTION, WEATHER, Person, get_weather, messages, report
 from pydantic import BaseModel
 
 completions = openai.OpenAI().chat.completions
@@ -40,7 +40,7 @@ def structured():
 
 
 def thinking():
-    with completions.stream(model=MODEL, messages=messages(QUESTION, THINKING_SYSTEM)) as events:
+    with completions.stream(model=MODEL, messages=[{"role": "user", "content": QUESTION}]) as events:
         message = events.get_final_completion().choices[0].message
     return message.reasoning, message.content
 

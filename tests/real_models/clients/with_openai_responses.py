@@ -1,7 +1,7 @@
 import json
 
 import openai
-from exercise import FACTS, MODEL, QUESTION, SYSTEM, THINKING_SYSTEM, WEATHER, Person, get_weather, report
+from exercise import FACTS, MODEL, QUESTION, SYSTEM, WEATHER, Person, get_weather, report
 
 responses = openai.OpenAI().responses
 TOOL = {
@@ -46,9 +46,10 @@ def structured():
 
 
 def thinking():
-    with responses.stream(model=MODEL, instructions=THINKING_SYSTEM, input=QUESTION) as events:
+    with responses.stream(model=MODEL, input=QUESTION) as events:
         response = events.get_final_response()
-    return response.output[0].content[0].text, response.output_text
+    (thought,) = (item for item in response.output if item.type == "reasoning")
+    return thought.content[0].text, response.output_text
 
 
 report(chat, stream, tools, structured, thinking)
