@@ -85,7 +85,7 @@ def give_stray_results_as_user(turns: list[Turn]) -> list[Turn]:
             rewritten += group
             continue
         unanswered = {call["id"] for turn in rewritten[-1:] for call in turn.get("tool_calls", ())}
-        strays = []
+        strays: list[Turn] = []
         for result in group:
             (rewritten if result.get("tool_call_id") in unanswered else strays).append(result)
             unanswered.discard(result.get("tool_call_id"))
@@ -163,6 +163,12 @@ def keep_one_system_message(turns: list[Turn]) -> list[Turn]:
     """Those at the start become one. A later one becomes the user's, so that it keeps its place."""
     first, *rest = join_leading_system_messages(turns)
     return [first, *(turn | {"role": "user"} if turn["role"] == "system" else turn for turn in rest)]
+
+
+def fold_extra_system_messages(turns: list[Turn]) -> list[Turn]:
+    """For a template that shows a system message from any place, but only one."""
+    has_several = sum(turn["role"] == "system" for turn in turns) > 1
+    return keep_one_system_message(turns) if has_several else turns
 
 
 def give_system_as_user(turns: list[Turn]) -> list[Turn]:
