@@ -204,7 +204,7 @@ async def test_dropping_a_long_queue_takes_work_in_proportion(cluster, monkeypat
         {str(at): 1 for at in range(5000)},
         {"stop_token_ids": ["a"] * 5000},
         {"logit_bias": {str(at): "a" for at in range(5000)}},
-        {"messages": [MESSAGE | {"odd": 1}] * 5000},
+        {"messages": [MESSAGE | {"role": 1}] * 5000},
     ],
     ids=["fields", "list", "dict", "objects"],
 )
