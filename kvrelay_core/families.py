@@ -50,6 +50,10 @@ FAMILIES = {
         ["Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"], _sizes(262144, 262144)
     ),
     "glm4_moe": Family(["Glm4MoeForCausalLM"], gguf="glm4moe"),
+    # Its GGUF files are deepseek2.
+    "glm4_moe_lite": Family(["Glm4MoeLiteForCausalLM"]),
+    "deepseek_v3": Family(["DeepseekV3ForCausalLM"], gguf="deepseek2"),
+    "deepseek_v4": Family(["DeepseekV4ForCausalLM"]),
     # Its released configs name no dtype.
     "gpt_oss": Family(["GptOssForCausalLM"], {"torch_dtype": "bfloat16"}, "gpt-oss"),
 }

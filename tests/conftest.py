@@ -17,7 +17,7 @@ os.environ["UCX_NET_DEVICES"] = "lo"
 pytest.register_assert_rewrite("support")
 
 from kvrelay_core.checkpoint import open_checkpoint  # noqa: E402
-from support import chats, checkpoints, gguf_models  # noqa: E402
+from support import chats, checkpoints, families, gguf_models  # noqa: E402
 from support.cluster import Cluster  # noqa: E402
 from support.processes import Processes  # noqa: E402
 
@@ -60,6 +60,12 @@ def tiny(tmp_path_factory):
 def hybrid(tmp_path_factory):
     """The folder of a tiny float32 qwen4_exp, which has every kind of layer."""
     return checkpoints.make_tiny(tmp_path_factory.mktemp("hybrid"), "qwen4_exp_text")
+
+
+@pytest.fixture(scope="session")
+def v4(tmp_path_factory):
+    """The folder of a tiny float32 deepseek_v4, with a layer of each ratio but 0."""
+    return families.make_shape(tmp_path_factory.mktemp("v4"), "deepseek_v4", 0)[0]
 
 
 @pytest.fixture(scope="session")

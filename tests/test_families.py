@@ -16,6 +16,7 @@ from transformers import AutoConfig
 from kvrelay import Sampling
 from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
 from kvrelay_core.completion import join_deltas
+from kvrelay_core.errors import SetupError
 from kvrelay_core.families import FAMILIES
 from pod_engine.loading.outline import build_model, outline
 from pod_engine.models.layers.rope import RotationTables
@@ -30,7 +31,6 @@ from support.sides import DEVICE_NAME
 
 # EOS cuts n-grams short.
 PROMPT = (*random_prompt(49), EOS, 7, EOS, EOS, *random_prompt(118, seed=1))
-NEIGHBOURS = [PROMPT[:140] + random_prompt(9 + 20 * seed, seed + 2) for seed in range(3)]
 NUM_TOKENS = 40
 GREEDY = {"temperature": 0, "max_tokens": NUM_TOKENS, "logprobs": 3}
 CASES = [(family, number) for family, shapes in SHAPES.items() for number in range(len(shapes))]
@@ -46,7 +46,13 @@ def test_every_family_has_two_shapes():
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}-{case[1]}")
 def case(request, tmp_path_factory):
     folder, twin = make_shape(tmp_path_factory.mktemp("shape"), *request.param)
-    return SimpleNamespace(folder=folder, oracle=Oracle(twin))
+    specs = outline(open_checkpoint(str(folder), weights=False)).cache.paged
+    unit = max(spec.entry_tokens for spec in specs)  # a page is whole ones
+    prompt = random_prompt(100 * (unit == 128), seed=9) + PROMPT  # past the second entry of 128 tokens
+    neighbours = [prompt[:-31] + random_prompt(9 + 20 * seed, seed + 2) for seed in range(3)]
+    return SimpleNamespace(
+        folder=folder, oracle=Oracle(twin), specs=specs, unit=unit, prompt=prompt, neighbours=neighbours
+    )
 
 
 async def test_real_pods_give_transformers_tokens_with_the_same_bits_cached_batched_and_across_a_death(case):
@@ -60,14 +66,22 @@ async def test_real_pods_give_transformers_tokens_with_the_same_bits_cached_batc
         cluster = await stack.enter_async_context(Cluster(case.folder))
         ask = (await cluster.router(prefill, decode, chunk_size=50, local_prefill_tokens=16)).client.generate
 
-        cold = await ask(PROMPT, replace(sampling, prompt_logprobs=3))
-        assert (cold.trace.placement, cold.trace.chunks) == ("remote", (50, 50, 50, 20))
-        case.oracle.assert_agrees(PROMPT, cold.prompt_logprobs, cold.choices[0].logprobs)
-        *_, cached = await asyncio.gather(*(ask(prompt, sampling) for prompt in (*NEIGHBOURS, PROMPT)))
-        assert (cached.choices, cached.usage.cached_tokens) == (cold.choices, 160)
+        cold = await ask(case.prompt, replace(sampling, prompt_logprobs=3))
+        assert (cold.trace.placement, cold.trace.chunks) == (
+            "remote",
+            (50,) * (len(case.prompt) // 50) + (20,),
+        )
+        case.oracle.assert_agrees(case.prompt, cold.prompt_logprobs, cold.choices[0].logprobs)
+        *_, cached = await asyncio.gather(
+            *(ask(prompt, sampling) for prompt in (*case.neighbours, case.prompt))
+        )
+        assert (cached.choices, cached.usage.cached_tokens) == (
+            cold.choices,
+            {171: 160, 271: 256}[len(case.prompt)],
+        )
 
         router = await cluster.router(prefill, doomed)
-        stream, deltas = router.client.stream(PROMPT, replace(sampling, cache_salt="another")), []
+        stream, deltas = router.client.stream(case.prompt, replace(sampling, cache_salt="another")), []
         while sum(len(delta.token_ids) for delta in deltas) < NUM_TOKENS // 2:
             deltas.append(await anext(stream))
         router.router.fleet.add("decode", decode.address)
@@ -79,19 +93,16 @@ async def test_real_pods_give_transformers_tokens_with_the_same_bits_cached_batc
 
 @pytest.mark.parametrize(("dtype", "page_size", "chunk"), [("float32", 4, 37), ("bfloat16", 16, 7)])
 def test_the_bits_are_the_same_chunked_batched_drafted_and_preempted(case, dtype, page_size, chunk):
-    prompts, params = [(5,), PROMPT, *NEIGHBOURS], GREEDY | {"temperature": 0.9, "seed": 3, "n": 2}
+    prompts, params = [(5,), case.prompt, *case.neighbours], GREEDY | {"temperature": 0.9, "seed": 3, "n": 2}
     alone = Driver.real(case.folder, dtype=dtype, draft_tokens=0)
     jobs = {
         prompt: alone.run(prompt, cache_salt=str(index), **params) for index, prompt in enumerate(prompts)
     }
 
     # Room for the longest sequence and little more.
-    windows = [
-        spec.window or 240 for spec in outline(open_checkpoint(str(case.folder), weights=False)).cache.paged
-    ]
-    crowded = Driver.real(
-        case.folder, dtype=dtype, page_size=page_size, kv_cache_tokens=max(windows) + 3 * page_size, threads=2
-    )
+    page_size = max(page_size, case.unit)
+    room = max(spec.window or len(case.prompt) + 69 for spec in case.specs) + min(3 * page_size, 200)
+    crowded = Driver.real(case.folder, dtype=dtype, page_size=page_size, kv_cache_tokens=room, threads=2)
     drafting = scripted_drafting(
         lambda prompt: alone.token_ids(jobs[prompt]), 7, crowded.runner.context.side_input
     )
@@ -110,7 +121,7 @@ def test_the_bits_are_the_same_chunked_batched_drafted_and_preempted(case, dtype
 @pytest.mark.quick
 def test_the_reference_kernels_give_transformers_tokens(case):
     case.oracle.assert_driver_agrees(
-        Driver.real(case.folder, dtype="float32", kernels="reference"), PROMPT, NUM_TOKENS
+        Driver.real(case.folder, dtype="float32", kernels="reference"), case.prompt, NUM_TOKENS
     )
 
 
@@ -124,8 +135,12 @@ def assert_int8_kv_stays_close(folder, prompt, **settings):
     assert 0 < (scores[0] - scores[1]).abs().median() < 0.03 * scores[0].std()
 
 
-def test_an_int8_kv_cache_stays_close(case):
-    assert_int8_kv_stays_close(case.folder, PROMPT)
+def test_an_int8_kv_cache_stays_close_or_is_refused_for_latents(case):
+    if all(spec.num_heads for spec in case.specs):
+        assert_int8_kv_stays_close(case.folder, PROMPT)
+    else:
+        with pytest.raises(SetupError, match=r"--kv-cache-dtype int8 .* this model caches latents"):
+            load(case.folder, kv_cache_dtype="int8")
 
 
 @pytest.mark.parametrize(("kernels", "device"), [("reference", "cpu"), ("triton", DEVICE_NAME)])
@@ -138,15 +153,23 @@ def test_two_ranks_give_transformers_tokens_and_have_one_ranks_identity(case):
     settings = {"dtype": "float32", "tensor_parallel": 2}
     with threaded_ranks(case.folder, pod_settings(**settings)) as ranks:
         model = load(case.folder, ranks, **settings)
-        case.oracle.assert_driver_agrees(Driver(model.scheduler, model.runner), PROMPT, NUM_TOKENS)
+        case.oracle.assert_driver_agrees(Driver(model.scheduler, model.runner), case.prompt, NUM_TOKENS)
     assert model.identity == load(case.folder, dtype="float32").identity
 
 
 @pytest.mark.parametrize("family", SHAPES)
 def test_the_triton_kernels_give_transformers_tokens(tmp_path, family):
     folder, twin = make_shape(tmp_path, family, 0)
+    size = max(
+        4, *(spec.entry_tokens for spec in outline(open_checkpoint(str(folder), weights=False)).cache.paged)
+    )
     driver = Driver.real(
-        folder, dtype="float32", kernels="triton", device=DEVICE_NAME, page_size=4, kv_cache_tokens=64
+        folder,
+        dtype="float32",
+        kernels="triton",
+        device=DEVICE_NAME,
+        page_size=size,
+        kv_cache_tokens=16 * size,
     )
     Oracle(twin).assert_driver_agrees(driver, PROMPT[35:56], 2, chunk=16)
 

@@ -73,7 +73,7 @@ async def test_frames_write_only_their_own_slots_and_only_what_was_sealed(model,
                 except DecodeError:
                     yield None
 
-    for buffer in (pool.storage, pool.index_keys, context.states):
+    for buffer in (pool.storage, pool.entries, context.states):
         buffer.zero_()
     transfer = Transfer(
         InlineTransport(Shards(Shard(model.stores, context.device))),

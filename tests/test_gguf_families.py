@@ -19,7 +19,9 @@ from support.ranks import threaded_ranks
 
 @pytest.mark.quick
 def test_every_family_has_a_shape():
-    assert {shape.partition("-")[0].removesuffix("_text") for shape in SHAPES} == FAMILIES.keys()
+    assert {shape.partition("-")[0].removesuffix("_text") for shape in SHAPES} == FAMILIES.keys() - {
+        "deepseek_v4"
+    }
 
 
 @pytest.fixture(scope="module", params=SHAPES)

@@ -8,6 +8,9 @@
 // With int8 keys and values, both products are of integers: each query, and each row's weights in a block,
 // are rounded to 16 bits with a scale of their own. The keys' scales go into the scores, and the values' into
 // the weights.
+//
+// Latent attention has one vector for the key and the value of all heads. Those are gathered into tiles a
+// block at a time. Compressed entries follow them through the same softmax.
 #pragma once
 
 #include <vector>
@@ -21,7 +24,7 @@ namespace kvrelay::KVRELAY_ISA {
 constexpr int kBlockKeys = 256;
 constexpr int kBlockTiles = kBlockKeys / kStrip;
 constexpr int kTilesAhead = kLanes == 16 ? 4 : 2;  // as many as a few rows multiply at once
-constexpr int kMaxHeadDim = 512;
+constexpr int kMaxHeadDim = 512;                   // a latent may be wider, but not its value
 static_assert(int64_t{std::max(kMaxHeadDim, kBlockKeys)} * INT16_MAX * INT8_MAX <= INT32_MAX);
 
 // Consecutive tokens of one sequence.
@@ -45,7 +48,7 @@ class AttentionTask {
         group_(args.num_heads / kv_.num_heads),
         num_rows_(span.num_tokens * group_),
         depth_(kv_.depth()),
-        sparse_(args.selection.applies_at(args.batch.positions[span.first_token])),
+        value_depth_(round_up(args.value_dim, kStrip)),
         spare_tiles_(reinterpret_cast<T*>(scratch)),
         outputs_(reinterpret_cast<float*>(spare_tiles_ + kBlockTiles * kv_.tile_size())),
         queries_(reinterpret_cast<Operand<T>*>(outputs_ + num_rows_ * depth_)),
@@ -55,7 +58,7 @@ class AttentionTask {
 
   void run() {
     for (int row = 0; row < num_rows_; ++row) {
-      const float* query = args_.queries + row_offset(row);
+      const float* query = args_.queries + head_index(row) * kv_.head_dim;
       if constexpr (kHasScales<T>) {
         query_scales_[row] = round_scaled(query, kv_.head_dim, queries_ + row * depth_, depth_);
       } else {
@@ -69,6 +72,21 @@ class AttentionTask {
       totals_[row * kLanes] = args_.sinks ? 1 : 0;
     }
 
+    const bool sparse = args_.selection.applies_at(args_.batch.positions[span_.first_token]);
+    add_keys(args_.latents ? &*args_.latents : nullptr, args_.window, sparse && !args_.latents);
+    if (args_.compressed) add_keys(&*args_.compressed, INT32_MAX, sparse);
+    for (int row = 0; row < num_rows_; ++row) {
+      const float scale = 1 / sum_lanes(load(totals_ + row * kLanes));
+      float* out = args_.out + head_index(row) * args_.value_dim;
+      for (int i = 0; i < args_.value_dim; ++i) out[i] = outputs_[row * depth_ + i] * scale;
+    }
+  }
+
+ private:
+  void add_keys(const Entries* entries, int window, bool sparse) {
+    entries_ = entries;
+    window_ = window;
+    sparse_ = sparse;
     const int num_keys = visible_keys(num_rows_ - 1);
     for (int first_key = first_visible(0) / kBlockKeys * kBlockKeys; first_key < num_keys;
          first_key += kBlockKeys) {
@@ -77,25 +95,18 @@ class AttentionTask {
         attend(row, std::min(kTileRows<T>, num_rows_ - row), first_key);
       }
     }
-    for (int row = 0; row < num_rows_; ++row) {
-      const float scale = 1 / sum_lanes(load(totals_ + row * kLanes));
-      float* out = args_.out + row_offset(row);
-      for (int i = 0; i < kv_.head_dim; ++i) out[i] = outputs_[row * depth_ + i] * scale;
-    }
   }
 
- private:
   int token(int row) const { return span_.first_token + row / group_; }
   // A row sees the keys from first_visible up to visible_keys.
-  int first_visible(int row) const {
-    return std::max(0, args_.batch.positions[token(row)] + 1 - args_.window);
-  }
+  int first_visible(int row) const { return std::max(0, args_.batch.positions[token(row)] + 1 - window_); }
   int visible_keys(int row) const {
     const int seen = args_.batch.positions[token(row)] + 1, size = args_.selection.group_size;
+    if (entries_) return sparse_ ? args_.selection.num_groups : seen / entries_->ratio;
     return sparse_ ? args_.selection.num_groups * size + seen % size : seen;
   }
-  size_t row_offset(int row) const {
-    return (size_t(token(row)) * args_.num_heads + head_ * group_ + row % group_) * kv_.head_dim;
+  size_t head_index(int row) const {
+    return size_t(token(row)) * args_.num_heads + head_ * group_ + row % group_;
   }
   // After a sparse row's chosen groups comes its own unfinished one.
   int slot(int key) const {
@@ -114,7 +125,7 @@ class AttentionTask {
     for (int t = first_tile; t * kStrip < num_keys; ++t) {
       const int position = first_key + t * kStrip, count = std::min(kStrip, num_keys - t * kStrip);
       T* spare = spare_tiles_ + t * kv_.tile_size();
-      if (sparse_ || args_.batch.page_size % kStrip != 0) {
+      if (entries_ || sparse_ || args_.batch.page_size % kStrip != 0) {
         tiles_[t] = gather_tile(position, count, spare);
       } else {
         tiles_[t] = kv_.template tile<T>(head_, slot(position));
@@ -136,6 +147,11 @@ class AttentionTask {
   const T* gather_tile(int first_key, int count, T* spare) const {
     const int first_entry = std::max(0, first_visible(0) - first_key);
     if (first_entry || count < kStrip || kv_.head_dim < depth_) std::fill_n(spare, kv_.tile_size(), T{});
+    if (entries_) {
+      for (int entry = first_entry; entry < count; ++entry)
+        copy_entry(first_key + entry, {spare, entry, depth_});
+      return spare;
+    }
     const bool in_fours = (sparse_ ? args_.selection.group_size : args_.batch.page_size) % 4 == 0;
     for (int entry = first_entry; entry < count;) {
       const KvEntry<T> from = kv_entry<T>(kv_, head_, slot(first_key + entry)), to{spare, entry, depth_};
@@ -152,6 +168,13 @@ class AttentionTask {
       ++entry;
     }
     return spare;
+  }
+
+  void copy_entry(int index, const KvEntry<T>& to) const {
+    if (sparse_)
+      index = args_.selection.groups[size_t(span_.first_token) * args_.selection.num_groups + index];
+    const T* from = entries_->of<T>(span_.sequence, index);
+    to.for_each(kv_.head_dim, [&](int i, T& key, T& value) { key = value = from[i]; });
   }
 
   const T* trim_tile(const T* tile, int count, T* spare) const {
@@ -214,10 +237,11 @@ class AttentionTask {
   void add_values(int first_row, int rows, const Operand<T>* weights, const float* weight_scales,
                   int first_tile, int num_tiles) {
     const T* strips[kMaxHeadDim / kStrip];
-    for (int s = 0; s < depth_ / kStrip; ++s) strips[s] = base_tile_ + kStrip * depth_ + s * kStrip * kStrip;
+    for (int s = 0; s < value_depth_ / kStrip; ++s)
+      strips[s] = base_tile_ + kStrip * depth_ + s * kStrip * kStrip;
     float* outputs = outputs_ + first_row * depth_;
     alignas(64) float sums[kTileRows<T> * kMaxHeadDim];
-    multiply<T>({weights, kBlockKeys, strips, depth_ / kStrip, kStrip, kHasScales<T> ? sums : outputs,
+    multiply<T>({weights, kBlockKeys, strips, value_depth_ / kStrip, kStrip, kHasScales<T> ? sums : outputs,
                  size_t(depth_), tile_offsets_ + first_tile, num_tiles, /*accumulate=*/!kHasScales<T>},
                 rows);
     if constexpr (kHasScales<T>) {
@@ -240,7 +264,7 @@ class AttentionTask {
     if (peak != peaks_[row]) {
       const Vec decay = exp_negative(splat((peaks_[row] - peak) * scale));
       float* output = outputs_ + row * depth_;
-      for (int i = 0; i < depth_; i += kLanes) store(output + i, load(output + i) * decay);
+      for (int i = 0; i < value_depth_; i += kLanes) store(output + i, load(output + i) * decay);
       total *= decay;
       peaks_[row] = peak;
     }
@@ -255,8 +279,11 @@ class AttentionTask {
   const AttentionArgs& args_;
   const KvLayer& kv_;
   const QuerySpan span_;
-  const int head_, group_, num_rows_, depth_;
-  const bool sparse_;
+  const int head_, group_, num_rows_, depth_, value_depth_;
+  // The keys that are being added: these entries, or if null the head's own.
+  const Entries* entries_;
+  int window_;
+  bool sparse_;
   T* const spare_tiles_;       // [kBlockTiles] tiles
   float* const outputs_;       // [rows, depth] weighted sums of values
   Operand<T>* const queries_;  // [rows, depth]
@@ -269,11 +296,20 @@ class AttentionTask {
   ptrdiff_t tile_offsets_[kBlockTiles];  // from base_tile_
 };
 
-inline void attention(const AttentionArgs& args, int rows, ThreadPool& pool) {
-  if (args.kv.head_dim > kMaxHeadDim) throw std::out_of_range("attention heads are at most 512 wide");
-  check_pages(args.batch, rows, args.kv.num_tiles * kStrip);
+// Heads that share their latents are cut into parts, where that gives idle threads something to do.
+inline int parts_of_heads(int num_heads, int num_spans, int num_threads) {
+  int parts = std::clamp(num_threads / num_spans, 1, ceil_div(num_heads, 8));
+  while (num_heads % parts) --parts;
+  return parts;
+}
+
+inline void attention(const AttentionArgs& given, int rows, ThreadPool& pool) {
+  AttentionArgs args = given;
+  if (args.value_dim > kMaxHeadDim) throw std::out_of_range("attention heads are at most 512 wide");
+  check_pages(args.batch, rows, args.latents ? args.latents->num_slots : args.kv.num_tiles * kStrip);
+  if (args.compressed) check_pages(args.compressed->batch, rows, args.compressed->num_slots);
   constexpr int kTaskRows = round_up(120, kTileRows<bf16>);  // whole tiles of 5 or of 6 rows too
-  const int num_heads = args.kv.num_heads, group = args.num_heads / num_heads;
+  const int group = args.num_heads / args.kv.num_heads;
   const int span_tokens = std::max(1, kTaskRows / group);
   // Last tokens first: they see the most keys, and the short tasks then even out the threads.
   std::vector<QuerySpan> spans;
@@ -286,10 +322,11 @@ inline void attention(const AttentionArgs& args, int rows, ThreadPool& pool) {
       spans.push_back({sequence, end, count});
     }
   }
+  const int num_spans = spans.size();
+  if (args.latents && num_spans) args.kv.num_heads = parts_of_heads(args.num_heads, num_spans, pool.width());
   with_type(args.kv, [&]<class T>(T) {
-    const int num_spans = spans.size();
     const size_t scratch_bytes = AttentionTask<T>::scratch_bytes(args.kv, span_tokens * group);
-    pool.run(num_spans * num_heads, scratch_bytes, [&](int task, Worker& worker) {
+    pool.run(num_spans * args.kv.num_heads, scratch_bytes, [&](int task, Worker& worker) {
       AttentionTask<T>(args, spans[task % num_spans], task / num_spans, worker.scratch).run();
     });
   });

@@ -25,11 +25,26 @@ void store_group_key(const IndexerArgs& args, const Window& window, int row, flo
   for (int i = 0; i < dim; ++i) key[i] = narrow<T>(mean[i]);
 }
 
+// Higher for a higher score, and among equal scores for the earlier group.
+inline uint64_t rank_of(float score, int group) {
+  const uint32_t bits = std::bit_cast<uint32_t>(score + 0.f);  // which turns -0 into 0
+  return uint64_t{bits >> 31 ? ~bits : bits | 1u << 31} << 32 | ~uint32_t(group);
+}
+
+// Writes a row's groups of the highest ranks, in rising order.
+inline void keep_best(const Selection& selection, size_t row, uint64_t* ranks, int count) {
+  const int num_chosen = selection.num_groups;
+  std::nth_element(ranks, ranks + num_chosen, ranks + count, std::greater{});
+  int32_t* chosen = selection.groups + row * num_chosen;
+  for (int i = 0; i < num_chosen; ++i) chosen[i] = ~uint32_t(ranks[i]);
+  std::sort(chosen, chosen + num_chosen);
+}
+
 // A group's score is the sum over heads of its positive products. Ties, which are common at 0, go to the
 // earlier group.
 template <class T>
 void select_row(const IndexerArgs& args, size_t row, uint64_t* ranks, float* queries) {
-  const auto [groups, num_chosen, size] = args.selection;
+  const int size = args.selection.group_size;
   const int dim = args.dim, position = args.batch.positions[row], num_groups = (position + 1) / size;
   const int sequence = sequence_of(args.batch, row), width = args.num_heads * dim;
   for (int i = 0; i < width; i += dim) {
@@ -42,13 +57,9 @@ void select_row(const IndexerArgs& args, size_t row, uint64_t* ranks, float* que
     for (int i = 0; i < dim; ++i) key[i] = widen(stored[i]);
     float score = 0;
     for (int i = 0; i < width; i += dim) score += std::max(0.f, dot(queries + i, key, dim));
-    ranks[group] =
-        uint64_t{std::bit_cast<uint32_t>(score)} << 32 | ~uint32_t(group);  // bits sort as scores do
+    ranks[group] = rank_of(score, group);
   }
-  std::nth_element(ranks, ranks + num_chosen, ranks + num_groups, std::greater{});
-  int32_t* chosen = groups + row * num_chosen;
-  for (int i = 0; i < num_chosen; ++i) chosen[i] = ~uint32_t(ranks[i]);
-  std::sort(chosen, chosen + num_chosen);
+  keep_best(args.selection, row, ranks, num_groups);
 }
 
 inline void select_keys(const IndexerArgs& args, int rows, ThreadPool& pool) {

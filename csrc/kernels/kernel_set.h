@@ -77,17 +77,24 @@ struct LinearArgs {
   const float* x;
   float* out;
   int inputs, outputs, out_stride;
+  int num_groups = 1;  // the matrices of a stack, each with its own share of a row of `x` and of `out`
 };
 
 // See `Routing` in weights.py.
 struct RouteArgs {
+  enum class Score { kSoftmax, kSigmoid, kSqrtSoftplus };
+
   const float* logits;  // [rows, experts]
   const float* bias;    // [experts], or null
   const float* scales;  // [experts], or null
   int32_t* chosen;      // [rows, top_k]
   float* weights;       // [rows, top_k]
   int num_experts, top_k, num_groups, top_groups;
-  bool sigmoid, normalize;
+  Score score;
+  bool normalize;
+  const int32_t* table = nullptr;  // [vocab_size, top_k], or null
+  const int32_t* token_ids = nullptr;
+  int vocab_size = 0;
 };
 
 struct ExpertsArgs {
@@ -111,7 +118,7 @@ struct NormArgs {
 };
 
 // The small ops between matrices. A wide row is several streams side by side. See `Ops` in interface.py.
-enum class Pointwise { kAdd, kMultiply, kScale, kSilu, kRepeat, kGate, kInject, kMatchGate };
+enum class Pointwise { kAdd, kMultiply, kScale, kSilu, kRepeat, kGate, kInject, kMatchGate, kJoinHeads };
 
 struct PointwiseArgs {
   Pointwise op;
@@ -120,6 +127,16 @@ struct PointwiseArgs {
   float* out;
   int width;
   float scale, gain;
+  int num_heads;
+};
+
+// See `read_streams` and `mix_streams` in interface.py.
+struct StreamArgs {
+  float* streams;       // [rows, num_streams, width]
+  const float* logits;  // [rows, num_logits]
+  float* x;             // [rows, width]: the blend that is read, or the update that is written
+  int width, num_streams, num_logits, rounds;
+  float eps;
 };
 
 struct RopeArgs {
@@ -152,6 +169,65 @@ struct IndexerArgs {
   int num_heads, dim, num_slots, slot_width;
 };
 
+// See `Entries` in interface.py.
+struct Entries {
+  void* data;  // [slots, slot_width]
+  Dtype dtype;
+  Batch batch;
+  int num_slots, slot_width, dim, ratio;
+
+  // The entry that a slot has a share of.
+  template <class T>
+  T* at(int slot) const {
+    return static_cast<T*>(data) + size_t(slot / ratio * ratio) * slot_width;
+  }
+  template <class T>
+  const T* of(int sequence, int index) const {
+    return at<T>(batch.slot(sequence, index * ratio));
+  }
+};
+
+// See `LatentRope` in weights.py.
+struct LatentRope {
+  const float* rotation;  // [positions, {cos, sin}, pairs]
+  const float* norm;      // [norm_width], or null
+  int num_positions, num_pairs, norm_width;
+  float eps;
+  bool interleaved, backward;
+};
+
+struct TurnArgs {
+  const float* x;  // [rows, heads, dim]
+  LatentRope rope;
+  const int32_t* positions;
+  float* out;
+  int num_heads, dim;
+};
+
+struct StoreArgs {
+  const float* x;  // [rows, dim]
+  LatentRope rope;
+  Entries entries;
+};
+
+// See `Compressor` in weights.py.
+struct CompressArgs {
+  const float* x;     // [rows, {values, scores}, parts, dim]
+  const float* bias;  // [ratio, parts, dim]
+  float* out;
+  StateRegion states;  // [parts, {peak, total, sum}, dim]
+  Batch batch;
+  int dim, ratio, num_parts;
+};
+
+struct SelectArgs {
+  const float* queries;  // [rows, heads, dim]
+  const float* weights;  // [rows, heads]
+  Entries keys;
+  Selection selection;
+  int num_heads;
+};
+
 struct AttentionArgs {
   const float* queries;
   float* out;
@@ -162,6 +238,10 @@ struct AttentionArgs {
   float scale;
   int window;          // a row sees at most so many keys, its own included
   const float* sinks;  // [heads], or null: the score of one more key, which has no value
+  int value_dim;
+  // Latent attention reads these instead of `kv`, which then only gives the shape of a tile. The window is
+  // of the first, and the selection of the second.
+  std::optional<Entries> latents = {}, compressed = {};
 };
 
 struct ConvArgs {
@@ -224,6 +304,12 @@ struct KernelSet {
   Kernel<RopeArgs> rope_store;
   Kernel<IndexerArgs> select_keys;
   Kernel<AttentionArgs> attention;
+  Kernel<TurnArgs> turn_heads;
+  Kernel<StoreArgs> store_entries;
+  Kernel<CompressArgs> compress;
+  Kernel<SelectArgs> select_entries;
+  Kernel<StreamArgs> read_streams;
+  Kernel<StreamArgs> mix_streams;
   Kernel<ConvArgs> conv;
   Kernel<DeltaArgs> delta_rule;
   Kernel<DequantizeArgs> dequantize;

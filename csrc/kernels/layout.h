@@ -60,7 +60,7 @@ constexpr size_t strip_offset(int step, int column, int depth) {
 // See `Activation` in weights.py.
 struct Activation {
   enum class Function { kIdentity, kSilu, kGelu, kClampedSilu, kSoftCap } function;
-  float limit, slope;
+  float limit, slope, up_offset;
 };
 
 // Columns of one format, padded to whole panels: as strips, or packed.

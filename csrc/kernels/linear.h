@@ -1,6 +1,7 @@
 // Linear layers: cuts their rows into blocks, and shares the products out among threads.
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -84,7 +85,12 @@ void multiply_blocks(const LinearArgs& args, std::span<const int> starts, const 
     LinearArgs own = args;
     own.part.data += blocks[index].matrix * (num_panels * part.panel_bytes());
     if (own.part.bias) own.part.bias += size_t(blocks[index].matrix) * num_panels * kPanel;
-    P::multiply_panels(own, operands[index], blocks[index], num_panels * run / num_runs,
+    RowBlock block = blocks[index];
+    if (args.num_groups > 1) {  // their outputs lie side by side
+      own.out += block.matrix * (args.out_stride / args.num_groups);
+      block.first_row -= starts[block.matrix];
+    }
+    P::multiply_panels(own, operands[index], block, num_panels * run / num_runs,
                        num_panels * (run + 1) / num_runs);
   });
 }
@@ -100,8 +106,13 @@ inline void multiply_stack(const LinearArgs& args, std::span<const int> starts, 
 }
 
 inline void linear(const LinearArgs& args, int rows, ThreadPool& pool) {
-  const int starts[] = {0, rows};
-  multiply_stack(args, starts, nullptr, pool);
+  if (args.num_groups == 1) return multiply_stack(args, std::array{0, rows}, nullptr, pool);
+  std::vector<int> starts{0}, input_rows;
+  for (int group = 0; group < args.num_groups; ++group) {
+    for (int row = 0; row < rows; ++row) input_rows.push_back(row * args.num_groups + group);
+    starts.push_back(input_rows.size());
+  }
+  multiply_stack(args, starts, input_rows.data(), pool);
 }
 
 }  // namespace kvrelay::KVRELAY_ISA

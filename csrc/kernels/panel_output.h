@@ -28,7 +28,7 @@ inline Vec activate(const Activation& activation, Vec x) {
 inline Vec up_factor(const Activation& activation, Vec up) {
   if (activation.function != Activation::Function::kClampedSilu) return up;
   const Vec limit = splat(activation.limit);
-  return (up > limit ? limit : up < -limit ? -limit : up) + 1.f;
+  return (up > limit ? limit : up < -limit ? -limit : up) + activation.up_offset;
 }
 
 // Writes one row's share of a panel to the output.

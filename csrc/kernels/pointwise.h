@@ -31,6 +31,13 @@ inline void match_gate_row(const float* keys, const float* queries, const float*
   }
 }
 
+inline void join_heads_row(const PointwiseArgs& args, const float* fronts, const float* backs, float* out) {
+  const int front = args.input_widths[0] / args.num_heads, back = args.input_widths[1] / args.num_heads;
+  for (int head = 0; head < args.num_heads; ++head) {
+    out = std::copy_n(backs + head * back, back, std::copy_n(fronts + head * front, front, out));
+  }
+}
+
 inline void pointwise(const PointwiseArgs& args, int rows, ThreadPool& pool) {
   const int width = args.width, *widths = args.input_widths;
   for_each_row(rows, pool, 0, [&](size_t row, float*) {
@@ -55,6 +62,8 @@ inline void pointwise(const PointwiseArgs& args, int rows, ThreadPool& pool) {
         return inject_row(args, x, input(1), out);
       case Pointwise::kMatchGate:
         return match_gate_row(x, input(1), input(2), widths[2], out, width);
+      case Pointwise::kJoinHeads:
+        return join_heads_row(args, x, input(1), out);
     }
   });
 }

@@ -24,7 +24,8 @@ inline Activation activation_of(nb::handle activation) {
                                                                 {"gelu", kGelu},
                                                                 {"clamped_silu", kClampedSilu},
                                                                 {"soft_cap", kSoftCap}});
-  return {function, field<float>(activation, "limit"), field<float>(activation, "slope")};
+  return {function, field<float>(activation, "limit"), field<float>(activation, "slope"),
+          field<float>(activation, "up_offset")};
 }
 
 inline QuantFormat format_of(nb::handle given) {

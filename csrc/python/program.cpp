@@ -79,14 +79,19 @@ void embed(Program& program, nb::handle table, Ints token_ids, std::optional<int
 }
 
 void linear(Program& program, Rows x, nb::handle matrix, Rows out) {
-  const int inputs = field<int>(matrix, "inputs"), outputs = field<int>(matrix, "outputs");
-  for (const LinearArgs& args :
-       products_of(matrix, rows_of(program, x, inputs), rows_of(program, out, outputs))) {
+  const int count = field<int>(matrix, "num_groups");
+  const int inputs = count * field<int>(matrix, "inputs"), outputs = count * field<int>(matrix, "outputs");
+  for (LinearArgs args :
+       products_of(matrix, rows_of(program, x, inputs), rows_of(program, out, outputs), count)) {
+    args.out_stride = outputs;
+    args.num_groups = count;
     program.add(&KernelSet::linear, args);
   }
 }
 
-void route(Program& program, Rows logits, nb::handle routing, Groups chosen, Rows weights) {
+void route(Program& program, Rows logits, nb::handle routing, std::optional<Ints> token_ids, Groups chosen,
+           Rows weights) {
+  using enum RouteArgs::Score;
   const int count = logits.shape(1), top_k = field<int>(routing, "top_k");
   const int num_groups = field<int>(routing, "num_groups"), top_groups = field<int>(routing, "top_groups");
   require(top_groups >= 1 && top_groups <= num_groups && count % num_groups == 0,
@@ -94,10 +99,28 @@ void route(Program& program, Rows logits, nb::handle routing, Groups chosen, Row
   require(num_groups == 1 || count >= 2 * num_groups, "a group needs two experts");
   require(top_k >= 1 && top_k <= count / num_groups * top_groups,
           "top_k must be from 1 to the number of experts");
-  program.add(&KernelSet::route, {rows_of(program, logits, count), vector_of(routing, "bias", count),
-                                  vector_of(routing, "scales", count), rows_of(program, chosen, top_k),
-                                  rows_of(program, weights, top_k), count, top_k, num_groups, top_groups,
-                                  field<bool>(routing, "sigmoid"), field<bool>(routing, "normalize")});
+  const auto score = named<RouteArgs::Score>(
+      routing.attr("score"), {{"softmax", kSoftmax}, {"sigmoid", kSigmoid}, {"sqrtsoftplus", kSqrtSoftplus}});
+  RouteArgs args{rows_of(program, logits, count),
+                 vector_of(routing, "bias", count),
+                 vector_of(routing, "scales", count),
+                 rows_of(program, chosen, top_k),
+                 rows_of(program, weights, top_k),
+                 count,
+                 top_k,
+                 num_groups,
+                 top_groups,
+                 score,
+                 field<bool>(routing, "normalize")};
+  if (!routing.attr("table").is_none()) {
+    const auto table = field<Groups>(routing, "table");
+    require(token_ids && table.shape(1) == size_t(top_k), "a table needs tokens, and top_k experts for each");
+    check_indexes(table.data(), table.size(), 0, count, "the table names no real expert");
+    args.table = table.data();
+    args.token_ids = one_per_row(program, *token_ids);
+    args.vocab_size = table.shape(0);
+  }
+  program.add(&KernelSet::route, args);
 }
 
 void experts(Program& program, Rows x, Groups chosen, Rows weights, nb::handle all, Rows hidden, Rows parts,
@@ -125,7 +148,7 @@ void add_rms_norm(Program& program, Rows residual, std::optional<Rows> update, F
                weight.data(), rows_of(program, out, width), width, num_streams, eps});
 }
 
-bool widths_fit(Pointwise op, const int (&in)[3], int out) {
+bool widths_fit(Pointwise op, const int (&in)[3], int out, int num_heads) {
   switch (op) {
     case Pointwise::kRepeat:
       return in[0] && out % in[0] == 0;
@@ -135,20 +158,24 @@ bool widths_fit(Pointwise op, const int (&in)[3], int out) {
       return in[0] * in[1] == out;
     case Pointwise::kMatchGate:
       return in[0] == out && in[1] == out && in[2] && out % in[2] == 0;
+    case Pointwise::kJoinHeads:
+      return in[0] + in[1] == out && num_heads > 0 && in[0] % num_heads == 0 && in[1] % num_heads == 0;
     default:
       return in[0] == out;
   }
 }
 
-void pointwise(Program& program, Pointwise op, const nb::list& inputs, Rows out, float scale, float gain) {
-  PointwiseArgs args{op, {}, {}, rows_of(program, out, out.shape(1)), int(out.shape(1)), scale, gain};
+void pointwise(Program& program, Pointwise op, const nb::list& inputs, Rows out, float scale, float gain,
+               int num_heads) {
+  PointwiseArgs args{op,    {},   {},       rows_of(program, out, out.shape(1)), int(out.shape(1)),
+                     scale, gain, num_heads};
   require(inputs.size() <= std::size(args.inputs), "too many inputs");
   for (size_t i = 0; i < inputs.size(); ++i) {
     const auto input = nb::cast<Rows>(inputs[i], /*convert=*/false);
     args.input_widths[i] = input.shape(1);
     args.inputs[i] = rows_of(program, input, input.shape(1));
   }
-  require(widths_fit(op, args.input_widths, args.width), "a buffer has the wrong width");
+  require(widths_fit(op, args.input_widths, args.width, num_heads), "a buffer has the wrong width");
   program.add(&KernelSet::pointwise, args);
 }
 
@@ -184,20 +211,131 @@ void select_keys(Program& program, Rows queries, Rows keys, nb::handle rope, Arr
   program.mark_store();
 }
 
+// All but where the keys are.
+AttentionArgs attention_args(const Program& program, const Rows& queries, const KvLayer& kv,
+                             const Batch& batch, int value_dim, nb::handle params, const Rows& out) {
+  const int heads = query_heads(queries, kv);
+  const float scale =
+      nb::cast<std::optional<float>>(params.attr("scale")).value_or(1 / std::sqrt(float(kv.head_dim)));
+  const int window = nb::cast<std::optional<int>>(params.attr("window")).value_or(INT_MAX);
+  require(scale > 0 && window > 0, "the scale and the window must be positive");
+  return {rows_of(program, queries, heads * kv.head_dim),
+          rows_of(program, out, heads * value_dim),
+          kv,
+          batch,
+          heads,
+          Selection{},
+          scale,
+          window,
+          vector_of(params, "sinks", heads),
+          value_dim};
+}
+
 void attention(Program& program, Rows queries, KvTiles tiles, int head_dim, nb::handle batch,
                std::optional<Groups> groups, int group_size, nb::handle params, Rows out) {
-  const KvLayer kv = layer_of(tiles, head_dim);
-  const int heads = query_heads(queries, kv);
-  const Batch own = batch_of(program, batch);
-  const float scale =
-      nb::cast<std::optional<float>>(params.attr("scale")).value_or(1 / std::sqrt(float(head_dim)));
-  const auto window = nb::cast<std::optional<int>>(params.attr("window"));
-  require(scale > 0 && window.value_or(1) > 0, "the scale and the window must be positive");
-  require(!(window && groups), "sparse attention has no window");
-  program.add(&KernelSet::attention,
-              {rows_of(program, queries, heads * head_dim), rows_of(program, out, heads * head_dim), kv, own,
-               heads, groups ? selection_of(program, *groups, group_size, own) : Selection{}, scale,
-               window.value_or(INT_MAX), vector_of(params, "sinks", heads)});
+  AttentionArgs args = attention_args(program, queries, layer_of(tiles, head_dim), batch_of(program, batch),
+                                      head_dim, params, out);
+  require(args.window == INT_MAX || !groups, "sparse attention has no window");
+  if (groups) args.selection = selection_of(program, *groups, group_size, args.batch);
+  program.add(&KernelSet::attention, args);
+}
+
+Entries entries_of(const Program& program, nb::handle entries) {
+  const auto pool = field<Array<nb::ndim<2>>>(entries, "pool");
+  const Batch batch = batch_of(program, entries.attr("batch"));
+  const int dim = field<int>(entries, "dim"), ratio = field<int>(entries, "ratio");
+  require(ratio > 0 && batch.page_size % ratio == 0 && pool.shape(0) % ratio == 0,
+          "a page must hold whole entries");
+  require(dim > 0 && pool.shape(1) * ratio >= size_t(dim), "an entry's slots are too small for it");
+  return {pool.data(), dtype_of(pool), batch, int(pool.shape(0)), int(pool.shape(1)), dim, ratio};
+}
+
+LatentRope latent_rope_of(nb::handle rope, int dim) {
+  const auto rotation = field<Array<float, nb::shape<-1, 2, -1>>>(rope, "rotation");
+  const int norm_width = rope.attr("norm").is_none() ? 0 : field<Floats>(rope, "norm").size();
+  require(2 * rotation.shape(2) <= size_t(dim) && norm_width <= dim,
+          "the rope or its norm is wider than a head");
+  return {rotation.data(),
+          vector_of(rope, "norm", norm_width),
+          int(rotation.shape(0)),
+          int(rotation.shape(2)),
+          norm_width,
+          field<float>(rope, "eps"),
+          field<bool>(rope, "interleaved"),
+          field<bool>(rope, "backward")};
+}
+
+void turn_heads(Program& program, Rows x, nb::handle rope, int dim, Ints positions, Rows out) {
+  require(dim > 0, "a head must have values");
+  const int heads = x.shape(1) / dim;
+  program.add(&KernelSet::turn_heads,
+              {rows_of(program, x, heads * dim), latent_rope_of(rope, dim), one_per_row(program, positions),
+               rows_of(program, out, heads * dim), heads, dim});
+}
+
+void store_entries(Program& program, Rows x, nb::handle rope, nb::handle entries) {
+  const Entries own = entries_of(program, entries);
+  program.add(&KernelSet::store_entries, {rows_of(program, x, own.dim), latent_rope_of(rope, own.dim), own});
+  program.mark_store();
+}
+
+void compress(Program& program, Rows x, nb::handle compressor, States states, nb::handle batch, Rows out) {
+  const auto bias = field<Rows>(compressor, "bias");
+  const int dim = field<int>(compressor, "dim"), width = bias.shape(1);
+  require(dim > 0 && bias.shape(0) > 0 && (width == dim || width == 2 * dim),
+          "a compressor has one part or two");
+  program.add(&KernelSet::compress,
+              {rows_of(program, x, 2 * width), bias.data(), rows_of(program, out, dim),
+               region_of(states, 3 * width), batch_of(program, batch), dim, int(bias.shape(0)), width / dim});
+  program.mark_store();
+}
+
+void select_entries(Program& program, Rows queries, Rows weights, nb::handle keys, Groups out) {
+  const Entries own = entries_of(program, keys);
+  const int heads = weights.shape(1);
+  program.add(&KernelSet::select_entries,
+              {rows_of(program, queries, heads * own.dim), rows_of(program, weights, heads), own,
+               selection_of(program, out, own.ratio, own.batch), heads});
+}
+
+void latent_attention(Program& program, Rows queries, nb::handle latents, int value_dim, nb::handle params,
+                      nb::handle compressed, std::optional<Groups> groups, Rows out) {
+  const Entries own = entries_of(program, latents);
+  require(own.ratio == 1 && value_dim > 0 && value_dim <= own.dim,
+          "each token has a latent, with its value in it");
+  const KvLayer shape{nullptr, own.dtype, false, 1, 0, own.dim};
+  AttentionArgs args = attention_args(program, queries, shape, own.batch, value_dim, params, out);
+  args.latents = own;
+  if (!compressed.is_none()) {
+    const Entries& more = args.compressed.emplace(entries_of(program, compressed));
+    require(more.dim == own.dim && more.dtype == own.dtype, "compressed entries must be like the latents");
+    if (groups) args.selection = selection_of(program, *groups, more.ratio, more.batch);
+  }
+  program.add(&KernelSet::attention, args);
+}
+
+StreamArgs stream_args(const Program& program, const Rows& streams, const Rows& logits, nb::handle mixing,
+                       const Rows& x) {
+  const int count = field<int>(mixing, "num_streams"), width = x.shape(1), num_logits = logits.shape(1);
+  require(count > 0 && num_logits >= count, "each stream needs a logit");
+  return {rows_of(program, streams, count * width),
+          rows_of(program, logits, num_logits),
+          rows_of(program, x, width),
+          width,
+          count,
+          num_logits,
+          field<int>(mixing, "rounds"),
+          field<float>(mixing, "eps")};
+}
+
+void read_streams(Program& program, Rows streams, Rows logits, nb::handle mixing, Rows out) {
+  program.add(&KernelSet::read_streams, stream_args(program, streams, logits, mixing, out));
+}
+
+void mix_streams(Program& program, Rows streams, Rows logits, nb::handle mixing, Rows update) {
+  const StreamArgs args = stream_args(program, streams, logits, mixing, update);
+  require(args.num_logits == args.num_streams * (2 + args.num_streams), "a buffer has the wrong width");
+  program.add(&KernelSet::mix_streams, args);
 }
 
 void conv(Program& program, Rows x, Rows weight, int dilation, States states, nb::handle batch, Rows out) {
@@ -267,7 +405,8 @@ void bind_program(nb::module_& module) {
       .value("REPEAT", Pointwise::kRepeat)
       .value("GATE", Pointwise::kGate)
       .value("INJECT", Pointwise::kInject)
-      .value("MATCH_GATE", Pointwise::kMatchGate);
+      .value("MATCH_GATE", Pointwise::kMatchGate)
+      .value("JOIN_HEADS", Pointwise::kJoinHeads);
 
   const auto x = in_place("x"), out = in_place("out"), states = in_place("states"), tiles = in_place("tiles");
   const auto queries = in_place("queries"), qkv = in_place("qkv"), weight = in_place("weight");
@@ -275,17 +414,28 @@ void bind_program(nb::module_& module) {
       .def(nb::init<Runtime&, int>(), "runtime"_a, "max_rows"_a, nb::keep_alive<1, 2>())
       .def("embed", embed, "table"_a, in_place("token_ids"), "first"_a.none(), out)
       .def("linear", linear, x, "matrix"_a, out)
-      .def("route", route, in_place("logits"), "routing"_a, in_place("chosen"), in_place("weights"))
+      .def("route", route, in_place("logits"), "routing"_a, in_place("token_ids").none(), in_place("chosen"),
+           in_place("weights"))
       .def("experts", experts, x, in_place("chosen"), in_place("weights"), "experts"_a, in_place("hidden"),
            in_place("parts"), out)
       .def("add_rms_norm", add_rms_norm, x, in_place("update").none(), weight, "eps"_a, "num_streams"_a, out)
-      .def("pointwise", pointwise, "op"_a, "inputs"_a, out, "scale"_a = 1.f, "gain"_a = 1.f)
+      .def("pointwise", pointwise, "op"_a, "inputs"_a, out, "scale"_a = 1.f, "gain"_a = 1.f,
+           "num_heads"_a = 1)
       .def("rotate_queries", rotate_queries, queries, "rope"_a, "head_dim"_a, "quantized"_a, "batch"_a, out)
       .def("rope_store", rope_store, qkv, "rope"_a, tiles, "head_dim"_a, "batch"_a, out)
       .def("select_keys", select_keys, queries, in_place("keys"), "rope"_a, in_place("pool"), states,
            "batch"_a, "group_size"_a, out)
       .def("attention", attention, queries, tiles, "head_dim"_a, "batch"_a, in_place("groups").none(),
            "group_size"_a, "params"_a, out)
+      .def("turn_heads", turn_heads, x, "rope"_a, "dim"_a, in_place("positions"), out)
+      .def("store_entries", store_entries, x, "rope"_a, "entries"_a)
+      .def("compress", compress, x, "compressor"_a, states, "batch"_a, out)
+      .def("select_entries", select_entries, queries, in_place("weights"), "keys"_a, out)
+      .def("latent_attention", latent_attention, queries, "latents"_a, "value_dim"_a, "params"_a,
+           "compressed"_a.none(), in_place("groups").none(), out)
+      .def("read_streams", read_streams, in_place("streams"), in_place("logits"), "mixing"_a, out)
+      .def("mix_streams", mix_streams, in_place("streams"), in_place("logits"), "mixing"_a,
+           in_place("update"))
       .def("conv", conv, x, weight, "dilation"_a, states, "batch"_a, out)
       .def("delta_rule", delta_rule, qkv, in_place("rates"), in_place("gates"), "rule"_a, states, "batch"_a,
            out)

@@ -12,7 +12,18 @@ from kvrelay_kernels.device import Device
 from kvrelay_kernels.fused import Weight
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
-from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Indexer, Matrix, Rope, Routing
+from kvrelay_kernels.weights import (
+    AttentionParams,
+    Compressor,
+    DeltaRule,
+    Experts,
+    Indexer,
+    LatentRope,
+    Matrix,
+    Rope,
+    Routing,
+    StreamMixing,
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,16 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Entries:
+    """One layer's cached vectors: one for each group of `ratio` tokens, which lies across their slots."""
+
+    pool: Tensor  # [slots, width]: a layer of a KV pool's `entries`
+    batch: Batch  # its cache group's view
+    dim: int
+    ratio: int = 1
+
+
+@dataclass(frozen=True)
 class Selection:
     """Each row's groups of keys, in the form of the back end that chose them."""
 
@@ -63,7 +84,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Routes:
-    chosen: Tensor  # [rows, top_k] int32 experts, the best first
+    chosen: Tensor  # [rows, top_k] int32 experts, the best first or in a table's order
     weights: Tensor  # [rows, top_k] float32
 
 
@@ -84,8 +105,8 @@ class Ops(Protocol):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """The matrix's activation of x @ weight.T + bias."""
 
-    def route(self, logits: Tensor, routing: Routing) -> Routes:
-        """Ties go to the lower expert."""
+    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> Routes:
+        """Ties go to the lower expert. Only a routing with a table needs the tokens."""
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts) -> Tensor:
         """The weighted sum of each row's experts."""
@@ -117,6 +138,15 @@ class Ops(Protocol):
 
     def match_gate(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
         """For each stream, value * sigmoid(m), where m is the signed root of key @ query / sqrt(width)."""
+
+    def join_heads(self, fronts: Tensor, backs: Tensor, num_heads: int) -> Tensor:
+        """Each head of `fronts`, followed by the same head of `backs`."""
+
+    def read_streams(self, streams: Tensor, logits: Tensor, mixing: StreamMixing) -> Tensor:
+        """The sum of the streams, each times sigmoid(its logit) + eps. Further logits are not read."""
+
+    def mix_streams(self, streams: Tensor, logits: Tensor, mixing: StreamMixing, update: Tensor) -> None:
+        """In place: mix the streams, and add update * 2 * sigmoid(its logit) to each."""
 
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
         """Apply `rope`, store keys and values in the batch's slots, and return the queries.
@@ -151,6 +181,41 @@ class Ops(Protocol):
         selection: Selection | None = None,
     ) -> Tensor:
         """Attend from each row to its sequence's stored tokens, up to its own position."""
+
+    def turn_heads(self, x: Tensor, rope: LatentRope, dim: int, batch: Batch) -> Tensor:
+        """Apply `rope` to each head of this width, at the row's position."""
+
+    def store_entries(self, x: Tensor, rope: LatentRope, entries: Entries) -> None:
+        """A row that finishes a group stores its entry, turned to the group's first position."""
+
+    def compress(self, x: Tensor, compressor: Compressor, states: Tensor, batch: Batch) -> Tensor:
+        """`x` is values and then scores. Only the rows that finish a group have a result.
+
+        A state is each part's running softmax, as [parts, {peak, total, weighted sum}, dim].
+        """
+
+    def select_entries(
+        self, queries: Tensor, weights: Tensor, rope: LatentRope, keys: Entries, count: int
+    ) -> Selection:
+        """Each row's best `count` entries, by the sum over heads of weight * relu(query @ key).
+
+        The queries are turned by `rope` first. Ties go to the earlier entry.
+        """
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Entries,
+        value_dim: int,
+        params: AttentionParams,
+        compressed: Entries | None = None,
+        selection: Selection | None = None,
+    ) -> Tensor:
+        """Attention in which all heads share each key, whose first `value_dim` values are also its value.
+
+        One softmax covers the latents within the window, and the compressed entries of finished groups:
+        those selected, or else all.
+        """
 
     def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
         """silu of each channel's causal convolution. `weight` is [taps, width], oldest first."""

@@ -18,11 +18,11 @@ class KVShape:
     """What one slot of a KV pool holds."""
 
     num_layers: int
-    num_heads: int
+    num_heads: int  # 0 in a pool of entries alone
     head_dim: int
     dtype: torch.dtype  # the model's
-    index_width: int = 0  # in each layer: the slot's share of its group's key, for sparse attention
-    quantized: bool = False  # keys and values are as in kv_int8.py. The index keys keep `dtype`
+    entry_width: int = 0  # in each layer: the slot's share of an entry, which is a latent or an indexer's key
+    quantized: bool = False  # keys and values are as in kv_int8.py. Entries keep `dtype`
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -39,8 +39,8 @@ class KVShape:
 
     @property
     def slot_bytes(self) -> int:
-        index_bytes = self.num_layers * self.index_width * self.dtype.itemsize
-        return math.prod(self.dims) * self.stored_dtype.itemsize + index_bytes
+        entry_bytes = self.num_layers * self.entry_width * self.dtype.itemsize
+        return math.prod(self.dims) * self.stored_dtype.itemsize + entry_bytes
 
 
 @dataclass(eq=False)
@@ -49,13 +49,13 @@ class KVPool(ABC):
 
     shape: KVShape
     storage: Tensor  # [layers, ...] in the back end's own layout
-    index_keys: Tensor  # [layers, slots, index_width]
+    entries: Tensor  # [layers, slots, entry_width]
     scales: Tensor | None = None  # [layers, ...] if it is quantized, and they are not within `storage`
 
     @property
     def head_buffers(self) -> list[Tensor]:
         """All that it keeps for each head."""
-        return [self.storage] if self.scales is None else [self.storage, self.scales]
+        return [each for each in (self.storage, self.scales) if each is not None and self.shape.num_heads]
 
     def layer(self, index: int) -> tuple[Tensor, Tensor | None]:
         """Its storage and its scales."""
@@ -77,23 +77,24 @@ class KVPool(ABC):
 class HostPool(KVPool):
     def __init__(self, shape: KVShape, dims: tuple[int, ...], num_slots: int, device: Device) -> None:
         """`dims` are those of the storage."""
-        index_dims = (shape.num_layers, num_slots, shape.index_width)
-        super().__init__(shape, device.zeros(dims, shape.stored_dtype), device.zeros(index_dims, shape.dtype))
+        entry_dims = (shape.num_layers, num_slots, shape.entry_width)
+        super().__init__(shape, device.zeros(dims, shape.stored_dtype), device.zeros(entry_dims, shape.dtype))
 
     def read(self, slots: NDArray[np.int32]) -> Tensor:
-        rows = self._read_kv(slots).flatten(1)
-        if not self.shape.index_width:
-            return rows
-        index = self.index_keys.view(rows.dtype)[:, torch.tensor(slots)]
-        return torch.cat([rows, index.transpose(0, 1).flatten(1)], dim=1)
+        parts = [self._read_kv(slots).flatten(1)] if self.shape.num_heads else []
+        if self.shape.entry_width:
+            entries = self.entries.view(self.shape.stored_dtype)[:, torch.tensor(slots)]
+            parts.append(entries.transpose(0, 1).flatten(1).contiguous())
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def write(self, slots: NDArray[np.int32], rows: Tensor) -> None:
         shape = self.shape
-        kv, index = rows.tensor_split([math.prod(shape.dims)], dim=1)
-        self._write_kv(slots, kv.contiguous().view(-1, *shape.dims))
-        if shape.index_width:
-            by_layer = torch.unflatten(index, 1, (shape.num_layers, -1)).transpose(0, 1)
-            self.index_keys.view(rows.dtype)[:, torch.tensor(slots)] = by_layer
+        kv, entries = rows.tensor_split([math.prod(shape.dims)], dim=1)
+        if shape.num_heads:
+            self._write_kv(slots, kv.contiguous().view(-1, *shape.dims))
+        if shape.entry_width:
+            by_layer = torch.unflatten(entries, 1, (shape.num_layers, -1)).transpose(0, 1)
+            self.entries.view(rows.dtype)[:, torch.tensor(slots)] = by_layer
 
     @abstractmethod
     def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:

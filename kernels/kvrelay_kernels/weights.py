@@ -10,18 +10,21 @@ from torch import Tensor
 from kvrelay_kernels.formats import QuantFormat
 from kvrelay_kernels.fused import Uniform, Weight, parts_of
 
+Score = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+
 
 @dataclass(frozen=True)
 class Activation:
     """A function of each output of a matrix. A gated matrix gives function(gate) * up.
 
     gelu is the tanh form. soft_cap is limit * tanh(x / limit). clamped_silu is x * sigmoid(slope * x) with x
-    held below the limit; it also holds `up` within the limit, and adds 1 to it.
+    held below the limit; it also holds `up` within the limit, and adds `up_offset` to it.
     """
 
     function: Literal["identity", "silu", "gelu", "clamped_silu", "soft_cap"]
     limit: float = 0.0
     slope: float = 1.0
+    up_offset: float = 0.0
 
 
 IDENTITY, SILU, GELU = Activation("identity"), Activation("silu"), Activation("gelu")
@@ -48,6 +51,7 @@ class Matrix:
     outputs: int
     gated: bool
     activation: Activation = IDENTITY
+    num_groups: int = 1  # for `linear`: it is a stack of so many, each for its own share of a row
 
     @classmethod
     def of(
@@ -65,16 +69,17 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Routing:
-    """How a row's logits choose its experts. An expert's weight is its softmax, or else its sigmoid."""
+    """How a row's logits choose its experts. An expert's weight is its `score`."""
 
     top_k: int
     normalize: bool  # the chosen experts' weights add up to 1, before `scales`
-    sigmoid: bool = False
-    bias: Tensor | None = None  # [experts] float32, added to the sigmoids only to choose
+    score: Score = "softmax"
+    bias: Tensor | None = None  # [experts] float32, added to the scores only to choose
     scales: Tensor | None = None  # [experts] float32 factors of the weights
     # Experts form equal groups, ranked by the sum of their best two. Only the top groups' can be chosen.
     num_groups: int = 1
     top_groups: int = 1
+    table: Tensor | None = None  # [vocabulary, top_k] int32: each token's experts, whatever their scores
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,38 @@ class Rope:
     eps: float = 0.0
     value_norm: Tensor | None = None
     query_gains: Tensor | None = None  # [positions] float32 factors of the queries
+
+
+@dataclass(frozen=True)
+class LatentRope:
+    """It turns the last values of a head. Before that, its first `len(norm)` values have an RMS norm."""
+
+    rotation: Tensor  # as in `Rope`
+    norm: Tensor | None = None
+    eps: float = 0.0
+    interleaved: bool = True  # a pair is two neighbours, or else one value of each half
+    backward: bool = False
+
+
+@dataclass(frozen=True)
+class Compressor:
+    """Pools a group of tokens' values into one vector, under a softmax over the tokens for each channel.
+
+    A token's values and scores may have two parts. A group then pools its own tokens' second parts together
+    with the first parts of the group before.
+    """
+
+    bias: Tensor  # [tokens in a group, parts * dim] float32, added to the scores
+    dim: int
+
+
+@dataclass(frozen=True)
+class StreamMixing:
+    """A row's logits are one to read each stream, one to write each, and then [from, to] to mix them."""
+
+    num_streams: int
+    eps: float
+    rounds: int  # of Sinkhorn's normalization, the first of which is a softmax over each row
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,8 @@ def config_of(header: Header) -> dict[str, Any]:
     head_dim = keys.size(
         "attention.key_length", keys.size("embedding_length") // keys.size("attention.head_count")
     )
-    keys.expect("attention.value_length", head_dim)
+    if "attention.kv_lora_rank" not in keys:  # a latent is wider than its value
+        keys.expect("attention.value_length", head_dim)
     keys.expect("attention.causal", True)
     keys.expect("attention.max_alibi_bias", 0)
     keys.expect("attention.clamp_kqv", 0)

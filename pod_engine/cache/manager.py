@@ -28,6 +28,7 @@ class Allocation:
     def __init__(self, parts: list[GroupAllocation]) -> None:
         self.parts = parts  # by group
         self.pages = [part for part in parts if isinstance(part, PageAllocation)]
+        self.row = self.pages[0].index.row  # in every group's table: they take and return rows together
         self.state = next((part for part in parts if isinstance(part, StateAllocation)), None)
 
     def covers(self, num_tokens: int) -> bool:

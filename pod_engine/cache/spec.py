@@ -12,13 +12,14 @@ class KVSpec:
     num_heads: int
     head_dim: int
     window: int | None = None  # a token attends only to so many, itself included
-    # Sparse attention also keeps a key of `index_dim` for every `index_tokens` tokens.
-    index_dim: int = 0
-    index_tokens: int = 1
+    # Beside its heads, or with none, it may keep an entry of `entry_dim` for every `entry_tokens` tokens:
+    # an indexer's key, a latent, or a compressed group. Every rank has the same.
+    entry_dim: int = 0
+    entry_tokens: int = 1
 
     @property
-    def index_width(self) -> int:
-        return -(-self.index_dim // self.index_tokens)
+    def entry_width(self) -> int:
+        return -(-self.entry_dim // self.entry_tokens)
 
 
 class CacheLayer(NamedTuple):

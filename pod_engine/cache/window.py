@@ -129,6 +129,7 @@ class WindowAllocation(PageAllocation):
     A long prompt has too few pages for all of its tokens, yet can't get stuck: for each own page that falls
     behind the window, it takes one ahead. That page is sure to be there, because the prefix cache gets an own
     page only then, or if it is in the prompt's last window, which never falls behind before the prompt's end.
+    A window of one page is cheap to replace, so the cache gets that one at once if another can be taken now.
     """
 
     def __init__(
@@ -160,6 +161,13 @@ class WindowAllocation(PageAllocation):
                 self._share(number)
             self._num_whole = num_whole
             self._take_ahead(self._slide(self._group.first_needed(num_computed)))
+            if (
+                self._group.lookback == 1
+                and self._first not in self._cached
+                and self._group.num_available_pages
+            ):
+                self._take_ahead(1)
+                self._share(self._first)
 
     def skip_to(self, num_tokens: int) -> None:
         group, size = self._group, self._group.page_size

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvrelay_kernels.interface import Batch
 from pod_engine.cache.allocator import Slots
@@ -12,6 +13,8 @@ from pod_engine.cache.states import NO_STATE
 from pod_engine.models.side_input import SideInput
 from pod_engine.scheduler.drafting import MAX_DRAFT_ROWS
 from pod_engine.scheduler.plan import Span
+
+Indexes = NDArray[np.intp]
 
 
 def max_decode_rows(table: RequestTable) -> int:
@@ -48,18 +51,19 @@ class BatchBuilder:
 
     def build(self, spans: list[Span], padding: Sequence[int] = ()) -> int:
         """Return the number of rows. `padding` is the lengths of sequences that use only the hold page."""
-        buffers = self._buffers
-        bounds: list[int] = []
+        buffers, hold_row = self._buffers, self._tables[0].hold_row
+        facts: list[int] = []
         token_ids: list[int] = []
         for span in spans:
-            bounds += (span.start, span.end)
+            sequence, start, end = span.sequence, span.start, span.end
+            facts += (start, end, sequence.allocation.row)
             # The token of a step that is planned ahead has yet to be drawn, so 0 holds its place.
-            token_ids += span.sequence.token_ids[span.start : span.end] or [0]
+            token_ids += sequence.token_ids[start:end] or [0]
             token_ids += span.drafts
         for length in padding:
-            bounds += (0, length)
+            facts += (0, length, hold_row)
         token_ids += (0,) * sum(padding)
-        starts, ends = np.array(bounds, np.int32).reshape(-1, 2).T
+        starts, ends, table_rows = np.array(facts, np.intp).reshape(-1, 3).T
         counts, num_rows = ends - starts, len(token_ids)
 
         query_starts = buffers["query_starts"][: len(counts) + 1]
@@ -68,8 +72,8 @@ class BatchBuilder:
         np.add(self._counting[:num_rows], (starts - query_starts[:-1]).repeat(counts), out=positions)
         buffers["token_ids"][:num_rows] = token_ids
         first_rows = query_starts.tolist()
-        for group in range(len(self._tables)):
-            self._describe_pages(group, spans, first_rows, counts, ends)
+        self._describe_pages(table_rows, counts, ends, positions)
+        self._spare_slots(spans, first_rows)
         if padding or spans[0].states:
             self._describe_states(spans, len(padding), first_rows)
         if (side := self._side_input).context_length:
@@ -87,35 +91,37 @@ class BatchBuilder:
         for name, values in written.items():
             self._buffers[name][: len(values)] = values
 
-    def _describe_pages(
-        self, group: int, spans: list[Span], first_rows: list[int], counts: Slots, ends: Slots
-    ) -> None:
-        table, size, buffers = self._tables[group], self.batch.page_size, self._buffers
-        own, cells = slice(group, None, len(self._tables)), table.flush()
-        table_rows = [span.sequence.allocation.pages[group].index.row for span in spans]
-        rows = np.array(table_rows + [table.hold_row] * (len(ends) - len(spans)), np.int32)
+    def _describe_pages(self, table_rows: Indexes, counts: Indexes, ends: Indexes, positions: Slots) -> None:
+        """A sequence has the same row in every group's table, so the cells to read are found once for all."""
+        first, size, num_groups = self._tables[0], self.batch.page_size, len(self._tables)
+        row_starts, page_starts = table_rows * first.width, self._counting[: ends.max() : size]
+        slot_cells = row_starts.repeat(counts) + positions
+        page_cells = row_starts[:, None] + page_starts
+        page_cells[page_starts >= ends[:, None]] = first.hold_row * first.width
+        slots = self._buffers["slots"][: slot_cells.size * num_groups]
+        block_table = self._buffers["block_table"][: page_cells.size * num_groups]
+        for group, table in enumerate(self._tables):
+            cells = table.flush()
+            slots[group::num_groups] = cells.take(slot_cells)
+            block_table[group::num_groups] = cells.take(page_cells.ravel())
+        block_table //= size
+        self._buffers["sizes"][:] = page_cells.shape
 
-        slots = buffers["slots"][own][: first_rows[-1]]
-        slots[:] = cells[rows.repeat(counts), buffers["positions"][: len(slots)]]
-        slots[first_rows[len(spans)] :] = -1
+    def _spare_slots(self, spans: list[Span], first_rows: list[int]) -> None:
+        """Padding stores nothing. Nor does a chunk in cached pages, which it computes for another group."""
+        slots = self._buffers["slots"].reshape(-1, len(self._tables))
+        slots[first_rows[len(spans)] : first_rows[-1]] = -1
         for span, first in zip(spans, first_rows, strict=False):
-            if span.num_prefill:  # rows that are computed only for another group leave cached pages alone
-                num_shared = span.sequence.allocation.pages[group].num_shared_tokens
-                slots[first : first + max(0, min(num_shared, span.end) - span.start)] = -1
-
-        longest = int(ends.max())
-        width = -(-longest // size)
-        block_table = buffers["block_table"][own][: len(rows) * width].reshape(len(rows), width)
-        np.floor_divide(cells[rows, :longest:size], size, out=block_table)
-        block_table *= self._counting[:longest:size] < ends[:, None]
-        buffers["sizes"][:] = len(rows), width
+            if span.num_prefill:
+                for group, pages in enumerate(span.sequence.allocation.pages):
+                    slots[
+                        first : first + max(0, min(pages.num_shared_tokens, span.end) - span.start), group
+                    ] = -1
 
     def _describe_states(self, spans: list[Span], num_padding: int, first_rows: list[int]) -> None:
         sources, targets = self._buffers["state_sources"], self._buffers["state_targets"]
         sources[: len(spans) + num_padding] = [span.first_state for span in spans] + [NO_STATE] * num_padding
         targets[: first_rows[-1]] = -1
-        rows, states = list[int](), list[int]()
-        for span, first in zip(spans, first_rows, strict=False):
-            rows += [first + length - 1 - span.start for length in span.states]
-            states += span.states.values()
-        targets[rows] = states
+        own = zip(spans, first_rows, strict=False)
+        rows = [first + length - 1 - span.start for span, first in own for length in span.states]
+        targets[rows] = [state for span in spans for state in span.states.values()]

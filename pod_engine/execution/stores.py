@@ -54,9 +54,9 @@ class KVStore(CacheStore):
         sections = [
             Section(index * shape.num_heads * head_bytes, head_bytes, num_heads) for index in range(count)
         ]
-        index_start = count * shape.num_heads * head_bytes
-        sections.append(Section(index_start, shape.slot_bytes - index_start))
-        super().__init__(CacheSharding(sections, num_ranks), [*pool.head_buffers, pool.index_keys])
+        entries_start = count * shape.num_heads * head_bytes
+        sections.append(Section(entries_start, shape.slot_bytes - entries_start))
+        super().__init__(CacheSharding(sections, num_ranks), [*pool.head_buffers, pool.entries])
         self.block_places = page_size
         self._pool = pool
         self._first_head = own_heads(num_heads, rank, num_ranks).start
@@ -73,8 +73,9 @@ class KVStore(CacheStore):
                 "--transfer nixl needs Triton kernels, or native ones and a --page-size of whole 16s"
             )
         planes = [Plane(each.view(torch.int32), self._first_head) for each in pages]
-        if (keys := self._pool.index_keys).numel():
-            planes.append(Plane(keys.view(len(keys), 1, pages[0].shape[2], -1).view(torch.int32), COMMON))
+        if (entries := self._pool.entries).numel():
+            by_page = entries.view(len(entries), 1, entries.shape[1] // self.block_places, -1)
+            planes.append(Plane(by_page.view(torch.int32), COMMON))
         return planes
 
 

@@ -2,12 +2,14 @@
 
 import bisect
 import logging
+import math
 import operator
 from dataclasses import dataclass
 
 from kvrelay_core import machine
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import PodSettings
+from pod_engine.cache.spec import CacheSpec
 from pod_engine.cache.window import min_sliding_pages
 
 MIB = 1 << 20
@@ -59,6 +61,17 @@ class PoolSizes:
             else num_tokens
             for window in self.windows
         ]
+
+
+def page_size(settings: PodSettings, cache: CacheSpec) -> int:
+    """A page holds whole entries. The default grows until it does."""
+    unit = math.lcm(*(spec.entry_tokens for spec in cache.paged))
+    if settings.page_size % unit and settings.page_size != PodSettings.page_size:
+        raise SetupError(
+            f"--page-size must be a multiple of {unit}, not {settings.page_size}: "
+            f"this model's attention keeps one key for every {unit} tokens"
+        )
+    return math.lcm(settings.page_size, unit)
 
 
 def num_host_tokens(settings: PodSettings, sizes: PoolSizes) -> int:

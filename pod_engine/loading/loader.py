@@ -14,6 +14,7 @@ from pod_engine.execution.engine_thread import StallLimits
 from pod_engine.execution.forward import Forward
 from pod_engine.execution.runner import Runner
 from pod_engine.execution.stores import CacheStore
+from pod_engine.loading import budgets
 from pod_engine.loading.outline import outline
 from pod_engine.loading.rank_loader import LoadedRank, load_rank
 from pod_engine.loading.sources import is_quantized
@@ -48,7 +49,7 @@ def load_model(
 
 
 def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks) -> LoadedModel:
-    hardware, context, page_size = own.hardware, own.forward.context, settings.page_size
+    hardware, context, page_size = own.hardware, own.forward.context, own.pools[0].table.page_size
     forward: Forward = (
         LeadForward(own.forward, ranks.links, own.collectives) if own.collectives else own.forward
     )
@@ -66,7 +67,7 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
     notes = [hardware.dtype_name, f"{ranks.count} ranks with " * (ranks.count > 1) + hardware.description]
     notes += [f"{settings.quantize} weights"] * (settings.quantize != "none")
     notes += [f"{settings.kv_cache_dtype} KV cache"] * (settings.kv_cache_dtype != "auto")
-    for num_pages, _, window in own.pools:
+    for num_pages, window in dict.fromkeys((pool.num_pages, pool.window) for pool in own.pools):
         notes += [f"{num_pages} pages of {page_size} tokens" + f" for windows of {window}" * bool(window)]
     notes += [f"{num_states} states for up to {num_sequences} sequences"] * bool(num_states)
     notes += [f"n-gram table {side_input.description}"] * bool(side_input.description)
@@ -100,12 +101,11 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
 def check_settings(checkpoint: Checkpoint, settings: PodSettings) -> None:
     """Before any weights are read, or other ranks started."""
     sketch = outline(checkpoint, 0, settings.tensor_parallel)
-    for spec in sketch.cache.paged:
-        if settings.page_size % spec.index_tokens:
-            raise SetupError(
-                f"--page-size must be a multiple of {spec.index_tokens}, not {settings.page_size}: "
-                f"this model's sparse attention keeps one key for every {spec.index_tokens} tokens"
-            )
+    budgets.page_size(settings, sketch.cache)
+    if settings.kv_cache_dtype == "int8" and not all(spec.num_heads for spec in sketch.cache.paged):
+        raise SetupError(
+            "--kv-cache-dtype int8 is for keys and values by head, and this model caches latents"
+        )
     if settings.quantize != "none" and is_quantized(checkpoint):
         raise SetupError("--quantize is for unquantized checkpoints, and this one is quantized already")
     sketch.side_input.check(settings)
@@ -115,7 +115,8 @@ def _slot_layout(cache: CacheSpec, kv_cache_dtype: str) -> str:
     """It is the same at any number of ranks."""
     sizes: list[object] = []
     for spec, num_layers in cache.paged.items():
-        sizes += [f"{num_layers}x2x{spec.num_heads}x{spec.head_dim}", spec.index_width]
+        heads = f"{num_layers}x2x{spec.num_heads}x{spec.head_dim}"
+        sizes += [heads, spec.entry_width] if spec.num_heads else [f"{num_layers}x{spec.entry_width}"]
     sizes.append(sum(field.width * (field.num_heads or 1) for field in cache.state_fields))
     layout = "+".join(str(size) for size in sizes if size)
     return layout if kv_cache_dtype == "auto" else f"{layout} with --kv-cache-dtype {kv_cache_dtype}"

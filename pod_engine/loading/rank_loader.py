@@ -63,9 +63,10 @@ def load_rank(
 
 
 def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks) -> LoadedRank:
-    backend, dtype, page_size = hardware.backend, _DTYPES[hardware.dtype_name], settings.page_size
+    backend, dtype = hardware.backend, _DTYPES[hardware.dtype_name]
     sketch, on_gpu = outline(checkpoint, ranks.rank, ranks.count), backend.device.is_gpu
-    shapes = _kv_shapes(sketch.cache, dtype, ranks, quantized=settings.kv_cache_dtype == "int8")
+    settings = replace(settings, page_size=(page_size := budgets.page_size(settings, sketch.cache)))
+    shapes = kv_shapes(sketch.cache, dtype, ranks, quantized=settings.kv_cache_dtype == "int8")
     # A CPU's memory holds the pools of all ranks, and a GPU's those of one.
     slot_bytes = [shape.slot_bytes * (1 if on_gpu else ranks.count) for shape in shapes]
     sizes = budgets.PoolSizes(slot_bytes, [spec.window for spec in sketch.cache.paged], page_size)
@@ -148,14 +149,14 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
     )
 
 
-def _kv_shapes(cache: CacheSpec, dtype: torch.dtype, ranks: Ranks, *, quantized: bool) -> list[KVShape]:
+def kv_shapes(cache: CacheSpec, dtype: torch.dtype, ranks: Ranks, *, quantized: bool) -> list[KVShape]:
     return [
         KVShape(
             num_layers,
             len(own_heads(spec.num_heads, ranks.rank, ranks.count)),
             spec.head_dim,
             dtype,
-            spec.index_width,
+            spec.entry_width,
             quantized,
         )
         for spec, num_layers in cache.paged.items()

@@ -49,6 +49,12 @@ class LayerBuilder:
     def floats(self, name: str, *shape: Dim) -> Tensor:
         return self.weights.take(name, *shape).to(self.backend.device.torch, torch.float32, copy=True)
 
+    def indexes(self, name: str, *shape: Dim, below: int) -> Tensor:
+        stored = self.weights.take(name, *shape, dtypes=("I64", "I32"))
+        is_sound = stored.is_meta or ((stored >= 0) & (stored < below)).all()
+        self.require(is_sound, f"a tensor {name} with a number that is not from 0 to {below - 1}")
+        return stored.to(self.backend.device.torch, torch.int32, copy=True)
+
     def constant(self, size: int, value: float) -> Tensor:
         return torch.full([size], value, dtype=torch.float32, device=self.backend.device.torch)
 
@@ -105,6 +111,13 @@ class LayerBuilder:
     def matrix_of_rows(self, weight: Weight, bias: Tensor | None, rows: Tensor) -> Matrix:
         """For a stored projection that holds several, or holds its rows in another order."""
         return self.matrix(weight[rows], None if bias is None else bias[rows])
+
+    def grouped(self, weight: Weight) -> Matrix:
+        """From a stack, in which each matrix maps its own share of a row."""
+        if len(weight) == 1:
+            return self.matrix(join_rows([part[0] for part in parts_of(weight)]))
+        self.dense_values += math.prod(weight.shape)
+        return replace(self.matrix(weight), num_groups=len(weight))
 
     def table(self, weight: Weight, *, is_head: bool = False) -> Matrix:
         """A matrix with a row for each token. --quantize keeps 8 bits of it: 4 would cost most here."""

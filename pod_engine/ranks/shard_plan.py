@@ -12,7 +12,7 @@ class MisfitError(Exception):
 def own_heads(count: int, rank: int, num_ranks: int) -> range:
     """Where there are fewer heads than ranks, neighbours hold the same one."""
     first = rank * count // num_ranks
-    return range(first, first + max(1, count // num_ranks))
+    return range(first, first + max(min(1, count), count // num_ranks))
 
 
 @dataclass(frozen=True)

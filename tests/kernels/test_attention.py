@@ -49,18 +49,18 @@ class Layer:
         width = -(-max(LENGTHS) // page_size)
         self.pages = torch.randperm(len(LENGTHS) * width).view(-1, width)
         self.all_slots = np.arange(self.pages.numel() * page_size, dtype=np.int32)
-        self.indexer, index_width = None, 0
+        self.indexer, entry_width = None, 0
         if sparse:
             torch.manual_seed(2)
             rope = Rope(
                 self.rope.rotation[:, :, :4].contiguous(), torch.rand(22) + 0.5, torch.rand(22) + 0.5, 1e-3
             )
-            self.indexer, index_width = Indexer(rope, *sparse), -(-22 // sparse[1])
+            self.indexer, entry_width = Indexer(rope, *sparse), -(-22 // sparse[1])
             self.index_inputs = [(torch.randn(length, 3 * 22), torch.randn(length, 22)) for length in LENGTHS]
             self.tails = torch.full((2 * len(LENGTHS), (sparse[1] - 1) * 22), torch.nan)
         self.num_forwards = 0
         is_int8 = dtype is torch.int8
-        shape = KVShape(2, num_kv_heads, dim, torch.float32 if is_int8 else dtype, index_width, is_int8)
+        shape = KVShape(2, num_kv_heads, dim, torch.float32 if is_int8 else dtype, entry_width, is_int8)
         self.pool = backend.kv_pool(shape, len(self.all_slots))
         self.pool.write(self.all_slots, nan_rows(shape, len(self.all_slots)))
 
@@ -75,7 +75,7 @@ class Layer:
                 inputs = (
                     torch.cat([self.index_inputs[s][i][start:end] for s, start, end in spans]) for i in (0, 1)
                 )
-                selection = ops.select_keys(*inputs, self.indexer, self.pool.index_keys[1], self.tails, batch)
+                selection = ops.select_keys(*inputs, self.indexer, self.pool.entries[1], self.tails, batch)
             return ops.attention(
                 ops.rope_store(qkv, self.rope, self.pool, 1, batch),
                 self.pool,

@@ -130,7 +130,7 @@ def test_rounded_weights_stay_near_their_originals(name, error):
 
 
 @pytest.mark.parametrize(
-    "activation", [SILU, Activation("clamped_silu", 0.5, 1.7)], ids=lambda each: each.function
+    "activation", [SILU, Activation("clamped_silu", 0.5, 1.7, 1)], ids=lambda each: each.function
 )
 @pytest.mark.parametrize("gated", [False, True])
 def test_the_parts_of_a_product_may_differ_in_format(isa, gated, activation):

@@ -17,6 +17,7 @@ OLDEST_TRITON = Path(sys.prefix) / "triton-3.6"
 TENSOR_CORE_KERNELS = {
     "_chunks",
     "_rows",
+    "_latents",
     "_multiply",
     "_score_groups",
     "_solve_blocks",

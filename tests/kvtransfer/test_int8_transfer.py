@@ -24,11 +24,11 @@ INT8 = {"kv_cache_dtype": "int8"}
     [ReferenceBackend, lambda: NativeBackend(1), lambda: TritonBackend(make_device())],
     ids=["reference", "native", "triton"],
 )
-@pytest.mark.parametrize(("head_dim", "index_width"), [(10, 3), (64, 0)])
-def test_a_pool_gives_back_the_bytes_that_it_was_given(make_backend, head_dim, index_width):
+@pytest.mark.parametrize(("head_dim", "entry_width"), [(10, 3), (64, 0)])
+def test_a_pool_gives_back_the_bytes_that_it_was_given(make_backend, head_dim, entry_width):
     torch.manual_seed(0)
-    shape = KVShape(3, 2, head_dim, torch.bfloat16, index_width, quantized=True)
-    assert shape.slot_bytes == 3 * (2 * 2 * (head_dim + 4) + 2 * index_width)
+    shape = KVShape(3, 2, head_dim, torch.bfloat16, entry_width, quantized=True)
+    assert shape.slot_bytes == 3 * (2 * 2 * (head_dim + 4) + 2 * entry_width)
     pool, rows = make_backend().kv_pool(shape, 40), random_rows(shape, 40)
     slots = np.random.default_rng(0).permutation(40).astype(np.int32)
     for part in (slice(0, 1), slice(1, 40)):
@@ -61,7 +61,7 @@ async def test_pods_of_different_sizes_end_up_with_the_same_bytes(cluster, trans
 def first_heads(pod):
     """Those of the slots that hold a token."""
     pool = pod.pod.context.pools[0]
-    rows = pool.read(np.arange(pool.index_keys.shape[1], dtype=np.int32))
+    rows = pool.read(np.arange(pool.entries.shape[1], dtype=np.int32))
     heads = rows.view(-1, *pool.shape.dims)[:, :, :, 0].flatten(1)
     return {row.numpy().tobytes() for row in heads[((heads != 0) & (heads != -1)).any(1)]}
 

@@ -103,7 +103,9 @@ def make_tiny(
         "bos_token_id": None,
         "pad_token_id": None,
     }
-    settings |= copy.deepcopy(_FAMILIES.get(family, {})) | overrides
+    settings |= copy.deepcopy(_FAMILIES.get(family, {}) | overrides)
+    if family == "deepseek_v4":  # there it is another name for moe_intermediate_size
+        del settings["intermediate_size"]
     torch.manual_seed(seed)
     if multimodal:
         wrapper, vision = _WRAPPERS[family]
@@ -124,6 +126,8 @@ def make_tiny(
             *model.named_parameters(),
             *(each for each in model.named_buffers() if each[0] in stored),
         ]:
+            if name.endswith("tid2eid"):  # it may list an expert twice
+                parameter.random_(settings["n_routed_experts"])
             if not parameter.is_floating_point():
                 continue
             if name.endswith("A_log"):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,13 +26,22 @@ from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.device import Device, Gpu
 from kvrelay_kernels.fused import join_rows
+from kvrelay_kernels.interface import Entries
 from kvrelay_kernels.kv_pool import KVShape
 from kvrelay_kernels.lane import RowFormat
 from kvrelay_kernels.triton.backend import TritonBackend
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.ops import TritonOps
 from kvrelay_kernels.triton.staging import Staging
-from kvrelay_kernels.weights import AttentionParams, Experts, Rope, Routing
+from kvrelay_kernels.weights import (
+    AttentionParams,
+    Compressor,
+    Experts,
+    LatentRope,
+    Rope,
+    Routing,
+    StreamMixing,
+)
 from pod_engine.loading import loader, rank_loader
 from pod_engine.loading.hardware import gpu_hardware
 from pod_engine.models import ngram_input
@@ -159,7 +169,7 @@ def compile_packed_weights():
     ordered = replace(packed("w4a16_with_zeros", 512, 640, 2560), order=empty(512, 2560, dtype=torch.int32))
     mix(decode, join_rows([ordered, packed("F16", 512, 640, 2560)]), packed("int4", 512, 2560, 640))
     floats = empty(160, dtype=torch.float32)
-    ops.route(empty(8, 160, dtype=torch.float32), Routing(8, True, True, floats, floats, 8, 4))
+    ops.route(empty(8, 160, dtype=torch.float32), Routing(8, True, "sigmoid", floats, floats, 8, 4))
 
 
 def stack_bytes(cubin):
@@ -181,6 +191,32 @@ def compile_int8_kv(cases=((256, None), (512, 1024))):
         queries = ops.rope_store(qkv, Rope(torch.empty(64, 2, dim // 2, device="meta")), pool, 0, batch)
         ops.attention(queries, pool, 0, batch, AttentionParams(window=window))
     pool.write(slots := np.arange(16, dtype=np.int32), pool.read(slots))
+
+
+def compile_latents():
+    """At the sizes of DeepSeek V3's attention and of V4's sparse layers."""
+    backend, host = TritonBackend(DryGpu()), make_batch([(0, 0, 1), (1, 0, 16)], page_size=128)
+    batch, extent = Staging(backend.device, host, 0).pack(17, 1)
+    ops, rows = (
+        TritonOps(torch.bfloat16, extent),
+        partial(torch.empty, 17, dtype=torch.bfloat16, device="meta"),
+    )
+    floats = partial(torch.empty, device="meta")
+
+    def entries(dim, ratio=1):
+        return Entries(floats(256, dim // ratio, dtype=torch.bfloat16), batch, dim, ratio)
+
+    rope, mixing = LatentRope(floats(256, 2, 32), floats(512)), StreamMixing(4, 1e-6, 20)
+    ops.store_entries(rows(576), rope, entries(576))
+    ops.latent_attention(rows(128 * 576), entries(576), 512, AttentionParams())
+    ops.compress(rows(2048), Compressor(floats(4, 1024), 512), floats(4, 3072), batch)
+    selection = ops.select_entries(rows(64 * 128), rows(64), replace(rope, norm=None), entries(128, 4), 512)
+    params = AttentionParams(window=128, sinks=floats(64))
+    ops.latent_attention(rows(64 * 512), entries(512), 512, params, entries(512, 4), selection)
+    streams, logits = floats(17, 4 * 4096), floats(17, 24)
+    ops.mix_streams(streams, logits, mixing, ops.read_streams(streams, logits, mixing))
+    hashed = Routing(6, True, "sqrtsoftplus", scales=floats(256), table=floats(99, 6, dtype=torch.int32))
+    ops.route(floats(17, 256), hashed, batch.token_ids)
 
 
 def main(architecture):
@@ -220,6 +256,7 @@ def main(architecture):
         late += [compiled[key] for key in compiled.keys() - at_start]
     compile_packed_weights()
     compile_int8_kv()
+    compile_latents()
     json.dump({"kernels": list(compiled.values()), "late": late}, sys.stdout)
 
 

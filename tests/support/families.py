@@ -10,6 +10,7 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from support.checkpoints import VOCAB_SIZE, copy_with, make_tiny, with_tensors
+from support.deepseek import released_v3, released_v4
 
 FEW = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -28,6 +29,29 @@ LONGROPE = {
     "long_factor": [1.5, 4.0, 9.0],
 }
 GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": VOCAB_SIZE}
+LATENT = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "n_group": 1,
+    "topk_group": 1,
+}
+FEW_LATENT = LATENT | FEW | {"num_key_value_heads": 2}
+V4 = {
+    "num_key_value_heads": 1,
+    "index_n_heads": 24,  # with few heads, scores tie at 0, and transformers breaks ties at random
+    "index_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "num_experts_per_tok": 2,
+    "num_hash_layers": 1,
+    "swiglu_limit": 1.0,
+}
 
 SHAPES = {
     "llama": [FEW, {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "tie_word_embeddings": True}],
@@ -175,6 +199,61 @@ SHAPES = {
             "routed_scaling_factor": 2.5,
         },
     ],
+    "glm4_moe_lite": [
+        FEW_LATENT | {"unused_tensor": "model.layers.2.eh_proj.weight"},
+        LATENT | {"mlp_layer_types": ["sparse", "dense"], "rope_interleave": False, "attention_bias": True},
+    ],
+    "deepseek_v3": [
+        FEW_LATENT | {"first_k_dense_replace": 1, "q_lora_rank": None},
+        LATENT
+        | {
+            "first_k_dense_replace": 0,
+            "kv_lora_rank": 64,
+            "n_routed_experts": 12,
+            "num_experts_per_tok": 3,
+            "n_group": 4,
+            "topk_group": 2,
+            "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+            "released": True,
+            "v_head_dim": 64,
+            "moe_intermediate_size": 128,
+            "initializer_range": 0.1,
+        },
+    ],
+    "deepseek_v4": [
+        FEW
+        | V4
+        | {
+            "compress_ratios": [4, 128],
+            "head_dim": 20,
+            "q_lora_rank": 24,
+            "o_groups": 2,
+            "o_lora_rank": 12,
+            "sliding_window": 8,
+            "index_topk": 3,
+            "n_routed_experts": 3,
+            "moe_intermediate_size": 20,
+            "hc_mult": 3,
+            "hc_sinkhorn_iters": 3,
+        },
+        V4
+        | {
+            "hidden_size": 64,
+            "num_hidden_layers": 4,
+            "compress_ratios": [0, 4, 128, 4, 0],
+            "num_attention_heads": 8,
+            "head_dim": 32,
+            "q_lora_rank": 32,
+            "o_groups": 4,
+            "o_lora_rank": 64,
+            "index_topk": 24,
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 128,
+            "initializer_range": 0.1,
+            "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 64},
+            "released": True,
+        },
+    ],
     "gpt_oss": [
         FEW
         | {
@@ -200,7 +279,10 @@ def make_shape(folder, family, number):
     """The checkpoint to serve, and the one for transformers to run."""
     options = dict(SHAPES[family][number])
     is_mxfp4, unused = options.pop("mxfp4", False), options.pop("unused_tensor", None)
+    is_released = options.pop("released", False)
     plain = make_tiny(folder / "plain", family, **options)
+    if is_released:
+        return released_v4(plain, folder, options) if family == "deepseek_v4" else released_v3(plain, folder)
     if unused:  # released checkpoints have it, and transformers neither saves nor reads it
         return with_tensors(
             plain, folder / "more", lambda tensors: tensors.update({unused: torch.ones(1)})

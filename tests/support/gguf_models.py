@@ -44,6 +44,19 @@ _LONGROPE = {
     "short_factor": [1.0, 1.1, 1.3, 1.4],
     "long_factor": [1.5, 4.0, 9.0, 12.0],
 }
+_LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+}
 _QWEN_MTP = "mtp.layers.0.self_attn.o_proj.weight"
 _BIASES = {"attention_bias": True, "mlp_bias": True}
 
@@ -122,6 +135,14 @@ SHAPES = {
         "topk_group": 2,
         "routed_scaling_factor": 2.5,
         "num_nextn_predict_layers": 1,
+        "unused": "model.layers.2.eh_proj.weight",
+    },
+    "glm4_moe_lite": _LATENT | {"q_lora_rank": None, "tie_word_embeddings": True},
+    "deepseek_v3": _LATENT
+    | {
+        "n_group": 2,
+        "topk_group": 1,
+        "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
         "unused": "model.layers.2.eh_proj.weight",
     },
     "gpt_oss": {

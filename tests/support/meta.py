@@ -1,5 +1,6 @@
 """Builds a model of real size on the meta device, against the tensors that transformers has for it."""
 
+import copy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,19 +16,20 @@ from pod_engine.models.weights.source import WeightSource
 
 
 def checkpoint_of(settings):
-    return Checkpoint("real", Path("/nowhere"), AutoConfig.for_model(**settings).to_dict())
+    return Checkpoint("real", Path("/nowhere"), AutoConfig.for_model(**copy.deepcopy(settings)).to_dict())
 
 
 class MetaWeights(WeightSource):
     def __init__(self, settings):
         with torch.device("meta"):
-            self.untaken = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings)).state_dict()
+            config = AutoConfig.for_model(**copy.deepcopy(settings))
+            self.untaken = AutoModelForCausalLM.from_config(config).state_dict()
         self.num_stored, self.num_taken = sum(map(torch.numel, self.untaken.values())), 0
 
     def __contains__(self, name):
         return name in self.untaken
 
-    def take(self, name, *shape):
+    def take(self, name, *shape, dtypes=None):
         assert self.untaken.pop(name).shape == tuple(map(whole_size, shape)), name
         tensor = torch.empty([*map(own_size, shape)], device="meta")
         self.num_taken += tensor.numel()

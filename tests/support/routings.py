@@ -9,7 +9,8 @@ ROUTINGS = {
     "one": Routing(1, normalize=False),
     "normalized": Routing(4, normalize=True, scales=_SCALES),
     "all": Routing(18, normalize=False),
-    "sigmoid": Routing(3, normalize=False, sigmoid=True),
-    "grouped": Routing(4, normalize=True, sigmoid=True, bias=_BIAS - 1, num_groups=6, top_groups=2),
+    "sigmoid": Routing(3, normalize=False, score="sigmoid"),
+    "sqrtsoftplus": Routing(3, normalize=True, score="sqrtsoftplus", bias=_BIAS, scales=_SCALES),
+    "grouped": Routing(4, normalize=True, score="sigmoid", bias=_BIAS - 1, num_groups=6, top_groups=2),
 }
-ACTIVATIONS = [IDENTITY, SILU, GELU, Activation("clamped_silu", 0.8, 1.7), Activation("soft_cap", 1.5)]
+ACTIVATIONS = [IDENTITY, SILU, GELU, Activation("clamped_silu", 0.8, 1.7, 0.6), Activation("soft_cap", 1.5)]

@@ -7,9 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay_kernels.interface import Batch
+from kvrelay_kernels.interface import Batch, Entries
 from kvrelay_kernels.lane import Table
-from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Matrix, Rope, Routing
+from kvrelay_kernels.weights import (
+    AttentionParams,
+    Compressor,
+    DeltaRule,
+    Experts,
+    LatentRope,
+    Matrix,
+    Rope,
+    Routing,
+    StreamMixing,
+)
 
 STRIP: int
 PANEL: int
@@ -45,12 +55,15 @@ class Pointwise(enum.Enum):
     GATE = ...
     INJECT = ...
     MATCH_GATE = ...
+    JOIN_HEADS = ...
 
 class Program:
     def __init__(self, runtime: Runtime, max_rows: int) -> None: ...
     def embed(self, table: Matrix, token_ids: Tensor, first: int | None, out: Tensor) -> None: ...
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None: ...
-    def route(self, logits: Tensor, routing: Routing, chosen: Tensor, weights: Tensor) -> None: ...
+    def route(
+        self, logits: Tensor, routing: Routing, token_ids: Tensor | None, chosen: Tensor, weights: Tensor
+    ) -> None: ...
     def experts(
         self,
         x: Tensor,
@@ -65,7 +78,13 @@ class Program:
         self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, num_streams: int, out: Tensor
     ) -> None: ...
     def pointwise(
-        self, op: Pointwise, inputs: list[Tensor], out: Tensor, scale: float = 1, gain: float = 1
+        self,
+        op: Pointwise,
+        inputs: list[Tensor],
+        out: Tensor,
+        scale: float = 1,
+        gain: float = 1,
+        num_heads: int = 1,
     ) -> None: ...
     def rotate_queries(
         self, queries: Tensor, rope: Rope, head_dim: int, quantized: bool, batch: Batch, out: Tensor
@@ -95,6 +114,24 @@ class Program:
         params: AttentionParams,
         out: Tensor,
     ) -> None: ...
+    def turn_heads(self, x: Tensor, rope: LatentRope, dim: int, positions: Tensor, out: Tensor) -> None: ...
+    def store_entries(self, x: Tensor, rope: LatentRope, entries: Entries) -> None: ...
+    def compress(
+        self, x: Tensor, compressor: Compressor, states: Tensor, batch: Batch, out: Tensor
+    ) -> None: ...
+    def select_entries(self, queries: Tensor, weights: Tensor, keys: Entries, out: Tensor) -> None: ...
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Entries,
+        value_dim: int,
+        params: AttentionParams,
+        compressed: Entries | None,
+        groups: Tensor | None,
+        out: Tensor,
+    ) -> None: ...
+    def read_streams(self, streams: Tensor, logits: Tensor, mixing: StreamMixing, out: Tensor) -> None: ...
+    def mix_streams(self, streams: Tensor, logits: Tensor, mixing: StreamMixing, update: Tensor) -> None: ...
     def conv(
         self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch, out: Tensor
     ) -> None: ...

@@ -28,7 +28,8 @@ class NativePool(HostPool):
     def pages(self, page_size: int) -> list[Tensor] | None:
         if page_size % STRIP:
             return None
-        return [self.storage.view(*self.storage.shape[:2], self.index_keys.shape[1] // page_size, -1)]
+        num_pages = self.entries.shape[1] // page_size
+        return [each.view(*each.shape[:2], num_pages, -1) for each in self.head_buffers]
 
     def _read_kv(self, slots: NDArray[np.int32]) -> Tensor:
         rows = torch.empty(len(slots), *self.shape.dims, dtype=self.storage.dtype)

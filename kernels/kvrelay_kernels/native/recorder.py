@@ -7,13 +7,24 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.interface import Batch, Ops, Routes, Selection
+from kvrelay_kernels.interface import Batch, Entries, Ops, Routes, Selection
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.memory import lazy_zeros
 from kvrelay_kernels.native import _core
 from kvrelay_kernels.native._core import Pointwise
-from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Indexer, Matrix, Rope, Routing
+from kvrelay_kernels.weights import (
+    AttentionParams,
+    Compressor,
+    DeltaRule,
+    Experts,
+    Indexer,
+    LatentRope,
+    Matrix,
+    Rope,
+    Routing,
+    StreamMixing,
+)
 
 
 class Recorder:
@@ -36,14 +47,14 @@ class Recorder:
         self.program.call(lambda num_rows: call(buffer[:num_rows]))
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = self._output(matrix.outputs, x, matrix)
+        out = self._output(matrix.num_groups * matrix.outputs, x, matrix)
         self.program.linear(x, matrix, out)
         return out
 
-    def route(self, logits: Tensor, routing: Routing) -> Routes:
-        chosen, weights = (self._output(routing.top_k, logits, routing) for _ in range(2))
+    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> Routes:
+        chosen, weights = (self._output(routing.top_k, logits, routing, token_ids) for _ in range(2))
         routes = Routes(chosen.view(torch.int32), weights)
-        self.program.route(logits, routing, routes.chosen, routes.weights)
+        self.program.route(logits, routing, token_ids, routes.chosen, routes.weights)
         return routes
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts) -> Tensor:
@@ -88,6 +99,20 @@ class Recorder:
     def match_gate(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
         return self._pointwise(Pointwise.MATCH_GATE, [keys, queries, value], keys.shape[1])
 
+    def join_heads(self, fronts: Tensor, backs: Tensor, num_heads: int) -> Tensor:
+        out = self._output(fronts.shape[1] + backs.shape[1], fronts, backs)
+        self.program.pointwise(Pointwise.JOIN_HEADS, [fronts, backs], out, num_heads=num_heads)
+        return out
+
+    def read_streams(self, streams: Tensor, logits: Tensor, mixing: StreamMixing) -> Tensor:
+        out = self._output(streams.shape[1] // mixing.num_streams, streams, logits)
+        self.program.read_streams(streams, logits, mixing, out)
+        return out
+
+    def mix_streams(self, streams: Tensor, logits: Tensor, mixing: StreamMixing, update: Tensor) -> None:
+        self._keep(streams, logits, update)
+        self.program.mix_streams(streams, logits, mixing, update)
+
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
         head_dim = pool.shape.head_dim
         out = self._output(qkv.shape[1] - 2 * pool.shape.num_heads * head_dim, qkv, rope, pool, batch)
@@ -127,6 +152,42 @@ class Recorder:
         self.program.attention(
             queries, pool.storage[layer], pool.shape.head_dim, batch, groups, size, params, out
         )
+        return out
+
+    def turn_heads(self, x: Tensor, rope: LatentRope, dim: int, batch: Batch) -> Tensor:
+        out = self._output(x.shape[1], x, rope, batch)
+        self.program.turn_heads(x, rope, dim, batch.positions, out)
+        return out
+
+    def store_entries(self, x: Tensor, rope: LatentRope, entries: Entries) -> None:
+        self._keep(x, rope, entries)
+        self.program.store_entries(x, rope, entries)
+
+    def compress(self, x: Tensor, compressor: Compressor, states: Tensor, batch: Batch) -> Tensor:
+        out = self._output(compressor.dim, x, compressor, states, batch)
+        self.program.compress(x, compressor, states, batch, out)
+        return out
+
+    def select_entries(
+        self, queries: Tensor, weights: Tensor, rope: LatentRope, keys: Entries, count: int
+    ) -> Selection:
+        turned = self.turn_heads(queries, rope, keys.dim, keys.batch)
+        groups = self._output(count, weights, keys).view(torch.int32)
+        self.program.select_entries(turned, weights, keys, groups)
+        return Selection(groups, keys.ratio)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Entries,
+        value_dim: int,
+        params: AttentionParams,
+        compressed: Entries | None = None,
+        selection: Selection | None = None,
+    ) -> Tensor:
+        groups, width = selection.groups if selection else None, queries.shape[1] // latents.dim * value_dim
+        out = self._output(width, queries, latents, params, compressed, groups)
+        self.program.latent_attention(queries, latents, value_dim, params, compressed, groups, out)
         return out
 
     def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:

@@ -8,16 +8,32 @@ from torch.nn import functional
 
 from kvrelay_kernels import kv_int8
 from kvrelay_kernels.fused import unpacked
-from kvrelay_kernels.interface import Batch, Routes, Selection
+from kvrelay_kernels.interface import Batch, Entries, Routes, Selection
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap, RowFormat
-from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Indexer, Matrix, Rope, Routing
+from kvrelay_kernels.weights import (
+    AttentionParams,
+    Compressor,
+    DeltaRule,
+    Experts,
+    Indexer,
+    LatentRope,
+    Matrix,
+    Rope,
+    Routing,
+    StreamMixing,
+)
 
 _ROW_DTYPES = {
     RowFormat.FLOAT32: torch.float32,
     RowFormat.FLOAT16: torch.float16,
     RowFormat.BFLOAT16: torch.bfloat16,
     RowFormat.FP8: torch.float8_e4m3fn,
+}
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
 }
 
 
@@ -37,16 +53,22 @@ class ReferenceOps:
         call(x[self._rows])
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return _activate(_product(x[self._rows], matrix), matrix)
+        if matrix.num_groups == 1:
+            return _activate(_product(x[self._rows], matrix), matrix)
+        shares = enumerate(x[self._rows].chunk(matrix.num_groups, dim=1))
+        return torch.cat([_activate(_product(own, matrix, group), matrix) for group, own in shares], dim=1)
 
-    def route(self, logits: Tensor, routing: Routing) -> Routes:
-        chances = logits[self._rows].sigmoid() if routing.sigmoid else logits[self._rows].softmax(1)
+    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> Routes:
+        chances = _SCORES[routing.score](logits[self._rows])
         scores = chances if routing.bias is None else chances + routing.bias
         groups = scores.view(len(scores), routing.num_groups, -1)
         ranked = groups.sort(descending=True).values[..., :2].sum(2).argsort(descending=True, stable=True)
         ruled_out = (ranked.argsort() >= routing.top_groups)[..., None]
         scores = groups.masked_fill(ruled_out, -torch.inf).flatten(1)
         chosen = scores.argsort(descending=True, stable=True)[:, : routing.top_k]
+        if routing.table is not None:
+            assert token_ids is not None
+            chosen = routing.table[token_ids[self._rows]].long()
         weights = chances.gather(1, chosen)
         if routing.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
@@ -59,7 +81,7 @@ class ReferenceOps:
             part = x[rows]
             for matrix in (experts.gate_up, experts.down):
                 part = _activate(_product(part, matrix, expert), matrix)
-            out[rows] += routes.weights[rows, ranks, None] * part
+            out.index_add_(0, rows, routes.weights[rows, ranks, None] * part)
         return out
 
     def add_rms_norm(
@@ -97,6 +119,23 @@ class ReferenceOps:
         )
         root = match.sign() * match.abs().clamp(min=1e-6).sqrt()
         return (root.sigmoid() * value[self._rows, None]).flatten(1)
+
+    def join_heads(self, fronts: Tensor, backs: Tensor, num_heads: int) -> Tensor:
+        parts = [self._split(x, x.shape[1] // num_heads) for x in (fronts, backs)]
+        return torch.cat(parts, dim=2).flatten(1)
+
+    def read_streams(self, streams: Tensor, logits: Tensor, mixing: StreamMixing) -> Tensor:
+        shares = logits[self._rows, : mixing.num_streams, None].sigmoid() + mixing.eps
+        return (shares * self._split(streams, streams.shape[1] // mixing.num_streams)).sum(1)
+
+    def mix_streams(self, streams: Tensor, logits: Tensor, mixing: StreamMixing, update: Tensor) -> None:
+        count, eps = mixing.num_streams, mixing.eps
+        _, write, pairs = logits[self._rows].tensor_split([count, 2 * count], dim=1)
+        mix = pairs.reshape(-1, count, count).softmax(2) + eps
+        for dim in [1] + [2, 1] * (mixing.rounds - 1):
+            mix = mix / (mix.sum(dim, keepdim=True) + eps)
+        added = 2 * write.sigmoid()[:, :, None] * update[self._rows, None]
+        streams[self._rows] = (added + mix.mT @ self._split(streams, update.shape[1])).flatten(1)
 
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
         heads, num_kv_heads = self._split(qkv, pool.shape.head_dim), pool.shape.num_heads
@@ -172,6 +211,74 @@ class ReferenceOps:
             scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(rows), 1)], dim=2)
             outputs.append((scores.softmax(2)[..., :-1] @ values).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def turn_heads(self, x: Tensor, rope: LatentRope, dim: int, batch: Batch) -> Tensor:
+        return _turn(self._split(x, dim), rope, batch.positions[self._rows]).flatten(1)
+
+    def store_entries(self, x: Tensor, rope: LatentRope, entries: Entries) -> None:
+        seen, slots, ratio = (
+            entries.batch.positions[self._rows] + 1,
+            entries.batch.slots[self._rows],
+            entries.ratio,
+        )
+        stores = (seen % ratio == 0) & (slots >= 0)
+        turned = _turn(self._split(x, entries.dim)[stores], rope, seen[stores] - ratio)
+        _by_entry(entries)[slots[stores] // ratio] = turned[:, 0].to(entries.pool.dtype)
+
+    def compress(self, x: Tensor, compressor: Compressor, states: Tensor, batch: Batch) -> Tensor:
+        ratio, dim = len(compressor.bias), compressor.dim
+        values, scores = self._split(x, dim).chunk(2, dim=1)
+        out, empty = torch.zeros(self._num_rows, dim), torch.tensor([[[-1e30], [0], [0]]]).expand(1, 3, dim)
+        for sequence, rows in _sequences(batch):
+            state = _first_state(states, batch, sequence).reshape(-1, 3, dim)
+            state = state if batch.positions[rows.start] else empty.expand_as(state)
+            for row in rows:
+                place, (peak, total, sums) = int(batch.positions[row]) % ratio, state.unbind(1)
+                score = scores[row] + compressor.bias[place].view(-1, dim)
+                highest = peak.maximum(score)
+                decay, weight = (peak - highest).exp(), (score - highest).exp()
+                total, sums = total * decay + weight, sums * decay + weight * values[row]
+                state = torch.stack([highest, total, sums], dim=1)
+                if place + 1 == ratio:
+                    out[row], state = sums[-1] / total[-1], torch.cat([empty, state[:-1]])
+                _save_state(states, batch, row, state)
+        return out
+
+    def select_entries(
+        self, queries: Tensor, weights: Tensor, rope: LatentRope, keys: Entries, count: int
+    ) -> Selection:
+        """The groups are a [rows, entries] mask."""
+        positions = keys.batch.positions[self._rows]
+        heads, seen = _turn(self._split(queries, keys.dim), rope, positions), (positions + 1) // keys.ratio
+        chosen = torch.zeros(self._num_rows, int(seen.max()), dtype=torch.bool)
+        for sequence, rows in _sequences(keys.batch):
+            for row in rows:
+                scores = weights[row] @ (heads[row] @ _read(keys, sequence, 0, int(seen[row])).T).relu()
+                chosen[row, scores.argsort(descending=True, stable=True)[:count]] = True
+        return Selection(chosen, keys.ratio)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Entries,
+        value_dim: int,
+        params: AttentionParams,
+        compressed: Entries | None = None,
+        selection: Selection | None = None,
+    ) -> Tensor:
+        heads, outputs = self._split(queries, latents.dim), []
+        sinks = torch.full([heads.shape[1]], -torch.inf) if params.sinks is None else params.sinks
+        for sequence, rows in _sequences(latents.batch):
+            for row in rows:
+                seen = int(latents.batch.positions[row]) + 1
+                keys = _read(latents, sequence, max(0, seen - (params.window or seen)), seen)
+                if compressed:
+                    more = _read(compressed, sequence, 0, seen // compressed.ratio)
+                    keys = torch.cat([keys, more[selection.groups[row, : len(more)]] if selection else more])
+                scores = heads[row] @ keys.T * (params.scale or latents.dim**-0.5)
+                weights = torch.cat([scores, sinks[:, None]], dim=1).softmax(1)[:, :-1]
+                outputs.append((weights @ keys[:, :value_dim]).flatten())
+        return torch.stack(outputs)
 
     def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
         windows = _windows(x, (len(weight) - 1) * dilation, states, batch)
@@ -251,7 +358,7 @@ def _activate(out: Tensor, matrix: Matrix) -> Tensor:
         case "gelu":
             x = functional.gelu(x, approximate="tanh")
         case "clamped_silu":
-            x, up = x.clamp(max=limit), up.clamp(-limit, limit) + 1
+            x, up = x.clamp(max=limit), up.clamp(-limit, limit) + matrix.activation.up_offset
             x = x * (matrix.activation.slope * x).sigmoid()
         case "soft_cap":
             x = limit * (x / limit).tanh()
@@ -264,6 +371,26 @@ def _rotate(heads: Tensor, norm: Tensor | None, rope: Rope, positions: Tensor) -
     cos, sin = rope.rotation[positions, :, None].unbind(1)
     a, b, rest = heads.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def _turn(heads: Tensor, rope: LatentRope, positions: Tensor) -> Tensor:
+    out = heads.clone()
+    if (norm := rope.norm) is not None:
+        out[..., : len(norm)] = functional.rms_norm(heads[..., : len(norm)], norm.shape, norm, rope.eps)
+    cos, sin = rope.rotation[positions, :, None].unbind(1)
+    sin, tail = -sin if rope.backward else sin, out[..., -2 * cos.shape[-1] :]
+    a, b = (tail[..., 0::2], tail[..., 1::2]) if rope.interleaved else tail.chunk(2, dim=-1)
+    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+    return out
+
+
+def _by_entry(entries: Entries) -> Tensor:
+    return entries.pool.view(len(entries.pool) // entries.ratio, -1)[:, : entries.dim]
+
+
+def _read(entries: Entries, sequence: int, start: int, end: int) -> Tensor:
+    slots = _slots(entries.batch, sequence, torch.arange(start, end) * entries.ratio)
+    return _by_entry(entries)[slots // entries.ratio].float()
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[int, range]]:

@@ -33,26 +33,35 @@ def apply_activation(products: Tensor, matrix: Matrix) -> Tensor:
 
 def activation_constants(own: Activation) -> dict[str, object]:
     """The last arguments of `activate`."""
-    return {"FUNCTION": own.function, "LIMIT": float(own.limit), "SLOPE": float(own.slope)}
+    return {
+        "FUNCTION": own.function,
+        "LIMIT": float(own.limit),
+        "SLOPE": float(own.slope),
+        "UP_OFFSET": float(own.up_offset),
+    }
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _apply(
     products, out, num_rows, GATED: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
-    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr, UP_OFFSET: tl.constexpr,
 ):  # fmt: skip
     cell = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     live = cell // WIDTH < num_rows
     if GATED:
         gate = products + cell // WIDTH * WIDTH + cell
-        value = activate(load_floats(gate, live), load_floats(gate + WIDTH, live), FUNCTION, LIMIT, SLOPE)
+        value = activate(
+            load_floats(gate, live), load_floats(gate + WIDTH, live), FUNCTION, LIMIT, SLOPE, UP_OFFSET
+        )
     else:
-        value = activate(load_floats(products + cell, live), None, FUNCTION, LIMIT, SLOPE)
+        value = activate(load_floats(products + cell, live), None, FUNCTION, LIMIT, SLOPE, UP_OFFSET)
     tl.store(out + cell, value, live)
 
 
 @triton.jit
-def activate(x, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr):
+def activate(
+    x, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr, UP_OFFSET: tl.constexpr
+):
     """`up` is a factor of the result, or None. It writes tanh(y) as 2 * sigmoid(2 * y) - 1."""
     if FUNCTION == "silu":
         x = silu(x)
@@ -65,6 +74,6 @@ def activate(x, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.const
         x = LIMIT * (2 * tl.sigmoid(2 / LIMIT * x) - 1)
     if up is not None:
         if FUNCTION == "clamped_silu":
-            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + UP_OFFSET
         x *= up
     return x

@@ -19,7 +19,7 @@ from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
 from kvrelay_kernels.weights import AttentionParams
 
 SPAN_KEYS, SPLITS = 256, 16
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tile(NamedTuple):
@@ -72,7 +72,7 @@ def _sizes(queries: Tensor, layer: Tensor, batch: Batch, params: AttentionParams
         "COLUMNS": padded(dim, 16),
         "PAGE": batch.page_size,
         "TABLE_STRIDE": batch.block_table.stride(0),
-        "SCALE": _LOG2_E.value * (params.scale or dim**-0.5),
+        "SCALE": LOG2_E.value * (params.scale or dim**-0.5),
         "WINDOW": params.window,
     }
 
@@ -127,7 +127,7 @@ def _chunks(
     if scales is not None:
         scales = _head(scales, head, num_slots, 1)
     end = start + tl.minimum(num_tokens, (first_item + ROWS - 1) // GROUP + 1)
-    sums, peak, total = _nothing_seen(sinks, head * GROUP + item % GROUP, True, COLUMNS)
+    sums, peak, total = nothing_seen(sinks, head * GROUP + item % GROUP, True, COLUMNS)
     if WINDOW is None:  # the keys before the tile's first token need no mask
         first_masked = (start + first_item // GROUP + 1) // KEYS * KEYS
         for first in range(0, first_masked, KEYS):
@@ -135,7 +135,7 @@ def _chunks(
             slot = tl.load(pages + key // PAGE * TABLE_STRIDE) * PAGE + key % PAGE
             sums, peak, total = _attend(own, sums, peak, total, entries, scales, slot, None, None, DIM, SCALE)
     else:
-        first_masked = _first_visible(start + first_item // GROUP, WINDOW)
+        first_masked = first_visible(start + first_item // GROUP, WINDOW)
     for first in range(first_masked, end, KEYS):
         key = first + tl.arange(0, KEYS)
         slot = tl.load(pages + key // PAGE * TABLE_STRIDE, key < end, 0) * PAGE + key % PAGE
@@ -182,10 +182,17 @@ def _by_row(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if splits > 1:
-        count, heads = len(rows) * num_heads, max(1, 256 // sizes["COLUMNS"])
-        shape = {"DIM": sizes["DIM"], "COLUMNS": sizes["COLUMNS"], "SPLITS": splits, "TILE": heads}
-        launch(_join, (tiles(count, heads),), parts, weights, out, count, **shape)
+    if weights is not None:
+        join_splits(parts, weights, out)
+
+
+def join_splits(parts: Tensor, weights: Tensor, out: Tensor) -> None:
+    """From [rows, heads, splits, dim] means, with the logarithms of their weights."""
+    num_rows, num_heads, splits, dim = parts.shape
+    count, columns = num_rows * num_heads, padded(dim, 16)
+    heads = max(1, 256 // columns)
+    shape = {"DIM": dim, "COLUMNS": columns, "SPLITS": splits, "TILE": heads}
+    launch(_join, (tiles(count, heads),), parts, weights, out, count, **shape)
 
 
 @triton.jit(do_not_specialize=["num_slots", "first_row"])
@@ -199,7 +206,7 @@ def _rows(
 ):  # fmt: skip
     row, head, split = first_row + tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
     seen = tl.load(positions + row) + 1
-    first_key = _first_visible(seen - 1, WINDOW)
+    first_key = first_visible(seen - 1, WINDOW)
     num_keys = seen - first_key
     if groups is not None:  # the chosen groups side by side, and then the unfinished one
         num_chosen = tl.minimum(seen // GROUP_SIZE, NUM_GROUPS)
@@ -218,7 +225,7 @@ def _rows(
     if scales is not None:
         scales = _head(scales, head, num_slots, 1)
     rounds, rest = num_keys // (SPLITS * SPAN), num_keys % (SPLITS * SPAN) - split * SPAN
-    sums, peak, total = _nothing_seen(sinks, head * GROUP + member % GROUP, split == 0, COLUMNS)
+    sums, peak, total = nothing_seen(sinks, head * GROUP + member % GROUP, split == 0, COLUMNS)
     for done in range(0, rounds * SPAN + tl.minimum(tl.maximum(rest, 0), SPAN), KEYS):
         key = (done // SPAN * SPLITS + split) * SPAN + done % SPAN + tl.arange(0, KEYS)
         key, exists = first_key + key, key < num_keys
@@ -257,7 +264,7 @@ def _head(layer, head, num_slots, DIM: tl.constexpr):
 
 
 @triton.jit
-def _first_visible(position, WINDOW: tl.constexpr):
+def first_visible(position, WINDOW: tl.constexpr):
     first = 0
     if WINDOW is not None:
         first = tl.maximum(position + 1 - WINDOW, 0)
@@ -265,12 +272,12 @@ def _first_visible(position, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def _nothing_seen(sinks, query_head, counts_sink, COLUMNS: tl.constexpr):
+def nothing_seen(sinks, query_head, counts_sink, COLUMNS: tl.constexpr):
     """A running softmax before its first key. Its peak is finite, since a block may have no visible key."""
     total = tl.zeros(query_head.shape, tl.float32)
     peak = total - 1e30
     if sinks is not None:
-        peak = tl.where(counts_sink, tl.load(sinks + query_head) * _LOG2_E, peak)
+        peak = tl.where(counts_sink, tl.load(sinks + query_head) * LOG2_E, peak)
         total = tl.where(counts_sink, total + 1, total)
     return tl.zeros([query_head.shape[0], COLUMNS], tl.float32), peak, total
 

@@ -3,6 +3,9 @@
 A choice is one of a row's experts, numbered row * top_k + rank.
 """
 
+from dataclasses import dataclass
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,36 +16,41 @@ from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
 from kvrelay_kernels.triton.linear import side_by_side
 from kvrelay_kernels.triton.rowwise import load_floats
 from kvrelay_kernels.triton.unpack import load_weights, tensors_of
-from kvrelay_kernels.weights import IDENTITY, Activation, Experts, MatrixPart
+from kvrelay_kernels.weights import IDENTITY, Activation, Experts, Matrix, MatrixPart
 
 
-def mix_experts(x: Tensor, routes: Routes, experts: Experts, extent: Extent) -> Tensor:
-    count, top_k, num_choices = experts.count, routes.chosen.shape[1], routes.chosen.numel()
-    order, starts = routes.chosen.new_empty(num_choices), routes.chosen.new_empty(count + 1)
-    launch(_group, (count,), routes.chosen, order, starts, num_choices, BLOCK=1024)
+@dataclass(frozen=True)
+class _Choices:
+    chosen: Tensor  # each one's matrix
+    order: Tensor  # their numbers, sorted by matrix
+    starts: Tensor  # [matrices + 1] in `order`
+    tile_rows: int
 
     def multiply(
-        inputs: Tensor,
+        self,
+        x: Tensor,
         part: MatrixPart,
         activation: Activation,
         weights: Tensor | None = None,
         *,
         gated: bool = False,
     ) -> Tensor:
+        """`x` has a row for each choice, or one for several in a row."""
+        count, num_choices, tile = len(self.starts) - 1, len(self.order), self.tile_rows
         if part.order is not None:
-            inputs = _in_stored_order(inputs, routes.chosen, part.order, top_k if inputs is x else 1)
-        out, tile = x.new_empty(num_choices, part.rows // (2 if gated else 1)), extent.tile_rows
+            x = _in_stored_order(x, self.chosen, part.order, num_choices // len(x))
+        out = x.new_empty(num_choices, part.rows // (2 if gated else 1))
         columns = 32 if gated and part.format else 64  # unpacking two tiles of 64 would spill registers
         launch(
             _multiply,
             (tiles(out.shape[1], columns), min(num_choices, num_choices // tile + count)),
-            *(inputs, tensors_of(part.data), part.bias, out, order, starts, weights),
+            *(x, tensors_of(part.data), part.bias, out, self.order, self.starts, weights),
             FORMAT=part.format,
             GATED=gated,
             EXPERTS=count,
             ALL=padded(count),
-            CHOICES_PER_INPUT=top_k if inputs is x else 1,
-            INPUTS=inputs.shape[1],
+            CHOICES_PER_INPUT=num_choices // len(x),
+            INPUTS=x.shape[1],
             OUTPUTS=out.shape[1],
             ROWS=tile,
             COLUMNS=columns,
@@ -50,6 +58,13 @@ def mix_experts(x: Tensor, routes: Routes, experts: Experts, extent: Extent) -> 
             **activation_constants(activation),
         )
         return out
+
+
+def mix_experts(x: Tensor, routes: Routes, experts: Experts, extent: Extent) -> Tensor:
+    count, top_k, num_choices = experts.count, routes.chosen.shape[1], routes.chosen.numel()
+    order, starts = routes.chosen.new_empty(num_choices), routes.chosen.new_empty(count + 1)
+    launch(_group, (count,), routes.chosen, order, starts, num_choices, BLOCK=1024)
+    multiply = _Choices(routes.chosen, order, starts, extent.tile_rows).multiply
 
     gate_up, down = experts.gate_up, experts.down
     if len(gate_up.parts) == 1:
@@ -60,6 +75,16 @@ def mix_experts(x: Tensor, routes: Routes, experts: Experts, extent: Extent) -> 
         )
     outer = side_by_side([multiply(inner, part, down.activation, routes.weights) for part in down.parts])
     return outer.view(len(x), top_k, -1).sum(1)
+
+
+def grouped_linear(x: Tensor, matrix: Matrix, extent: Extent) -> Tensor:
+    """Each group's share of a row is a choice of that group's matrix."""
+    count = matrix.num_groups
+    numbers = torch.arange((len(x) + 1) * count, dtype=torch.int32, device=x.device)
+    own = numbers[:-count].view(len(x), count)
+    choices = _Choices(own % count, own.T.flatten(), numbers[: count + 1] * len(x), extent.tile_rows)
+    products = [choices.multiply(x.view(-1, matrix.inputs), part, IDENTITY) for part in matrix.parts]
+    return apply_activation(side_by_side(products), matrix).view(len(x), -1)
 
 
 def _in_stored_order(x: Tensor, chosen: Tensor, orders: Tensor, choices_per_input: int) -> Tensor:
@@ -102,7 +127,7 @@ def _multiply(
     x, tensors, bias, out, order, starts, weights, FORMAT: tl.constexpr, GATED: tl.constexpr,
     EXPERTS: tl.constexpr, ALL: tl.constexpr, CHOICES_PER_INPUT: tl.constexpr, INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr, UP_OFFSET: tl.constexpr,
 ):  # fmt: skip
     """A tile is some choices of one expert. The product may be gated, or else scaled by `weights`."""
     tile, each = tl.program_id(1), tl.arange(0, ALL)
@@ -135,7 +160,7 @@ def _multiply(
         total += load_floats(bias + matrix * HEIGHT + column, exists)[None, :]
         if GATED:
             up += load_floats(bias + matrix * HEIGHT + column + OUTPUTS, exists)[None, :]
-    result = activate(total, up if GATED else None, FUNCTION, LIMIT, SLOPE)
+    result = activate(total, up if GATED else None, FUNCTION, LIMIT, SLOPE, UP_OFFSET)
     if weights is not None:
         result *= tl.load(weights + choice, live, 0)
     tl.store(out + choice * OUTPUTS + column[None, :], result, live & exists[None, :])

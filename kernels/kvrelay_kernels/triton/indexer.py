@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.interface import Batch
+from kvrelay_kernels.interface import Batch, Entries
 from kvrelay_kernels.triton.launch import Extent, launch, padded, tiles
 from kvrelay_kernels.triton.rope import partner, rope_store, rotate
-from kvrelay_kernels.triton.rowwise import inverse_rms
+from kvrelay_kernels.triton.rowwise import inverse_rms, load_floats
 from kvrelay_kernels.triton.threshold import highest_cut
 from kvrelay_kernels.triton.window import history, keep_last_rows, locate, rows_back
 from kvrelay_kernels.weights import Indexer
@@ -16,6 +16,7 @@ from kvrelay_kernels.weights import Indexer
 # A row has a score for every group of the longest context, so a chunk is scored a slab at a time.
 _SLAB_ROWS = 512
 _KEY_ROWS, _SCORE_GROUPS = 16, 64
+_LOWEST = tl.constexpr(-1e30)
 
 
 def select_groups(
@@ -29,39 +30,52 @@ def select_groups(
 ) -> Tensor:
     """[rows, num_groups] group numbers, rising. A row that has seen fewer gets them all."""
     rope, size, dim = indexer.rope, indexer.group_size, keys.shape[1]
-    sizes = {"DIM": dim, "COLUMNS": padded(dim, 16), "SIZE": size, "KEY_STRIDE": size * index_keys.shape[1]}
+    entries = Entries(index_keys, batch, dim, size)
     launch(
         _store_keys,
         (tiles(len(keys), _KEY_ROWS),),
         *history(keys, states, batch, extent),
         *(batch.positions, batch.slots, index_keys, rope.rotation, rope.key_norm, rope.eps, len(keys)),
-        **sizes,
+        **_sizes(entries),
         SLOT_STRIDE=batch.slots.stride(0),
         PAIRS=rope.rotation.shape[2],
         ROWS=_KEY_ROWS,
     )
     keep_last_rows(keys, size - 1, states, batch, extent)
+    heads = rope_store(queries, rope, dim, None, batch)
+    return best_entries(heads, None, entries, indexer.num_groups, len(rope.rotation), extent)
 
-    heads, max_groups = rope_store(queries, rope, dim, None, batch), len(rope.rotation) // size
-    groups = keys.new_empty((len(keys), indexer.num_groups), dtype=torch.int32)
-    scores = keys.new_empty((min(len(keys), _SLAB_ROWS), max(1, max_groups)), dtype=torch.float32)
-    for first in range(0, len(keys), _SLAB_ROWS):
-        count = min(_SLAB_ROWS, len(keys) - first)
+
+def best_entries(
+    queries: Tensor, weights: Tensor | None, keys: Entries, num_chosen: int, max_tokens: int, extent: Extent
+) -> Tensor:
+    """As `select_groups`, from queries that are turned. Without `weights`, every head counts the same."""
+    batch, num_heads = keys.batch, queries.shape[1] // keys.dim
+    groups = queries.new_empty((len(queries), num_chosen), dtype=torch.int32)
+    shape = (min(len(queries), _SLAB_ROWS), max(1, max_tokens // keys.ratio))
+    scores = queries.new_empty(shape, dtype=torch.float32)
+    for first in range(0, len(queries), _SLAB_ROWS):
+        count = min(_SLAB_ROWS, len(queries) - first)
         common = (scores, scores.shape[1], batch.positions, first)
         launch(
             _score_groups,
             (count, 1 if extent.num_chunks else min(64, tiles(scores.shape[1], 16 * _SCORE_GROUPS))),
-            *(*common, heads, index_keys, extent.row_sequences, batch.block_table, batch.sizes),
-            **sizes,
-            NUM_GROUPS=indexer.num_groups,
-            HEADS=queries.shape[1] // dim,
-            ROWS=padded(queries.shape[1] // dim, 16),
+            *(*common, queries, weights, keys.pool, extent.row_sequences, batch.block_table, batch.sizes),
+            **_sizes(keys),
+            NUM_GROUPS=num_chosen,
+            HEADS=num_heads,
+            ROWS=padded(num_heads, 16),
             PAGE=batch.page_size,
             TABLE_STRIDE=batch.block_table.stride(0),
             TILE=_SCORE_GROUPS,
         )
-        launch(_choose, (count,), *common, groups, SIZE=size, NUM_GROUPS=indexer.num_groups, BLOCK=1024)
+        launch(_choose, (count,), *common, groups, SIZE=keys.ratio, NUM_GROUPS=num_chosen, BLOCK=1024)
     return groups
+
+
+def _sizes(keys: Entries) -> dict[str, int]:
+    stride = keys.ratio * keys.pool.shape[1]
+    return {"DIM": keys.dim, "COLUMNS": padded(keys.dim, 16), "SIZE": keys.ratio, "KEY_STRIDE": stride}
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -91,7 +105,8 @@ def _store_keys(
 
 @triton.jit(do_not_specialize=["first_row"])
 def _score_groups(
-    scores, score_stride, positions, first_row, queries, index_keys, row_sequences, block_table, sizes,
+    scores, score_stride, positions, first_row, queries, weights, index_keys, row_sequences, block_table,
+    sizes,
     DIM: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, KEY_STRIDE: tl.constexpr,
     NUM_GROUPS: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, PAGE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr, TILE: tl.constexpr,
@@ -110,7 +125,11 @@ def _score_groups(
         at = index_keys + (slot // SIZE).to(tl.int64)[:, None] * KEY_STRIDE + column
         keys = tl.load(at, (group < num_whole)[:, None] & (column < DIM), 0)
         matches = tl.dot(own, tl.trans(keys), input_precision="ieee")
-        score = tl.sum(tl.where(matches > 0, matches, 0), 0)  # never NaN, so every row finds its groups
+        matches = tl.where(matches > 0, matches, 0)
+        if weights is not None:
+            matches *= load_floats(weights + row * HEADS + head, head < HEADS)
+        score = tl.sum(matches, 0)
+        score = tl.where(score > _LOWEST, score, _LOWEST)  # never NaN, so every row finds its groups
         tl.store(scores + tl.program_id(0) * score_stride + group, score, group < num_whole)
 
 
@@ -133,10 +152,10 @@ def _choose(
     ties_left, num_chosen = NUM_GROUPS + 0 * num_whole, 0
     for first in range(0, num_whole, BLOCK):
         group = first + tl.arange(0, BLOCK)
-        ties_left -= tl.sum((tl.load(scores + group, group < num_whole, -1) > cut).to(tl.int32))
+        ties_left -= tl.sum((tl.load(scores + group, group < num_whole, -float("inf")) > cut).to(tl.int32))
     for first in range(0, num_whole, BLOCK):
         group = first + tl.arange(0, BLOCK)
-        score = tl.load(scores + group, group < num_whole, -1)
+        score = tl.load(scores + group, group < num_whole, -float("inf"))
         ties = (score == cut).to(tl.int32)
         chosen = ((score > cut) | ((score == cut) & (tl.cumsum(ties) <= ties_left))).to(tl.int32)
         tl.store(groups + num_chosen + tl.cumsum(chosen) - 1, group, chosen > 0)

@@ -5,23 +5,38 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.interface import Batch, Routes, Selection
+from kvrelay_kernels.interface import Batch, Entries, Routes, Selection
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.triton import rowwise
 from kvrelay_kernels.triton.activation import apply_activation
 from kvrelay_kernels.triton.attention import attention
+from kvrelay_kernels.triton.compressor import compress
 from kvrelay_kernels.triton.delta_rule import delta_rule
-from kvrelay_kernels.triton.experts import mix_experts
-from kvrelay_kernels.triton.indexer import select_groups
+from kvrelay_kernels.triton.experts import grouped_linear, mix_experts
+from kvrelay_kernels.triton.indexer import best_entries, select_groups
 from kvrelay_kernels.triton.lane_port import LanePort
+from kvrelay_kernels.triton.latent_attention import latent_attention
+from kvrelay_kernels.triton.latent_rope import store_entries, turn_heads
 from kvrelay_kernels.triton.launch import Extent
 from kvrelay_kernels.triton.linear import products
 from kvrelay_kernels.triton.packed import unpack_rows
 from kvrelay_kernels.triton.rope import rope_store
 from kvrelay_kernels.triton.routing import route
+from kvrelay_kernels.triton.streams import mix_streams, read_streams
 from kvrelay_kernels.triton.window import conv
-from kvrelay_kernels.weights import AttentionParams, DeltaRule, Experts, Indexer, Matrix, Rope, Routing
+from kvrelay_kernels.weights import (
+    AttentionParams,
+    Compressor,
+    DeltaRule,
+    Experts,
+    Indexer,
+    LatentRope,
+    Matrix,
+    Rope,
+    Routing,
+    StreamMixing,
+)
 
 
 class TritonOps:
@@ -42,10 +57,12 @@ class TritonOps:
         call(x)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.num_groups > 1:
+            return grouped_linear(x.to(self._dtype), matrix, self._extent)
         return apply_activation(products(x, matrix, self._dtype, self._extent.tile_rows), matrix)
 
-    def route(self, logits: Tensor, routing: Routing) -> Routes:
-        return route(logits, routing)
+    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> Routes:
+        return route(logits, routing, token_ids)
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts) -> Tensor:
         return mix_experts(x, routes, experts, self._extent)
@@ -79,6 +96,16 @@ class TritonOps:
     def match_gate(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
         return rowwise.match_gate(keys, queries, value)
 
+    def join_heads(self, fronts: Tensor, backs: Tensor, num_heads: int) -> Tensor:
+        parts = [x.view(len(x), num_heads, -1) for x in (fronts, backs)]
+        return torch.cat(parts, dim=2).flatten(1)
+
+    def read_streams(self, streams: Tensor, logits: Tensor, mixing: StreamMixing) -> Tensor:
+        return read_streams(streams, logits, mixing)
+
+    def mix_streams(self, streams: Tensor, logits: Tensor, mixing: StreamMixing, update: Tensor) -> None:
+        mix_streams(streams, logits, mixing, update)
+
     def rope_store(self, qkv: Tensor, rope: Rope, pool: KVPool, layer: int, batch: Batch) -> Tensor:
         shape, (stored, scales) = pool.shape, pool.layer(layer)
         return rope_store(qkv, rope, shape.head_dim, stored, batch, scales, quantized=shape.quantized)
@@ -109,6 +136,34 @@ class TritonOps:
     ) -> Tensor:
         stored, scales = pool.layer(layer)
         return attention(queries, stored, batch, self._extent, params, selection, scales=scales)
+
+    def turn_heads(self, x: Tensor, rope: LatentRope, dim: int, batch: Batch) -> Tensor:
+        return turn_heads(x, rope, dim, batch)
+
+    def store_entries(self, x: Tensor, rope: LatentRope, entries: Entries) -> None:
+        store_entries(x, rope, entries)
+
+    def compress(self, x: Tensor, compressor: Compressor, states: Tensor, batch: Batch) -> Tensor:
+        return compress(x, compressor, states, batch, self._extent)
+
+    def select_entries(
+        self, queries: Tensor, weights: Tensor, rope: LatentRope, keys: Entries, count: int
+    ) -> Selection:
+        turned = turn_heads(queries, rope, keys.dim, keys.batch)
+        return Selection(
+            best_entries(turned, weights, keys, count, len(rope.rotation), self._extent), keys.ratio
+        )
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Entries,
+        value_dim: int,
+        params: AttentionParams,
+        compressed: Entries | None = None,
+        selection: Selection | None = None,
+    ) -> Tensor:
+        return latent_attention(queries, latents, value_dim, params, compressed, selection, self._extent)
 
     def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:
         return conv(x, weight, dilation, states, batch, self._extent)

@@ -23,9 +23,9 @@ class TritonPool(KVPool):
     def __init__(self, device: Device, shape: KVShape, num_slots: int) -> None:
         vectors = (shape.num_layers, shape.num_heads, num_slots, 2)
         storage = device.zeros((*vectors, shape.head_dim), shape.stored_dtype)
-        index_keys = device.zeros((shape.num_layers, num_slots, shape.index_width), shape.dtype)
+        entries = device.zeros((shape.num_layers, num_slots, shape.entry_width), shape.dtype)
         scales = device.zeros(vectors, torch.float32) if shape.quantized else None
-        super().__init__(shape, storage, index_keys, scales)
+        super().__init__(shape, storage, entries, scales)
         self._device = device
 
     def pages(self, page_size: int) -> list[Tensor] | None:
@@ -42,17 +42,17 @@ class TritonPool(KVPool):
     def _move(self, slots: NDArray[np.int32], rows: Tensor, *, into_pool: bool) -> None:
         shape = self.shape
         scales = None if self.scales is None else self.scales.view(rows.dtype)
-        index_keys = self.index_keys.view(rows.dtype) if shape.index_width else None
+        entries = self.entries.view(rows.dtype) if shape.entry_width else None
         launch(
             _move,
             (tiles(rows.numel(), _TILE_VALUES),),
-            *(self.storage, scales, index_keys, self._device.send(slots), rows),
+            *(self.storage, scales, entries, self._device.send(slots), rows),
             *(len(slots), self.storage.shape[2]),
             LAYERS=shape.num_layers,
             HEADS=shape.num_heads,
             DIM=shape.head_dim,
             HEAD_WIDTH=shape.dims[3],
-            INDEX_WIDTH=0 if index_keys is None else index_keys.shape[2],
+            ENTRY_WIDTH=0 if entries is None else entries.shape[2],
             INTO_POOL=into_pool,
             TILE=_TILE_VALUES,
         )
@@ -60,13 +60,13 @@ class TritonPool(KVPool):
 
 @triton.jit(do_not_specialize=["count", "num_slots"])
 def _move(
-    storage, scales, index_keys, slots, rows, count, num_slots,
+    storage, scales, entries, slots, rows, count, num_slots,
     LAYERS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, HEAD_WIDTH: tl.constexpr,
-    INDEX_WIDTH: tl.constexpr, INTO_POOL: tl.constexpr, TILE: tl.constexpr,
+    ENTRY_WIDTH: tl.constexpr, INTO_POOL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """A row is [layers, 2, heads, head_dim and any scale], and then [layers, index_width]."""
+    """A row is [layers, 2, heads, head_dim and any scale], and then [layers, entry_width]."""
     KV_WIDTH: tl.constexpr = LAYERS * 2 * HEADS * HEAD_WIDTH
-    WIDTH: tl.constexpr = KV_WIDTH + LAYERS * INDEX_WIDTH
+    WIDTH: tl.constexpr = KV_WIDTH + LAYERS * ENTRY_WIDTH
     cell = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     live, column = cell // WIDTH < count, cell % WIDTH
     slot, vector = tl.load(slots + cell // WIDTH, live, 0), column // HEAD_WIDTH
@@ -77,10 +77,10 @@ def _move(
     if scales is not None:
         scale = scales + entry * (HEAD_WIDTH - DIM) + (element - DIM)
         _copy(rows + cell, scale, in_head & (element >= DIM), INTO_POOL)
-    if index_keys is not None:
+    if entries is not None:
         own = column - KV_WIDTH
-        at = (own // INDEX_WIDTH * num_slots + slot) * INDEX_WIDTH + own % INDEX_WIDTH
-        _copy(rows + cell, index_keys + at, live & (own >= 0), INTO_POOL)
+        at = (own // ENTRY_WIDTH * num_slots + slot) * ENTRY_WIDTH + own % ENTRY_WIDTH
+        _copy(rows + cell, entries + at, live & (own >= 0), INTO_POOL)
 
 
 @triton.jit

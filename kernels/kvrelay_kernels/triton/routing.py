@@ -13,7 +13,7 @@ from kvrelay_kernels.weights import Routing
 _LOWEST = tl.constexpr(-1e30)  # the score of an expert that may be chosen, but has no number
 
 
-def route(logits: Tensor, routing: Routing) -> Routes:
+def route(logits: Tensor, routing: Routing, token_ids: Tensor | None) -> Routes:
     shape, columns = (len(logits), routing.top_k), padded(logits.shape[1])
     routes = Routes(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32))
     rows = max(1, 512 // columns)
@@ -21,10 +21,11 @@ def route(logits: Tensor, routing: Routing) -> Routes:
         _route,
         (tiles(len(logits), rows),),
         *(logits, routing.bias, routing.scales, routes.chosen, routes.weights, len(logits)),
+        *((None, None) if routing.table is None else (routing.table, token_ids)),
         EXPERTS=logits.shape[1],
         TOP_K=routing.top_k,
         NORMALIZE=routing.normalize,
-        SIGMOID=routing.sigmoid,
+        SCORE=routing.score,
         GROUPS=routing.num_groups,
         TOP_GROUPS=routing.top_groups,
         ROWS=rows,
@@ -35,19 +36,28 @@ def route(logits: Tensor, routing: Routing) -> Routes:
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _route(
-    logits, bias, scales, chosen, weights, num_rows,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
+    logits, bias, scales, chosen, weights, num_rows, table, token_ids,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, SCORE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A row of NaN still chooses real experts, and its weights are NaN."""
     row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     live = (row < num_rows) & (expert < EXPERTS)
     values = tl.where(expert < EXPERTS, load_floats(logits + row * EXPERTS + expert, live), -float("inf"))
-    if SIGMOID:
+    if SCORE == "sigmoid":
         chances = tl.sigmoid(values)
+    elif SCORE == "sqrtsoftplus":
+        small = tl.exp(-tl.abs(values))  # 1 + small loses most of a tiny one
+        chances = tl.sqrt(
+            tl.maximum(values, 0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
+        )
     else:
         chances = tl.exp(values - tl.max(values, 1, keep_dims=True))
         chances /= tl.sum(chances, 1, keep_dims=True)
+    if table is not None:
+        own = table + tl.load(token_ids + row, row < num_rows, 0) * TOP_K
+        _weigh_listed(chances, own, scales, chosen, weights, row, row < num_rows, expert, TOP_K, NORMALIZE)
+        return
     scores = chances
     if bias is not None:
         scores += tl.load(bias + expert, expert < EXPERTS, 0)
@@ -66,6 +76,25 @@ def _route(
     choice, live = row * TOP_K + ranks, live & (ranks >= 0)
     tl.store(chosen + choice, expert, live)
     tl.store(weights + choice, chances, live)
+
+
+@triton.jit
+def _weigh_listed(
+    chances, listed, scales, chosen, weights, row, live, expert, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr
+):
+    """A table may list an expert twice."""
+    if NORMALIZE:
+        total = tl.zeros(row.shape, tl.float32)
+        for rank in range(TOP_K):
+            total += tl.sum(tl.where(expert == tl.load(listed + rank), chances, 0), 1, keep_dims=True)
+        chances /= total + 1e-20
+    for rank in range(TOP_K):
+        own = tl.load(listed + rank)
+        weight = tl.sum(tl.where(expert == own, chances, 0), 1, keep_dims=True)
+        if scales is not None:
+            weight *= tl.load(scales + own)
+        tl.store(chosen + row * TOP_K + rank, own, live)
+        tl.store(weights + row * TOP_K + rank, weight, live)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """GLM-4.5 to 4.7: a rope on half of each head, and after the first layers, experts chosen by sigmoids."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -21,14 +22,10 @@ from pod_engine.models.weights.gguf_names import (
 )
 
 
-class Config(ModelConfig):
-    has_partial_rope = True
+class ExpertsConfig(ModelConfig):
+    """The layers after attention, which GLM has from DeepSeek V3."""
 
     intermediate_size: Size
-    rms_norm_eps: Positive = 1e-5
-    partial_rotary_factor: Positive = 0.5
-    attention_bias: Flag = False
-    use_qk_norm: Flag = False
     first_k_dense_replace: Count = 1  # the first layer that has experts
     n_routed_experts: Size
     n_shared_experts: Size = 1
@@ -39,28 +36,45 @@ class Config(ModelConfig):
     norm_topk_prob: Flag = True
     routed_scaling_factor: Positive = 1
 
+    def has_experts(self, index: int) -> bool:
+        return index >= self.first_k_dense_replace
+
+
+class Config(ExpertsConfig):
+    has_partial_rope = True
+
+    rms_norm_eps: Positive = 1e-5
+    partial_rotary_factor: Positive = 0.5
+    attention_bias: Flag = False
+    use_qk_norm: Flag = False
+
 
 def load(build: LayerBuilder, config: Config) -> Model:
+    bias, head_norms = config.attention_bias, config.use_qk_norm
+    return load_decoder(
+        build, config, lambda name: Attention.load(build, name, bias=bias, head_norms=head_norms)
+    )
+
+
+def load_decoder(build: LayerBuilder, config: ExpertsConfig, load_attention: Callable[[str], Block]) -> Model:
     build.weights.skip(rf"model\.layers\.{config.num_hidden_layers}\..*")  # the MTP layer
 
     def load_layer(index: int, prefix: str) -> tuple[Block, Block]:
-        attention = Attention.load(
-            build, f"{prefix}.self_attn", bias=config.attention_bias, head_norms=config.use_qk_norm
-        )
-        if index < config.first_k_dense_replace:
-            return attention, Mlp.load(build, f"{prefix}.mlp", config.intermediate_size)
-        return attention, _load_moe(build, config, f"{prefix}.mlp")
+        attention = load_attention(f"{prefix}.self_attn")
+        if config.has_experts(index):
+            return attention, _load_moe(build, config, f"{prefix}.mlp")
+        return attention, Mlp.load(build, f"{prefix}.mlp", config.intermediate_size)
 
     return Decoder.load(build, load_layer)
 
 
-def _load_moe(build: LayerBuilder, config: Config, prefix: str) -> MoE:
+def _load_moe(build: LayerBuilder, config: ExpertsConfig, prefix: str) -> MoE:
     count, size = config.n_routed_experts, config.moe_intermediate_size
     router = build.chooser(build.floats(f"{prefix}.gate.weight", count, build.hidden), dtype=torch.float32)
     routing = Routing(
         config.num_experts_per_tok,
         config.norm_topk_prob,
-        sigmoid=True,
+        score="sigmoid",
         bias=build.floats(f"{prefix}.gate.e_score_correction_bias", count),
         scales=build.constant(count, config.routed_scaling_factor),
         num_groups=config.n_group,

@@ -41,7 +41,7 @@ class Config(ModelConfig):
 
     @property
     def activation(self) -> Activation:
-        return Activation("clamped_silu", self.swiglu_limit, self.swiglu_alpha)
+        return Activation("clamped_silu", self.swiglu_limit, self.swiglu_alpha, up_offset=1)
 
     def window(self, index: int) -> int | None:
         usual = "full_attention" if index % 2 else "sliding_attention"

@@ -13,7 +13,7 @@ from pod_engine.models.context import ForwardContext
 from pod_engine.models.layers.indexer import KeySelector
 from pod_engine.models.weights.shard import TensorShard
 
-_MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 512
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Heads:
         config, count = build.config, build.config.num_attention_heads
         dim, num_kv = dim or config.head_width, num_kv or config.num_key_value_heads or count
         build.require(
-            dim % 2 == 0 and 0 < dim <= _MAX_HEAD_DIM,
-            f"head_dim {dim}; it must be even, and at most {_MAX_HEAD_DIM}",
+            dim % 2 == 0 and 0 < dim <= MAX_HEAD_DIM,
+            f"head_dim {dim}; it must be even, and at most {MAX_HEAD_DIM}",
         )
         build.require(count % num_kv == 0, f"num_key_value_heads {num_kv}; it must divide the {count} heads")
         queries = build.ranks.heads("num_attention_heads", count)
@@ -78,7 +78,7 @@ class Attention:
             window = None
         spec = KVSpec(heads.kv.total, heads.dim, window)
         if selector:
-            spec = replace(spec, index_dim=selector.dim, index_tokens=selector.indexer.group_size)
+            spec = replace(spec, entry_dim=selector.dim, entry_tokens=selector.indexer.group_size)
         return cls(
             qkv=qkv or build.linear(prefix, heads.projections, build.hidden, bias=bias),
             rope=rope,
@@ -112,7 +112,7 @@ class Attention:
         else:
             queries = ops.rotate_queries(heads, self.rope, pool.shape, batch)
         selection = (
-            self.selector(ops, x, pool.index_keys[layer], context.states, batch) if self.selector else None
+            self.selector(ops, x, pool.entries[layer], context.states, batch) if self.selector else None
         )
         out = ops.attention(queries, pool, layer, batch, self.params, selection)
         if self.gate:

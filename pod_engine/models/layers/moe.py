@@ -84,7 +84,7 @@ class MoE:
         self, ops: Ops, x: Tensor, context: ForwardContext, router_input: Tensor | None = None
     ) -> Tensor:
         logits = ops.linear(x if router_input is None else router_input, self.router)
-        out = ops.experts(x, ops.route(logits, self.routing), self.experts)
+        out = ops.experts(x, ops.route(logits, self.routing, context.batch.token_ids), self.experts)
         if self.shared and self.shared_gate:
             ops.inject(out, self.shared.own_part(ops, x), ops.linear(x, self.shared_gate), scale=1, gain=1)
         elif self.shared:

@@ -20,7 +20,7 @@ from kvrelay_kernels.packed import from_float16
 from pod_engine.models.weights.file_formats import Stored
 from pod_engine.models.weights.gguf_names import Names, Origin
 from pod_engine.models.weights.gguf_rows import FLOAT_TYPES, read_rows, slabs_of
-from pod_engine.models.weights.shard import Dim, find_shard, own_indexes, whole_size
+from pod_engine.models.weights.shard import Dim, find_shard, own_indexes, own_size, whole_size
 from pod_engine.models.weights.source import FLOATS, WeightFiles
 
 _ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
@@ -76,7 +76,7 @@ class GgufWeights(WeightFiles):
     def matrix(self, name: str, outputs: Dim, inputs: Dim) -> Weight:
         return self._matrices(f"{name}.weight", 1, outputs, inputs)[0]
 
-    def stack(self, name: str, count: int, outputs: Dim, inputs: Dim) -> Weight:
+    def stack(self, name: str, count: Dim, outputs: Dim, inputs: Dim) -> Weight:
         return self._matrices(name, count, outputs, inputs)
 
     def for_product(self, plain: Tensor, dtype: torch.dtype) -> Uniform:
@@ -112,10 +112,10 @@ class GgufWeights(WeightFiles):
             self._keys.refuse(key, f"a list of {count} numbers of 63 bits")
         return torch.tensor(numbers)
 
-    def _matrices(self, name: str, count: int, outputs: Dim, inputs: Dim) -> Uniform:
-        origin, sizes = self._claim(name), [count, whole_size(outputs), whole_size(inputs)]
+    def _matrices(self, name: str, count: Dim, outputs: Dim, inputs: Dim) -> Uniform:
+        origin, sizes = self._claim(name), [*map(whole_size, (count, outputs, inputs))]
         tensor = self._checked(origin, sizes, 1)
-        height = math.prod(tensor.shape) // (count * sizes[2])
+        height = math.prod(tensor.shape) // (sizes[0] * sizes[2])
         rows = origin.rows(sizes[1])[own_indexes(outputs)] % height
         columns = origin.columns(sizes[2])[own_indexes(inputs)]
         if tensor.type not in FLOAT_TYPES and not _is_whole_chunks(columns):
@@ -126,13 +126,13 @@ class GgufWeights(WeightFiles):
         whole_rows = torch.equal(columns, torch.arange(sizes[2]))
         # A row of a stack is counted through all of its matrices.
         flat = read_rows(
-            replace(tensor, shape=(count * height, sizes[2])),
-            (torch.arange(count)[:, None] * height + rows).flatten(),
+            replace(tensor, shape=(sizes[0] * height, sizes[2])),
+            (own_indexes(count)[:, None] * height + rows).flatten(),
             None if whole_rows else columns,
         )
         if isinstance(flat, Tensor):
-            return flat.view(count, len(rows), -1)
-        return flat.with_fields(lambda _, field: field.view(count, len(rows), -1))
+            return flat.view(own_size(count), len(rows), -1)
+        return flat.with_fields(lambda _, field: field.view(own_size(count), len(rows), -1))
 
     def _checked(self, origin: Origin, sizes: list[int], row_axis: int) -> TensorInfo:
         """The tensor, once it is known to fit. GGUF may leave out a dimension of 1."""

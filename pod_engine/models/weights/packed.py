@@ -13,7 +13,10 @@ from kvrelay_kernels.formats import CHUNK, FORMATS
 from kvrelay_kernels.packed import Packed, mxfp4_scales, with_blocks_that_fit
 from pod_engine.models.weights.integers import has_integers, take_integers
 from pod_engine.models.weights.shard import Dim, own_indexes, own_size, whole_size
-from pod_engine.models.weights.source import Safetensors
+from pod_engine.models.weights.source import FLOATS, Safetensors
+
+_E8M0 = ("U8", "F8_E8M0")  # a power of two, as its exponent plus 127
+_MX_SPAN = FORMATS["MXFP4"].span
 
 
 def take_packed(
@@ -29,6 +32,10 @@ def take_packed(
             codes = _bytes(weights, codes_name, outputs, inputs)
             scales = _fp8_scales(weights, scheme, name, outputs, inputs)
             return Packed(FORMATS["fp8"], num_inputs, _padded(codes, FORMATS["fp8"].block), scales)
+        case "I8" | "U8" if f"{name}.weight_scale_inv" in weights:
+            _check_mxfp4(weights, codes_name, inputs)
+            codes = weights.take(codes_name, outputs, inputs // 2, dtypes=("I8", "U8"))
+            return _mxfp4(weights, codes.view(torch.uint8), f"{name}.weight_scale_inv", outputs, inputs)
         case "U8":
             if num_inputs % (span := FORMATS["nvfp4"].span):
                 raise SetupError(
@@ -47,18 +54,26 @@ def take_packed(
     return None
 
 
-def take_mxfp4(weights: Safetensors, name: str, count: int, outputs: Dim, inputs: Dim) -> Packed:
+def take_mxfp4(weights: Safetensors, name: str, count: Dim, outputs: Dim, inputs: Dim) -> Packed:
     """A stack of matrices, stored as NAME_blocks and NAME_scales."""
-    span = FORMATS["MXFP4"].span
-    if own_size(inputs) % span:
+    _check_mxfp4(weights, name, inputs)
+    codes = weights.take(f"{name}_blocks", count, outputs, inputs // _MX_SPAN, _MX_SPAN // 2, dtypes=("U8",))
+    return _mxfp4(weights, codes.flatten(2), f"{name}_scales", count, outputs, inputs)
+
+
+def _check_mxfp4(weights: Safetensors, name: str, inputs: Dim) -> None:
+    if own_size(inputs) % _MX_SPAN:
         raise SetupError(
             f"{name} in {weights.folder} is MXFP4, so its {own_size(inputs)} inputs must be whole 32s"
         )
-    codes = weights.take(f"{name}_blocks", count, outputs, inputs // span, span // 2, dtypes=("U8",))
-    scales = weights.take(f"{name}_scales", count, outputs, inputs // span, dtypes=("U8",))
+
+
+def _mxfp4(weights: Safetensors, pairs: Tensor, scales_name: str, *shape: Dim) -> Packed:
+    *rows, inputs = shape
+    scales = weights.take(scales_name, *rows, inputs // _MX_SPAN, dtypes=_E8M0).view(torch.uint8)
     if (scales == 255).any():
-        raise SetupError(f"the tensor {name}_scales in {weights.folder} has a NaN")
-    return Packed(FORMATS["MXFP4"], own_size(inputs), _from_pairs(codes.flatten(2)), mxfp4_scales(scales))
+        raise SetupError(f"{weights.described(scales_name)} has a NaN")
+    return Packed(FORMATS["MXFP4"], own_size(inputs), _from_pairs(pairs), mxfp4_scales(scales))
 
 
 def _from_pairs(codes: Tensor) -> Tensor:
@@ -74,7 +89,7 @@ def _bytes(weights: Safetensors, name: str, *shape: Dim) -> Tensor:
     """The kernels would read E4M3's NaN as a number."""
     codes = weights.take(name, *shape, dtypes=("F8_E4M3",)).view(torch.uint8)
     if ((codes & 127) == 127).any():
-        raise SetupError(f"the tensor {name} in {weights.folder} has a NaN")
+        raise SetupError(f"{weights.described(name)} has a NaN")
     return codes
 
 
@@ -89,15 +104,17 @@ def _fp8_scales(weights: Safetensors, scheme: Quantization, name: str, outputs: 
         grid = (math.ceil(outputs / block[0]), math.ceil(inputs / block[1]))
         flat = [[], [1]] if grid == (1, 1) else [[outputs]] if grid == (outputs, 1) else []
         if list(shape) in [[*grid], [grid[0], 1, grid[1], 1], *flat]:
-            scales = _checked(weights, name, weights.take(name, *shape).float()).view(grid)
+            stored = weights.take(name, *shape, dtypes=FLOATS + _E8M0)
+            stored = stored.view(torch.float8_e8m0fnu) if stored.itemsize == 1 else stored
+            scales = _checked(weights, name, stored.float()).view(grid)
             return scales[:, starts // block[1]][rows // block[0]]
     raise SetupError(
-        f"the tensor {name} in {weights.folder} has the shape {shape}, which is no scale for the tensor, "
+        f"{weights.described(name)} has the shape {shape}, which is no scale for the tensor, "
         f"for each of its {outputs} outputs, or for the config's blocks"
     )
 
 
 def _checked(weights: Safetensors, name: str, scales: Tensor) -> Tensor:
     if not scales.isfinite().all():
-        raise SetupError(f"the tensor {name} in {weights.folder} gives a scale that is NaN or infinite")
+        raise SetupError(f"{weights.described(name)} gives a scale that is NaN or infinite")
     return scales

@@ -17,7 +17,7 @@ class QuantizedSafetensors(Safetensors):
         packed = take_packed(self, self._scheme, name, outputs, inputs) if self._scheme else None
         return super().matrix(name, outputs, inputs) if packed is None else packed
 
-    def stack(self, name: str, count: int, outputs: Dim, inputs: Dim) -> Weight:
+    def stack(self, name: str, count: Dim, outputs: Dim, inputs: Dim) -> Weight:
         if f"{name}_blocks" in self:
             return take_mxfp4(self, name, count, outputs, inputs)
         return super().stack(name, count, outputs, inputs)

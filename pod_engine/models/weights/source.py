@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class WeightSource:
         """The weight of the layer of this name, packed if it is stored so."""
         return self.take(f"{name}.weight", outputs, inputs)
 
-    def stack(self, name: str, count: int, outputs: Dim, inputs: Dim) -> Weight:
+    def stack(self, name: str, count: Dim, outputs: Dim, inputs: Dim) -> Weight:
         """The same for a tensor that holds a matrix for each expert."""
         return self.take(name, count, outputs, inputs)
 
@@ -57,6 +57,9 @@ class WeightSource:
 
     def skip(self, pattern: str) -> None:
         """Pass over the tensors whose names match."""
+
+    def rename(self, replacements: Mapping[str, str]) -> None:
+        """For a family whose checkpoints have other names too. The patterns are replaced in turn."""
 
 
 class WeightFiles(WeightSource, ABC):
@@ -93,12 +96,15 @@ class Safetensors(WeightFiles):
                 raise SetupError(
                     f"the weights in {self.folder} have an adapter's tensor, {stored_name}; {MERGE_ADVICE}"
                 )
-            if name in self._untaken:
-                raise SetupError(
-                    f"the weights in {self.folder} have the tensor {name} twice, "
-                    f"as {self._stored_names[name]} and as {stored_name}"
-                )
-            self._untaken[name], self._stored_names[name] = tensors[stored_name], stored_name
+            self._add(name, stored_name, tensors[stored_name])
+
+    def rename(self, replacements: Mapping[str, str]) -> None:
+        before, self._untaken = self._untaken, {}
+        for name, stored in before.items():
+            stored_name = self._stored_names.get(name, name)
+            for pattern, replacement in replacements.items():
+                name = re.sub(pattern, replacement, name)
+            self._add(name, stored_name, stored)
 
     def tie_embedding(self) -> None:
         """For a tied model. Some savers keep its one matrix under the head's name."""
@@ -119,13 +125,11 @@ class Safetensors(WeightFiles):
         stored, whole_shape = self._claim(name), [*map(whole_size, shape)]
         if stored.shape != whole_shape and not (shape == () and stored.shape == [1]):
             raise SetupError(
-                f"the tensor {name} in {self.folder} has the shape {stored.shape}, "
+                f"{self.described(name)} has the shape {stored.shape}, "
                 f"but config.json calls for {whole_shape}"
             )
         if ("F32" if stored.dtype == "F64" else stored.dtype) not in dtypes:
-            raise SetupError(
-                f"the tensor {name} in {self.folder} is {stored.dtype}, not {' or '.join(dtypes)}"
-            )
+            raise SetupError(f"{self.described(name)} is {stored.dtype}, not {' or '.join(dtypes)}")
         dtype = DTYPES[stored.dtype]
         words = _read(stored, np.dtype(f"i{dtype.itemsize}"), shape)
         if dtype == torch.float64:  # no kernel is that precise
@@ -133,6 +137,10 @@ class Safetensors(WeightFiles):
         if find_shard(shape) or not self._rank:
             self._hash += fingerprint(name, words, shape)
         return torch.from_numpy(words).view(dtype).view([*map(own_size, shape)])
+
+    def described(self, name: str) -> str:
+        """For a message, by the name that its file has."""
+        return f"the tensor {self._stored_names.get(name, name)} in {self.folder}"
 
     def peek(self, name: str) -> Stored:
         if name not in self._untaken:
@@ -154,6 +162,14 @@ class Safetensors(WeightFiles):
         if left and not self._rank:
             log.warning("Passing over %s, which the language model does not use", self._some(left))
         return self._hash
+
+    def _add(self, name: str, stored_name: str, stored: Stored) -> None:
+        if name in self._untaken:
+            raise SetupError(
+                f"the weights in {self.folder} have the tensor {name} twice, "
+                f"as {self._stored_names[name]} and as {stored_name}"
+            )
+        self._untaken[name], self._stored_names[name] = stored, stored_name
 
     def _claim(self, name: str) -> Stored:
         self.peek(name)

@@ -69,7 +69,7 @@ class Layer:
             return self.side.activation(torch.cat([x[own, start:end] for own, start, end in spans]))
 
         if self.indexer:
-            inputs, index_keys = map(rows_of, self.index_inputs), self.pool.index_keys[1]
+            inputs, index_keys = map(rows_of, self.index_inputs), self.pool.entries[1]
             selection = ops.select_keys(*inputs, self.indexer, index_keys, self.tails, batch)
         queries = ops.rope_store(rows_of(self.qkv), self.rope, self.pool, 1, batch)
         return ops.attention(queries, self.pool, 1, batch, self.params, selection)

@@ -1,10 +1,12 @@
-from hypothesis import given
+import numpy as np
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.metadata import V4_PAGE, V4_WINDOWS, row_by_row
 from pod_engine.execution.batch import BatchBuilder
 from pod_engine.models.side_input import SideInput
 from support.checkpoints import random_prompt
-from support.engine import Driver
+from support.engine import Driver, fake_answer, scripted_drafting
 
 
 @given(
@@ -42,3 +44,28 @@ def test_reused_buffers_say_what_a_loop_over_tokens_would(lengths, size, num_pad
         assert batch.query_starts[: len(starts)].tolist() == starts
         assert batch.block_table[: len(padded)].tolist() == padded
         driver.scheduler.advance(plan, driver.runner.run(plan))
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 130, 260]), st.integers(1, 130)), min_size=1, max_size=5),
+    st.sampled_from([0, 61, 128, 131]),
+    st.sampled_from([512, 2048]),
+    st.sampled_from([12, 99]),
+)
+def test_the_buffers_for_all_of_v4s_pools_say_what_a_loop_over_rows_would(prompts, chunk, pool, num_states):
+    """With shared prefixes, forks, drafts, and pages that outlast their snapshots."""
+    drafting = scripted_drafting(lambda prompt: fake_answer(prompt, 6), period=3)
+    driver = Driver.fake(pool, V4_PAGE, rows=4, num_states=num_states, drafting=drafting, windows=V4_WINDOWS)
+    tables = [each.table for each in driver.scheduler.cache.paged]
+    builder = BatchBuilder(tables, pool, SideInput())
+    for index, (shared, own) in enumerate(prompts):
+        prompt = random_prompt(shared, seed=99) + random_prompt(own, index)
+        driver.submit(str(index), prompt, chunk=chunk, max_tokens=6, n=1 + index % 2)
+
+    while (plan := driver.scheduler.plan()).spans:
+        written = builder.written(builder.build(plan.spans))
+        for name, values in row_by_row(plan.spans, tables).items():
+            np.testing.assert_array_equal(written[name], values, name)
+        driver.scheduler.advance(plan, driver.runner.run(plan))
+    driver.finish()

@@ -21,6 +21,6 @@ def test_the_real_config_asks_for_exactly_the_tensors_that_transformers_has():
         "ngram_heads_offsets": [16],
         "ngram_embedding.weight": [320_001_536, 160],
     }
-    assert build.cache.paged == {KVSpec(2, 256, index_dim=128, index_tokens=4): 12}
+    assert build.cache.paged == {KVSpec(2, 256, entry_dim=128, entry_tokens=4): 12}
     delta_net, conv_inputs = 36 * 48 * 128 * 128, 36 * 3 * 10240 + 9 * 10240
     assert build.cache.state_width == delta_net + conv_inputs + 12 * 3 * 128

@@ -28,7 +28,9 @@ class RandomRun(RuleBasedStateMachine):
         num_states=st.sampled_from([0, 0, 10, 14, 99]),
         drafts=st.booleans(),
         max_steps=st.sampled_from([1, 2, 9]),
-        windows=st.sampled_from([(None,), (None,), (1,), (5,), (16,), (7, None), (None, 2, 9)]),
+        windows=st.sampled_from(
+            [(None,), (None,), (1,), (5,), (16,), (7, None), (None, 2, 9), (5, None, None)]
+        ),
         lateness=st.lists(st.booleans(), min_size=1, max_size=5),
     )
     def start(self, size, mode, num_states, drafts, max_steps, windows, lateness):
