@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ def measure(model: LoadedModel) -> Timings:
         engine.step(model)
 
     def per_row(spans: list[Span]) -> dict[str, Tensor]:
-        return _tensor_per_row(spans, torch.from_numpy(table.flush()), table.page_size)
+        return tensor_per_row(spans, [table])
 
     builds: list[Callable[[list[Span]], object]] = [builder.build, per_row]
     steps: list[float] = []
@@ -74,26 +75,35 @@ def measure(model: LoadedModel) -> Timings:
     return Timings(*(statistics.median(values) for values in (steps, *samples)))
 
 
-def _tensor_per_row(spans: list[Span], table: Tensor, page_size: int) -> dict[str, Tensor]:
-    token_ids, positions, slots, pages, starts = [], [], [], [], [0]
+def tensor_per_row(spans: list[Span], tables: list[RequestTable]) -> dict[str, Tensor]:
+    """What a `BatchBuilder` writes, for any cache groups."""
+    size, cells = tables[0].page_size, [torch.from_numpy(table.flush()) for table in tables]
+    token_ids, positions, slots, targets, pages, starts = [], [], [], [], [], [0]
     for span in spans:
-        row = table[span.sequence.allocation.pages[0].index.row]
-        token_ids.append(torch.tensor(span.sequence.token_ids[span.start : span.end], dtype=torch.int32))
+        owned, own_tokens = span.sequence.allocation.pages, span.sequence.token_ids[span.start : span.end]
+        rows = [table[own.index.row] for table, own in zip(cells, owned, strict=True)]
+        token_ids.append(torch.tensor(own_tokens + span.drafts, dtype=torch.int32))
         positions.append(torch.arange(span.start, span.end, dtype=torch.int32))
-        slots.append(row[span.start : span.end])
-        pages.append(row[: span.end : page_size] // page_size)
+        slots.append(torch.stack([row[span.start : span.end] for row in rows], 1))
+        for group, own in enumerate(owned):
+            if own.num_shared_tokens > span.start:
+                slots[-1][: own.num_shared_tokens - span.start, group] = -1
+        pages.append(torch.stack([row[: span.end : size] for row in rows], 1) // size)
+        targets += [span.states.get(at + 1, -1) for at in range(span.start, span.end)]
         starts.append(starts[-1] + span.end - span.start)
-    return {
+    block_table = pad_sequence(pages, batch_first=True)
+    states = {"state_sources": [span.first_state for span in spans], "state_targets": targets}
+    lists = {"sizes": [*block_table.shape[:2]], "query_starts": starts} | (states if spans[0].states else {})
+    return {name: torch.tensor(values, dtype=torch.int32) for name, values in lists.items()} | {
         "token_ids": torch.cat(token_ids),
         "positions": torch.cat(positions),
-        "slots": torch.cat(slots),
-        "query_starts": torch.tensor(starts, dtype=torch.int32),
-        "block_table": pad_sequence(pages, batch_first=True).flatten(),
+        "slots": torch.cat(slots).flatten(),
+        "block_table": block_table.flatten(),
     }
 
 
-def row_by_row(spans: list[Span], tables: list[RequestTable]) -> dict[str, Slots]:
-    """What a `BatchBuilder` writes, for any cache groups."""
+def lists_per_row(spans: list[Span], tables: list[RequestTable]) -> dict[str, Slots]:
+    """The same from Python's lists, which cost far less than small tensors."""
     size, cells = tables[0].page_size, [table.flush() for table in tables]
     width = max(-(-span.end // size) for span in spans)
     token_ids, positions, slots, targets, starts, block_table = [], [], [], [], [0], []
@@ -111,8 +121,8 @@ def row_by_row(spans: list[Span], tables: list[RequestTable]) -> dict[str, Slots
             targets.append(span.states.get(at + 1, -1))
         starts.append(len(positions))
         block_table.append(np.zeros((width, len(rows)), np.int32))
-        for group, row in enumerate(rows):
-            numbers = row[: span.end : size] // size
+        for group, (table, own) in enumerate(zip(tables, pages, strict=True)):
+            numbers = table.pages[own.index.row, : -(-span.end // size)]
             block_table[-1][: len(numbers), group] = numbers
     lists: dict[str, object] = {
         "sizes": [len(spans), width],
@@ -131,12 +141,16 @@ def run_v4(args: argparse.Namespace) -> None:
     """The real scheduler with V4's cache groups. No model runs, since the metadata doesn't depend on one."""
     rows = []
     for context in (256, 4096, 32768):
-        ours, per_row = _time_v4(context, 100 * args.rounds)
-        rows.append([context, round(1e6 * ours), round(1e6 * per_row), f"{per_row / ours:.1f}x"])
-    print_table([f"Context of {_V4_ROWS} decode rows", "Batched, us", "Row by row, us", "Ratio"], rows)
+        ours, *others = _time_v4(context, 50 * args.rounds)
+        rows.append(
+            [context, f"{1e6 * ours:.0f}", *(f"{1e6 * each:.0f} ({each / ours:.1f}x)" for each in others)]
+        )
+    print_table(
+        [f"Context of {_V4_ROWS} decode rows", "Batched, us", "Tensors per row", "Lists per row"], rows
+    )
 
 
-def _time_v4(context: int, num_steps: int) -> tuple[float, float]:
+def _time_v4(context: int, num_steps: int) -> list[float]:
     longest = context + 4 * (num_steps + _V4_ROWS)
     tables = [RequestTable(_V4_ROWS, longest, V4_PAGE) for _ in V4_WINDOWS]
     num_pages = 2 * _V4_ROWS * (longest // V4_PAGE + 1)
@@ -145,21 +159,18 @@ def _time_v4(context: int, num_steps: int) -> tuple[float, float]:
     params, builder = SamplingParams(max_tokens=longest - context), BatchBuilder(tables, longest, SideInput())
     for row in range(_V4_ROWS):
         scheduler.submit(Job(str(row), (row,) * (context - row), params), SharedPolicy(ChunkPolicy(0, 0)))
-    ours, per_row = list[float](), list[float]()
-    while len(ours) < num_steps:
+    builds: list[Callable[[list[Span]], object]] = [
+        builder.build,
+        *(partial(plain, tables=tables) for plain in (tensor_per_row, lists_per_row)),
+    ]
+    samples: list[float] = []
+    while len(samples) < 3 * num_steps:
         plan = scheduler.plan()
-        if not plan.num_prefill:
+        if not plan.num_prefill:  # they take turns, so that none warms the CPU's caches for another
             assert len(plan.spans) == _V4_ROWS
-            for table in tables:  # or the first to run would do it for both
-                table.flush()
             started = time.perf_counter()
-            num_rows = builder.build(plan.spans)
-            between = time.perf_counter()
-            expected = row_by_row(plan.spans, tables)
-            per_row.append(time.perf_counter() - between)
-            ours.append(between - started)
-            written = builder.written(num_rows)
-            assert all(np.array_equal(written[name], values) for name, values in expected.items())
+            builds[len(samples) % 3](plan.spans)
+            samples.append(time.perf_counter() - started)
         scheduler.advance(plan, [SpanResult([(0, None)] * span.decodes) for span in plan.spans])
         scheduler.take_events()
-    return statistics.median(ours), statistics.median(per_row)
+    return [statistics.median(samples[turn::3]) for turn in range(3)]

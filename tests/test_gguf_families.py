@@ -7,13 +7,15 @@ import shutil
 import zlib
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from kvrelay import Client, Sampling
+from kvrelay_core.errors import SetupError
 from kvrelay_core.families import FAMILIES
 from support.checkpoints import random_prompt
 from support.engine import Driver, load, pod_settings
-from support.gguf_models import SHAPES, assert_same_answers, dequantized, make_converted, quantized
+from support.gguf_models import SHAPES, assert_same_answers, dequantized, make_converted, quantized, rewritten
 from support.ranks import threaded_ranks
 
 
@@ -57,3 +59,25 @@ def test_kvrelay_serve_takes_a_gguf_file(packed_gguf, processes):
     alone = Driver.real(packed_gguf)
     assert list(answer.token_ids) == list(alone.token_ids(alone.run(prompt, max_tokens=12)))
     assert (answer.trace.placement, len(chat.token_ids)) == ("remote", 2)
+
+
+@pytest.mark.quick
+def test_deepseek_v4s_files_are_refused_by_name(packed_gguf, tmp_path):
+    path = rewritten(
+        packed_gguf, tmp_path / "v4.gguf", lambda keys, _: keys.update({"general.architecture": "deepseek4"})
+    )
+    with pytest.raises(SetupError, match=r"has the architecture 'deepseek4'; kvrelay runs deepseek2, "):
+        load(path)
+
+
+def test_an_older_deepseek2_file_with_one_kv_b_tensor_gives_the_same_tokens(tmp_path):
+    def unsplit(keys, tensors):
+        for name in ("key", "value"):
+            keys[f"deepseek2.attention.{name}_length"] = keys.pop(f"deepseek2.attention.{name}_length_mla")
+        for layer in range(2):
+            (k_b, _), (v_b, _) = (tensors.pop(f"blk.{layer}.attn_{name}_b.weight") for name in "kv")
+            both = np.concatenate([k_b.swapaxes(1, 2), v_b], 1)
+            tensors[f"blk.{layer}.attn_kv_b.weight"] = both.reshape(-1, both.shape[2]), "F32"
+
+    _, path = make_converted(tmp_path, "deepseek_v3")
+    assert_same_answers(load(rewritten(path, tmp_path / "old.gguf", unsplit)), load(path))

@@ -15,6 +15,8 @@ class RequestTable:
         self.hold_row = num_rows  # for padded batch rows: the hold page, tiled
         self._slots = np.zeros((num_rows + 1, self.width), np.int32)
         self._slots[self.hold_row] = np.arange(self.width) % page_size
+        # The same by page, as of the last flush. A step reads whole rows of it, which lie close together.
+        self.pages = np.zeros((num_rows + 1, self.width // page_size), np.int32)
         self._free_rows = list(reversed(range(num_rows)))
         self._pending: dict[int, list[tuple[int, Slots]]] = {}  # by row: (first position, slots)
 
@@ -47,7 +49,9 @@ class RequestTable:
         if self._pending:
             writes = [(row * self.width + at, new) for row, own in self._pending.items() for at, new in own]
             cells = np.concatenate([np.arange(first, first + len(new)) for first, new in writes])
-            self._slots.ravel()[cells] = np.concatenate([new for _, new in writes])
+            self._slots.ravel()[cells] = slots = np.concatenate([new for _, new in writes])
+            size = self.page_size  # every write is whole pages
+            self.pages.ravel()[cells[::size] // size] = slots[::size] // size
             self._pending.clear()
         return self._slots
 

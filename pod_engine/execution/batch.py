@@ -52,18 +52,20 @@ class BatchBuilder:
     def build(self, spans: list[Span], padding: Sequence[int] = ()) -> int:
         """Return the number of rows. `padding` is the lengths of sequences that use only the hold page."""
         buffers, hold_row = self._buffers, self._tables[0].hold_row
-        facts: list[int] = []
-        token_ids: list[int] = []
-        for span in spans:
+        facts, token_ids, saving_rows, saved_states = list[int](), list[int](), list[int](), list[int]()
+        for span in spans:  # the one pass over Python's objects
             sequence, start, end = span.sequence, span.start, span.end
-            facts += (start, end, sequence.allocation.row)
+            facts += (start, end, sequence.allocation.row, span.first_state)
+            for length, state in span.states.items():
+                saving_rows.append(len(token_ids) + length - 1 - start)
+                saved_states.append(state)
             # The token of a step that is planned ahead has yet to be drawn, so 0 holds its place.
             token_ids += sequence.token_ids[start:end] or [0]
             token_ids += span.drafts
         for length in padding:
-            facts += (0, length, hold_row)
+            facts += (0, length, hold_row, NO_STATE)
         token_ids += (0,) * sum(padding)
-        starts, ends, table_rows = np.array(facts, np.intp).reshape(-1, 3).T
+        starts, ends, table_rows, first_states = np.array(facts, np.intp).reshape(-1, 4).T
         counts, num_rows = ends - starts, len(token_ids)
 
         query_starts = buffers["query_starts"][: len(counts) + 1]
@@ -71,11 +73,12 @@ class BatchBuilder:
         positions = buffers["positions"][:num_rows]
         np.add(self._counting[:num_rows], (starts - query_starts[:-1]).repeat(counts), out=positions)
         buffers["token_ids"][:num_rows] = token_ids
-        first_rows = query_starts.tolist()
         self._describe_pages(table_rows, counts, ends, positions)
-        self._spare_slots(spans, first_rows)
-        if padding or spans[0].states:
-            self._describe_states(spans, len(padding), first_rows)
+        self._spare_slots(spans, query_starts.tolist())
+        if padding or saved_states:
+            buffers["state_sources"][: len(counts)] = first_states
+            buffers["state_targets"][:num_rows] = -1
+            buffers["state_targets"][saving_rows] = saved_states
         if (side := self._side_input).context_length:
             context = [token for span in spans for token in side.context(span.sequence.token_ids, span.start)]
             context += side.context([], 0) * len(padding)
@@ -92,20 +95,19 @@ class BatchBuilder:
             self._buffers[name][: len(values)] = values
 
     def _describe_pages(self, table_rows: Indexes, counts: Indexes, ends: Indexes, positions: Slots) -> None:
-        """A sequence has the same row in every group's table, so the cells to read are found once for all."""
-        first, size, num_groups = self._tables[0], self.batch.page_size, len(self._tables)
-        row_starts, page_starts = table_rows * first.width, self._counting[: ends.max() : size]
-        slot_cells = row_starts.repeat(counts) + positions
-        page_cells = row_starts[:, None] + page_starts
-        page_cells[page_starts >= ends[:, None]] = first.hold_row * first.width
-        slots = self._buffers["slots"][: slot_cells.size * num_groups]
-        block_table = self._buffers["block_table"][: page_cells.size * num_groups]
+        """A sequence has the same row in every group's table, so all groups' slots are found at once."""
+        size, num_groups = self.batch.page_size, len(self._tables)
+        page_starts = self._counting[: ends.max() : size]
+        self._buffers["sizes"][:] = height, width = len(ends), len(page_starts)
+        pages = self._buffers["block_table"][: height * width * num_groups].reshape(-1, num_groups)
         for group, table in enumerate(self._tables):
-            cells = table.flush()
-            slots[group::num_groups] = cells.take(slot_cells)
-            block_table[group::num_groups] = cells.take(page_cells.ravel())
-        block_table //= size
-        self._buffers["sizes"][:] = page_cells.shape
+            table.flush()
+            pages[:, group] = table.pages[table_rows, :width].ravel()
+        pages[(page_starts >= ends[:, None]).ravel().nonzero()] = 0
+        own_page, offset = np.divmod(positions, size)
+        slots = self._buffers["slots"][: len(positions) * num_groups].reshape(-1, num_groups)
+        np.multiply(pages.take(self._counting[:height].repeat(counts) * width + own_page, 0), size, out=slots)
+        slots += offset[:, None]
 
     def _spare_slots(self, spans: list[Span], first_rows: list[int]) -> None:
         """Padding stores nothing. Nor does a chunk in cached pages, which it computes for another group."""
@@ -117,11 +119,3 @@ class BatchBuilder:
                     slots[
                         first : first + max(0, min(pages.num_shared_tokens, span.end) - span.start), group
                     ] = -1
-
-    def _describe_states(self, spans: list[Span], num_padding: int, first_rows: list[int]) -> None:
-        sources, targets = self._buffers["state_sources"], self._buffers["state_targets"]
-        sources[: len(spans) + num_padding] = [span.first_state for span in spans] + [NO_STATE] * num_padding
-        targets[: first_rows[-1]] = -1
-        own = zip(spans, first_rows, strict=False)
-        rows = [first + length - 1 - span.start for span, first in own for length in span.states]
-        targets[rows] = [state for span in spans for state in span.states.values()]

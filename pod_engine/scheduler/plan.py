@@ -40,7 +40,7 @@ class Span:
 
     @property
     def end(self) -> int:
-        return self.drafts_start + len(self.drafts)
+        return self.start + self.num_prefill + self.decodes + len(self.drafts)
 
     @property
     def scored_positions(self) -> range:

@@ -57,7 +57,7 @@ def latent_attention(
             SLOT_WIDTH=compressed.pool.shape[1] if compressed else 0,
             NUM_CHOSEN=selection.groups.shape[1] if selection else 0,
             ROWS=tile_heads,
-            KEYS=16 if is_wide else 32,
+            KEYS=16,  # with 32, latents of 576 overflow the shared memory of the smallest card
             SPAN=SPAN_KEYS,
             SPLITS=splits,
             num_warps=8,

@@ -34,8 +34,8 @@ class StreamMixer:
         """Its tensors' names begin with `stem`. One that only reads has only those logits."""
         count = config.hc_mult
         sizes, width = [count, count, count * count] if writes else [count], count * build.hidden
-        scales = build.weights.take(f"{stem}scale", len(sizes)).float().split(1)
-        factors = torch.cat([scale.expand(size) for scale, size in zip(scales, sizes, strict=True)])
+        scales = build.weights.take(f"{stem}scale", len(sizes)).float()
+        factors = torch.cat([scales[part].expand(size) for part, size in enumerate(sizes)])
         weight = build.weights.take(f"{stem}fn", sum(sizes), width) * factors[:, None]
         logits = build.chooser(weight, build.weights.take(f"{stem}base", sum(sizes)), torch.float32)
         mixing = StreamMixing(count, config.hc_eps, config.hc_sinkhorn_iters)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.metadata import V4_PAGE, V4_WINDOWS, row_by_row
+from benchmarks.metadata import V4_PAGE, V4_WINDOWS, lists_per_row, tensor_per_row
 from pod_engine.execution.batch import BatchBuilder
 from pod_engine.models.side_input import SideInput
 from support.checkpoints import random_prompt
@@ -65,7 +65,8 @@ def test_the_buffers_for_all_of_v4s_pools_say_what_a_loop_over_rows_would(prompt
 
     while (plan := driver.scheduler.plan()).spans:
         written = builder.written(builder.build(plan.spans))
-        for name, values in row_by_row(plan.spans, tables).items():
-            np.testing.assert_array_equal(written[name], values, name)
+        for plain in (tensor_per_row, lists_per_row):
+            for name, values in plain(plan.spans, tables).items():
+                np.testing.assert_array_equal(written[name], values, name)
         driver.scheduler.advance(plan, driver.runner.run(plan))
     driver.finish()
