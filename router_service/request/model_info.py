@@ -6,36 +6,44 @@ from typing import Any
 from kvrelay_core.api import ModelInfo, Sampling
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import InvalidRequestError, SetupError
+from kvrelay_core.model_config import as_whole
 from kvrelay_core.request import SamplingParams, check_params
 from kvrelay_core.tokenizer import Tokenizer
+from router_service.chat.dialect import Dialect
 from router_service.chat.template import ChatTemplate
 from router_service.request.end_of_turn import missing_ends
 
 log = logging.getLogger(__name__)
 
 
-def read_model_info(checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate) -> ModelInfo:
+def read_model_info(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate, dialect: Dialect
+) -> ModelInfo:
     generation = checkpoint.files.read_json("generation_config.json")
     return ModelInfo(
         name=checkpoint.name,
         architecture=checkpoint.architecture,
         vocab_size=checkpoint.vocab_size,
         context_length=checkpoint.context_length,
-        eos_token_ids=_eos_token_ids(checkpoint, tokenizer, template, generation),
+        eos_token_ids=_eos_token_ids(checkpoint, tokenizer, template, dialect, generation),
         has_chat_template=template.exists,
         defaults=_defaults(checkpoint, generation),
     )
 
 
 def _eos_token_ids(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate, generation: dict[str, Any]
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    dialect: Dialect,
+    generation: dict[str, Any],
 ) -> tuple[int, ...]:
     """Those of generation_config.json, or else of the config and the tokenizer, and the template's own.
 
     A fine-tuned model often keeps its base model's ids, though it has learnt to end a turn in another way.
     """
     value: Any = generation.get("eos_token_id")
-    token_ids = value if isinstance(value, list) else [value]
+    token_ids: list[Any] = [*map(as_whole, value if isinstance(value, list) else [value])]
     if value is None:
         named = tokenizer.token_id(template.special_tokens.get("eos_token", ""))
         token_ids = sorted({*checkpoint.text.eos_token_id, *([] if named is None else [named])})
@@ -43,7 +51,7 @@ def _eos_token_ids(
         raise SetupError(f"eos_token_id in {checkpoint.path} must be an id or a list of ids: {value!r}")
     # The model can't choose an id outside its vocabulary.
     token_ids = [token_id for token_id in token_ids if 0 <= token_id < checkpoint.vocab_size]
-    for end in missing_ends(template, tokenizer, token_ids):
+    for end in missing_ends(template, tokenizer, token_ids, dialect.thought_markers):
         token = f"{tokenizer.token_name(end)} (id {end})"
         if end < checkpoint.vocab_size:
             log.warning(
@@ -57,11 +65,10 @@ def _eos_token_ids(
 
 def _defaults(checkpoint: Checkpoint, generation: dict[str, Any]) -> Sampling:
     path = checkpoint.files.locate("generation_config.json")
-    values = {}
+    values: dict[str, Any] = {}
     for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
         if (value := generation.get(name)) is not None:
-            if name == "top_k" and isinstance(value, float) and value.is_integer():
-                value = int(value)
+            value = as_whole(value) if name == "top_k" else value
             if type(value) not in ((int,) if name == "top_k" else (int, float)):
                 raise SetupError(f"{path}: {name} must be a {'whole ' * (name == 'top_k')}number: {value!r}")
             values[name] = value

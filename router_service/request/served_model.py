@@ -35,6 +35,11 @@ class Request:
     reply_format: ReplyFormat
     includes_stop: bool = False  # the text ends after the stop string or token, not before it
 
+    def with_format(self, reply_format: ReplyFormat) -> "Request":
+        return replace(
+            self, reply_format=reply_format, params=replace(self.params, grammar=reply_format.grammar())
+        )
+
 
 class ServedModel:
     """Safe to use from any thread."""
@@ -53,7 +58,8 @@ class ServedModel:
             raise SetupError(f"{file} is no chat template: it never reads messages")
         self.dialect = Dialect(self.template, self.tokenizer)
         self.names = tuple(names) or (checkpoint.name,)  # a request may call the model by any of them
-        self.info = replace(read_model_info(checkpoint, self.tokenizer, self.template), name=self.names[0])
+        info = read_model_info(checkpoint, self.tokenizer, self.template, self.dialect)
+        self.info = replace(info, name=self.names[0])
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
         """It need not fit the context, since a client may want to know how much to cut."""
