@@ -10,6 +10,7 @@ class Family:
     # For keys that a config may leave out, and that routers read too. The family's module has all others.
     defaults: Mapping[str, object] = field(default_factory=dict)
     gguf: str | None = None  # the general.architecture of the GGUF files that it runs
+    chat_template: str | None = None  # a file of router_service/chat/templates/, if a checkpoint has none
 
 
 def _sizes(vocabulary: int, context: int) -> dict[str, object]:
@@ -53,7 +54,7 @@ FAMILIES = {
     # Its GGUF files are deepseek2.
     "glm4_moe_lite": Family(["Glm4MoeLiteForCausalLM"]),
     "deepseek_v3": Family(["DeepseekV3ForCausalLM"], gguf="deepseek2"),
-    "deepseek_v4": Family(["DeepseekV4ForCausalLM"]),
+    "deepseek_v4": Family(["DeepseekV4ForCausalLM"], chat_template="deepseek_v4.jinja"),
     # Its released configs name no dtype.
     "gpt_oss": Family(["GptOssForCausalLM"], {"torch_dtype": "bfloat16"}, "gpt-oss"),
 }

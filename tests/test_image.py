@@ -69,6 +69,7 @@ def test_the_cpu_targets_install_steps_give_a_server(processes, tiny, tmp_path):
     (wheel,) = tmp_path.glob("wheels/*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "kvrelay_protos/v1/inference.proto" in names
+    assert "router_service/chat/templates/deepseek_v4.jinja" in names
     assert not {name.split("/")[0] for name in names} & {"kernels", "protos", "tests", "benchmarks"}
     processes.program = venv / "bin/kvrelay"
     server = processes.start("serve", tiny)

@@ -9,8 +9,9 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from router_service.chat.formats.arguments import dump
 from router_service.chat.formats.calls import Call, CallFormat
 from router_service.chat.turns import Turn, without
 
@@ -36,14 +37,26 @@ def shorten_ids(turns: list[Turn]) -> list[Turn]:
     return list(map(shorten, turns))
 
 
-def write_calls_as_text(call_format: CallFormat, turns: list[Turn]) -> list[Turn]:
+def write_calls_as_text(call_format: CallFormat, turns: list[Turn], gap: str = "\n") -> list[Turn]:
+    """`gap` comes between a remark and the calls."""
+
     def write(turn: Turn) -> Turn:
         calls = [Call(**call["function"], id=call["id"]) for call in turn["tool_calls"]]
         return without(turn, "tool_calls") | {
-            "content": _join("\n", turn["content"], call_format.write(calls))
+            "content": _join(gap, turn["content"], call_format.write(calls))
         }
 
     return [write(turn) if "tool_calls" in turn else turn for turn in turns]
+
+
+def give_arguments_as_text(turns: list[Turn]) -> list[Turn]:
+    def spell(call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"function": call["function"] | {"arguments": dump(call["function"]["arguments"])}}
+
+    return [
+        turn | {"tool_calls": list(map(spell, turn["tool_calls"]))} if "tool_calls" in turn else turn
+        for turn in turns
+    ]
 
 
 def separate_calls(turns: list[Turn]) -> list[Turn]:

@@ -22,10 +22,6 @@ class Markers:
         self._stand_ins_by_id = {special_ids[name]: each for name, each in self._stand_ins.items()}
         self._special = re.compile(f"({'|'.join(map(re.escape, special_ids)) or '(?!)'})")
 
-    def is_special(self, text: str) -> bool:
-        """Whether the text starts with a special token."""
-        return bool(self._special.match(text))
-
     def stand_in(self, token_id: int) -> str:
         """What a parser reads for a token that is a special marker. Empty for any other token."""
         return self._stand_ins_by_id.get(token_id, "")
@@ -53,9 +49,10 @@ class Markers:
 
     def until(self, rule: str, texts: str, marker: str) -> list[str]:
         """Define `rule` as one of `texts` and then the marker, which can't come any earlier."""
-        if self.is_special(marker):
-            lexeme = f"{rule.upper()}_TEXT"
-            return [f"{rule}: {lexeme} {self.literal(marker)}", f"{lexeme}: {texts}"]
+        if special := self._special.search(marker):
+            lexeme, lead, rest = f"{rule.upper()}_TEXT", marker[: special.start()], marker[special.start() :]
+            texts = f"({texts}) {lark.literal(lead)}" if lead else texts
+            return [f"{rule}: {lexeme} {self.literal(rest)}", f"{lexeme}: {texts}"]
         # The lexer takes the longest match and never backs up, so the marker must be in the same lexeme.
         # `lazy` ends that at once, and llguidance fails on a special token after a lexeme that is still open.
         texts = self.without(texts, [marker.rstrip()])

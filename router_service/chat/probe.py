@@ -51,9 +51,9 @@ class Probe:
         self._source = template.source
         self.prompter = Prompter(template, tool_prompts.NATIVE[0])
         self._fit_roles()
-        self._fit_tools()
+        shows_tools = self._fit_tools()
         self._fit_defaults()
-        self.calls = self._fit_calls()
+        self.calls = self._fit_calls() if shows_tools else self._prompt_for_calls()
         self._need_to_show(history.give_results_as_user, _exchange(_CALL))
         self.reasoning = self._fit_reasoning()
         self._fit_remarks()
@@ -68,15 +68,16 @@ class Probe:
         self._need(history.alternate_roles, [_QUESTION, _QUESTION], bool)
         self._need(history.give_system_as_user, [_SYSTEM, _QUESTION], _has(_SYSTEM["content"]))
 
-    def _fit_tools(self) -> None:
+    def _fit_tools(self) -> bool:
+        """Whether the template has a place for tools."""
         for place in tool_prompts.NATIVE:
             prompter = self.prompter.showing_tools(place)
             if _CALL.name in _render(prompter, [_QUESTION]):
                 if not _render(prompter, [_QUESTION], _BARE_TOOL):
                     prompter = prompter.showing_tools(tool_prompts.with_descriptions(place))
                 self.prompter = prompter
-                return
-        self.prompter = self.prompter.showing_tools(tool_prompts.in_system_text)
+                return True
+        return False
 
     def _fit_defaults(self) -> None:
         for keyword, parameter in _PARAMETERS_WITH_DEFAULTS.items():
@@ -88,9 +89,22 @@ class Probe:
             if not _render(self.prompter, [_QUESTION], tool) and _render(changed, [_QUESTION], tool):
                 self.prompter = changed
 
+    def _prompt_for_calls(self) -> CallFormat:
+        rows = table.PROMPTED_BY_SIGNS.items()
+        own = next((row for signs, row in rows if all(sign in self._source for sign in signs)), None)
+        prompted = own or table.Prompted(table.PROMPTED_CALL_FORMAT)
+        self.prompter = self.prompter.showing_tools(tool_prompts.in_system_text(prompted))
+        if not own:
+            return self._write_calls(prompted.calls)
+        # Such a template may refuse arguments that are objects, or write only a chat's first calls properly.
+        rounds, sample = _exchange(_CALL, content=_REMARK) * 2, _REMARK + own.calls.write([_CALL])
+        as_text = functools.partial(history.write_calls_as_text, own.calls, gap="")
+        self._need(history.give_arguments_as_text, rounds, lambda text: text.count(sample) == 2, last=True)
+        self._need(as_text, rounds, lambda text: text.count(sample) == 2)
+        return own.calls
+
     def _fit_calls(self) -> CallFormat | None:
-        if self.prompter.tool_prompt is tool_prompts.in_system_text:
-            return self._write_calls(table.PROMPTED_CALL_FORMAT)
+        self._need(history.give_arguments_as_text, _exchange(_CALL), _has(_CALL.arguments["key"]), last=True)
         self._need(history.shorten_ids, _exchange(_CALL._replace(id="call_with_a_long_id")), bool)
         text = _render(self.prompter, _exchange(_CALL)) or _render(self.prompter, _exchange(_CALL)[:-1])
         if _CALL.arguments["key"] not in text and (signed := self._by_sign(table.CALL_FORMAT_BY_SIGN)):

@@ -1,7 +1,8 @@
-"""Renders chat messages with a checkpoint's own Jinja template, in a sandbox."""
+"""Renders chat messages with a checkpoint's Jinja template, or else its family's, in a sandbox."""
 
 import json
 from datetime import datetime
+from importlib import resources
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -13,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import InvalidRequestError, SetupError
+from kvrelay_core.families import FAMILIES
 
 
 class ChatTemplate:
@@ -24,6 +26,7 @@ class ChatTemplate:
         for each in (checkpoint.tokenizer_files, files):
             for name in ("special_tokens_map.json", "tokenizer_config.json"):
                 self.special_tokens |= _special_tokens(each.read_json(name))
+        self._defaults: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
         name = "chat_template.jinja"
         try:
             if (data := files.read(name)) is not None:
@@ -31,6 +34,9 @@ class ChatTemplate:
             else:  # a multimodal checkpoint may keep it only with its processor, in chat_template.json
                 name = "tokenizer_config.json" if config.get("chat_template") else "chat_template.json"
                 source = _default(files.read_json(name).get("chat_template"))
+            if not source and (built_in := FAMILIES[checkpoint.architecture].chat_template):
+                source = (resources.files("router_service.chat") / "templates" / built_in).read_text("utf-8")
+                self._defaults["model_config"] = checkpoint.config
             self.source, environment = source or "", _environment()
             tree = environment.parse(self.source)
             self.variables = jinja2.meta.find_undeclared_variables(tree)
@@ -47,9 +53,10 @@ class ChatTemplate:
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self._template is None:
             raise InvalidRequestError(f"messages need a chat template, and {self._model} has none; send text")
-        defaults = {**self.special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
         try:
-            return self._template.render(defaults | variables | {"messages": messages})
+            return self._template.render(
+                self.special_tokens | self._defaults | variables | {"messages": messages}
+            )
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(f"messages were refused by the chat template: {error}") from None
 

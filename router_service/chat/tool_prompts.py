@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from router_service.chat.formats.arguments import dump
 from router_service.chat.formats.calls import Call
-from router_service.chat.formats.table import PROMPTED_CALL_FORMAT
+from router_service.chat.formats.table import Prompted
 from router_service.chat.history import Rewrite
 from router_service.chat.turns import Turn
 
@@ -23,16 +23,22 @@ def in_system_field(turns: list[Turn], tools: list[ToolSpec]) -> tuple[list[Turn
     return [system | {"tools": dump([tool["function"] for tool in tools])}, *rest], {}
 
 
-def in_system_text(turns: list[Turn], tools: list[ToolSpec]) -> tuple[list[Turn], dict[str, Any]]:
-    """For a template that knows nothing of tools. The text also says how to call them."""
-    system, rest = _split_system(turns)
-    lines = [system["content"] + "\n"] if system is turns[0] else []
-    lines += ["You can call these functions:", *(dump(tool["function"]) for tool in tools)]
-    lines += [
-        "To call one, write:",
-        PROMPTED_CALL_FORMAT.write([Call("its name", {"a parameter": "its value"})]),
-    ]
-    return [{"role": "system", "content": "\n".join(lines)}, *rest], {}
+def in_system_text(prompted: Prompted) -> ToolPrompt:
+    """For a template that shows no tools. The text also says how to call them."""
+
+    def list_tools(functions: list[dict[str, Any]]) -> str:
+        example = prompted.calls.write([Call("its name", {"a parameter": "its value"})])
+        return "\n".join(
+            ["You can call these functions:", *map(dump, functions), "To call one, write:", example]
+        )
+
+    def show(turns: list[Turn], tools: list[ToolSpec]) -> tuple[list[Turn], dict[str, Any]]:
+        system, rest = _split_system(turns)
+        lead = system["content"] + "\n\n" if system is turns[0] else ""
+        text = (prompted.list_tools or list_tools)([tool["function"] for tool in tools])
+        return [{"role": "system", "content": lead + text}, *rest], {}
+
+    return show
 
 
 def with_rewrite(rewrite: Rewrite, prompt: ToolPrompt) -> ToolPrompt:

@@ -1,6 +1,9 @@
 """Small chat templates that write thoughts and tool calls as each model family does, and tools for them."""
 
+# ruff: noqa: RUF001
+
 import json
+from importlib import resources
 from typing import NamedTuple
 
 import tokenizers
@@ -33,6 +36,20 @@ _GLM = _FRAME % (
     "<tool_call>{{ f.name }}\n{% for key, value in f.arguments | items %}<arg_key>{{ key }}</arg_key>\n"
     "<arg_value>{{ value if value is string else value | tojson }}</arg_value>\n{% endfor %}</tool_call>",
     "{% if enable_thinking is false %}<think></think>\n{% endif %}",
+)
+# Like the published ones, it shows no tools and needs arguments as text.
+_DEEPSEEK = (
+    "{%% for m in messages %%}<|start|>{{ m.role }}\n{{ m.content }}{%% for call in m.tool_calls or [] %%}"
+    "{%% set f = call.function %%}{{ '<｜tool▁calls▁begin｜>' if loop.first else '%s' }}"
+    "<｜tool▁call▁begin｜>{{ %s }}<｜tool▁call▁end｜>{{ '<｜tool▁calls▁end｜>' if loop.last }}{%% endfor %%}"
+    "<|end|>{%% endfor %%}<|start|>assistant\n%s"
+)
+# The built-in template, but it thinks unless told not to.
+_DSML = (
+    (resources.files("router_service.chat") / "templates/deepseek_v4.jinja")
+    .read_text("utf-8")
+    .replace("default(false)", "default(true)")
+    .replace("<｜end▁of▁sentence｜>", "<|end|>")
 )
 TEMPLATES = {
     "qwen_json": _FRAME
@@ -101,6 +118,22 @@ TEMPLATES = {
     "<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}<|start|>assistant",
     "glm": _GLM,
     "glm_one_line": _GLM.replace("\n", ""),
+    "deepseek_v3": _DEEPSEEK
+    % (
+        "\n",
+        "'function<｜tool▁sep｜>' + f.name + '\n```json\n' + f.arguments + '\n```'",
+        _NO_THOUGHT + "{% else %}<think>\n{% endif %}",
+    ),
+    "deepseek_v3_1": (
+        _DEEPSEEK
+        % (
+            "",
+            "f.name + '<｜tool▁sep｜>' + f.arguments",
+            "{{ '</think>' if thinking is false else '<think>' }}",
+        )
+    ).replace("{{ m.content }}", "{{ '</think>' if m.role == 'assistant' }}{{ m.content }}"),
+    "deepseek_v3_2": _DSML.replace("｜tool_calls>", "｜function_calls>"),
+    "deepseek_v4": _DSML,
     "two_roles": "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
     "{{ raise_exception('out of turn') }}{% endif %}{% endfor %}" + TEMPLATE,
     "joins_defaults": "{% for tool in tools or [] %}{{ tool.function.name }} goes in <tool_call>"
@@ -112,7 +145,7 @@ TEMPLATES = {
     + TEMPLATE,
     "drops_results": TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"),
 }
-# Those of Phi are ordinary tokens, and Granite's thoughts have none.
+# Those of Phi are ordinary tokens, and Granite's thoughts have none. DeepSeek's are tried both ways.
 _SPECIAL_TOKENS = {
     "granite": ["<|tool_call|>"],
     "mistral_list": ["[TOOL_CALLS]"],
@@ -120,7 +153,18 @@ _SPECIAL_TOKENS = {
     "mistral_args": ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"],
     "gemma": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
     "glm_one_line": ["<arg_key>", "</arg_key>", "<arg_value>"],
+    "deepseek_v3_1": [
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁call▁begin｜>",
+        "<｜tool▁sep｜>",
+        "<｜tool▁call▁end｜>",
+    ],
+    "deepseek_v3_2": ["｜DSML｜"],
     "harmony": ["<|channel|>", "<|message|>", "<|constrain|>", "<|end|>"],
+}
+_ORDINARY_TOKENS = {
+    "deepseek_v3_1": [*_SPECIAL_TOKENS["deepseek_v3"], "<｜tool▁calls▁end｜>"],
+    "deepseek_v4": ["｜DSML｜"],
 }
 
 
@@ -152,6 +196,10 @@ FORMATS = {
     ),
     "glm": Habits("\n<think>%s</think>\n", remark="%s\n"),
     "glm_one_line": Habits("<think>%s</think>"),
+    "deepseek_v3": Habits("%s\n</think>\n\n"),
+    "deepseek_v3_1": Habits("%s</think>"),
+    "deepseek_v3_2": Habits("%s</think>"),
+    "deepseek_v4": Habits("%s</think>"),
 }
 
 SCHEMAS = {
@@ -197,7 +245,7 @@ def with_template(folder, target, name):
     if name == "harmony":  # there, <|end|> ends a message and not the reply
         source = source.replace("<|end|>", "<|return|>")
     tokenizer = tokenizers.Tokenizer.from_str(source)
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", *_ORDINARY_TOKENS.get(name, [])])
     tokenizer.add_special_tokens(["</tool_call>", "<|python_tag|>", *_SPECIAL_TOKENS.get(name, [])])
     tokenizer.save(str(target / "tokenizer.json"))
     return target

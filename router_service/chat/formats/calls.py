@@ -68,6 +68,7 @@ class DelimitedCalls:
     argument_suffixes: tuple[str, ...] = ("",)
     after_arguments: str = ""
     separator: str = ""  # between calls. Without one, a reply has a single call
+    other_separators: tuple[str, ...] = ()
     end: str = ""
     markers: tuple[str, ...] = ()
     follows_text: bool = True
@@ -81,7 +82,8 @@ class DelimitedCalls:
 
     def call_rules(self, tools: Tools, markers: Markers) -> list[str]:
         literal, starts = markers.literal, list(enumerate(self.starts.items()))
-        more = f"({literal(self.separator)} call)*" if tools.parallel and self.separator else ""
+        separator = markers.one_of([self.separator, *self.other_separators])
+        more = f"({separator} call)*" if tools.parallel and self.separator else ""
         calls = (
             f"{literal(self.before_name + function.name)} after_name arguments_{index}"
             for index, function in enumerate(tools.callable)
@@ -98,15 +100,15 @@ class DelimitedCalls:
 
     def parse(self, reply: Reply, opener: str, tools: Tools) -> Step[None]:
         functions = {function.name: function for function in tools.callable}
-        before_call = self.starts[opener]
-        while (yield from reply.accept(before_call + self.before_name)) is not None:
+        before_call = [self.starts[opener]]
+        while (yield from reply.accept(*(each + self.before_name for each in before_call))) is not None:
             name = yield from reply.collect_before(_AFTER_NAME)
             if name not in functions or (yield from reply.collect(self.after_name)) is None:
                 return
             reply.start_call(name)
             yield from self.arguments.parse(reply, functions[name])
             yield from reply.collect(self.after_arguments)
-            before_call = self.separator
+            before_call = [self.separator, *self.other_separators]
 
     def _write_one(self, call: Call) -> str:
         head = self.before_name + call.name + self.name_suffixes[0].replace(ID, call.id) + self.after_name

@@ -1,8 +1,10 @@
 """Every format of calls and of reasoning. A checkpoint's chat template decides which ones it gets."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-from router_service.chat.formats import harmony
+from router_service.chat.formats import deepseek, harmony
 from router_service.chat.formats.calls import ID, BareJsonCall, CallFormat, DelimitedCalls
 from router_service.chat.formats.gemma_arguments import QUOTE, GemmaArguments
 from router_service.chat.formats.reasoning import ReasoningFormat, TaggedThought
@@ -77,6 +79,10 @@ CALL_FORMATS: dict[str, CallFormat] = {
     "harmony": harmony.CALLS,
     "glm": _glm(line_break="\n"),
     "glm_one_line": _glm(line_break=""),
+    "deepseek_v3": deepseek.V3,
+    "deepseek_v3_1": deepseek.V3_1,
+    "deepseek_v3_2": deepseek.dsml("function_calls"),
+    "deepseek_v4": deepseek.dsml("tool_calls"),
 }
 
 # A format is recognised by how the template writes an earlier call. Some templates show tools but write no
@@ -89,6 +95,21 @@ CALL_FORMAT_BY_SIGN = {
 
 # The router asks for this one if the template knows nothing of tools.
 PROMPTED_CALL_FORMAT = CALL_FORMATS["qwen_json"]
+
+
+class Prompted(NamedTuple):
+    """How the router asks for calls, where the template shows no tools."""
+
+    calls: CallFormat
+    list_tools: Callable[[list[dict[str, Any]]], str] | None = None  # if the model knows a certain text
+
+
+# Some models have a format of their own, although their templates show no tools. The first row decides of
+# which the source has all the texts.
+PROMPTED_BY_SIGNS = {
+    (deepseek.CALLS_BEGIN, "```json"): Prompted(deepseek.V3),
+    (deepseek.CALLS_BEGIN,): Prompted(deepseek.V3_1, deepseek.list_tools_for_v3_1),
+}
 
 _THINK = TaggedThought(openers=("<think>", "\n<think>"), closer="</think>", gap="\n\n")
 

@@ -28,38 +28,60 @@ class TaggedArguments:
     after_key: str
     after_value: str
     end: str  # of all the arguments
+    # In place of `after_key` if the value is JSON. Without it, only the schema tells a value's type.
+    after_json_key: str = ""
+    empty: str = ""  # what may stand in place of no arguments
 
     def write(self, arguments: dict[str, Any]) -> str:
-        texts = {key: value if isinstance(value, str) else dump(value) for key, value in arguments.items()}
-        pairs = (
-            self.before_key + key + self.after_key + text + self.after_value for key, text in texts.items()
-        )
-        return "".join(pairs) + self.end
+        def pair(key: str, value: Any) -> str:
+            after_json_key = self.after_json_key or self.after_key
+            text = self.after_key + value if isinstance(value, str) else after_json_key + dump(value)
+            return self.before_key + key + text + self.after_value
+
+        return ("".join(pair(*each) for each in arguments.items()) or self.empty) + self.end
 
     def rules(self, rule: str, function: Function, markers: Markers) -> list[str]:
-        schema, end = function.arguments, markers.literal(self.end)
-        if not _is_enforced(function):
-            before_key, after_key = markers.literal(self.before_key), markers.literal(self.after_key)
-            key = f"{before_key} /[^{self.after_key[0]}\\n]+/ {after_key}"
-            value_rules = markers.until(f"{rule}_bare", lark.ANY_TEXT, self.after_value)
-            return [f"{rule}: ({key} {rule}_bare)* {end}", *value_rules]
+        schema, is_enforced = function.arguments, _is_enforced(function)
+        required = listed(schema.get("required")) if is_enforced else []
+        end = markers.literal(self.end)
+        if self.empty and not required:
+            end += f" | {markers.literal(self.empty + self.end)}"
+        if not is_enforced:
+            key = f"{markers.literal(self.before_key)} /[^{self.after_key[0]}\\n]+/"
+            any_json = {} if self.after_json_key else None
+            value, lines = self._value_rules(f"{rule}_any", "", lark.ANY_TEXT, any_json, markers)
+            return [f"{rule}: ({key} ({value}))* {end}", *lines]
 
-        parameters, lines, required = [], [], listed(schema.get("required"))
+        parameters, lines = [], []
         for index, (name, own) in enumerate(schema.get("properties", {}).items()):
             if "\n" in name:
                 raise InvalidRequestError(f"tools: {function.name} has a line break in a parameter's name")
             if own is False and name not in required:
                 continue
-            value = f"{rule}_{index}"
-            if texts := _bare_texts(own, function.schema):
-                lines += markers.until(value, texts, self.after_value)
-            else:
-                as_json = lark.json_value("tools", schemas.by_itself(own, function.schema))
-                lines.append(f"{value}: {as_json}")
-                value += f" {markers.literal(self.after_value)}"
-            key = markers.literal(self.before_key + name + self.after_key)
-            parameters.append(f"({key} {value})" + "?" * (name not in required))
+            texts = _bare_texts(own, function.schema)
+            needs_json = not texts
+            if self.after_json_key:
+                needs_json |= schemas.types(own, function.schema) != {"string"}
+                texts = _bare_strings(own, function.schema)
+            as_json = schemas.by_itself(own, function.schema) if needs_json else None
+            pair, more = self._value_rules(f"{rule}_{index}", self.before_key + name, texts, as_json, markers)
+            parameters.append(f"({pair})" + "?" * (name not in required))
+            lines += more
         return [f"{rule}: {' '.join(parameters)} {end}", *lines]
+
+    def _value_rules(
+        self, rule: str, lead: str, texts: str | None, as_json: Schema | None, markers: Markers
+    ) -> tuple[str, list[str]]:
+        """An expression for `lead` and then a value, bare or in JSON, and the rules that it needs."""
+        choices, lines = [], []
+        if texts:
+            choices.append(f"{markers.literal(lead + self.after_key)} {rule}")
+            lines += markers.until(rule, texts, self.after_value)
+        if as_json is not None:
+            before = markers.literal(lead + (self.after_json_key or self.after_key))
+            choices.append(f"{before} {rule}_json {markers.literal(self.after_value)}")
+            lines.append(f"{rule}_json: {lark.json_value('tools', as_json)}")
+        return " | ".join(choices), lines
 
     def unenforced(self, function: Function) -> list[str]:
         schema, root = function.arguments, function.schema
@@ -79,18 +101,26 @@ class TaggedArguments:
 
     def parse(self, reply: Reply, function: Function) -> Step[None]:
         reply.add_arguments("{")
-        separator = ""
-        while (marker := (yield from reply.accept(self.before_key, self.end))) == self.before_key:
-            if (name := (yield from reply.collect(self.after_key))) is None:
+        separator, after_keys = "", [self.after_key, self.after_json_key or self.after_key]
+        next_markers = self.before_key, self.end, self.empty + self.end
+        while (marker := (yield from reply.accept(*next_markers))) == self.before_key:
+            pieces: list[str] = []
+            if not (after_key := (yield from reply.pass_on(pieces.append, *after_keys))):
                 return
+            name = "".join(pieces)
             reply.add_arguments(f"{separator}{dump(name)}: ")
-            yield from self._parse_value(reply, function, function.arguments.get("properties", {}).get(name))
+            yield from self._parse_value(reply, function, name, after_key)
             separator = ", "
         reply.add_arguments("}" if marker else "")
 
-    def _parse_value(self, reply: Reply, function: Function, schema: Any) -> Step[None]:
+    def _parse_value(self, reply: Reply, function: Function, name: str, after_key: str) -> Step[None]:
+        schema = function.arguments.get("properties", {}).get(name)
         types = schemas.types(schema, function.schema)
-        if _is_enforced(function) and not _bare_texts(schema, function.schema):
+        if self.after_json_key:
+            is_json, types = after_key == self.after_json_key, {"string"}
+        else:
+            is_json = _is_enforced(function) and not _bare_texts(schema, function.schema)
+        if is_json:
             yield from reply.pass_json(reply.add_arguments)  # its strings may hold the closing tag
             yield from reply.pass_on(reply.add_arguments, self.after_value)
         elif types == {"string"}:
@@ -121,18 +151,35 @@ def _bare_texts(schema: Any, root: Schema) -> str | None:
     if not types or types - {"null"} not in ({"string"}, {"boolean"}):
         return None
     for each in schemas.alternatives(schema, root):
-        values, has_length = schemas.values(each), each.keys() & {"minLength", "maxLength"}
-        low, high = each.get("minLength", 0), each.get("maxLength", "")
-        if each.keys() - NOTES - _BARE_KEYWORDS or (values and has_length) or not f"{low}{high}".isdigit():
+        if not _can_be_bare(each):
             return None
-        if not values:
-            own_types = listed(each["type"])
-            texts += [f"/(?s:.{{{low},{high}}})/"] * ("string" in own_types)
-            values = [value for name in own_types for value in _VALUES_OF_TYPE.get(name, [])]
-        words = [
-            word
-            for value in values
-            for word in ([value] if isinstance(value, str) else [dump(value), str(value)])
+        values = schemas.values(each) or [
+            value for name in listed(each["type"]) for value in _VALUES_OF_TYPE.get(name, [])
         ]
-        texts += map(lark.literal, words)
+        words = (word for value in values if not isinstance(value, str) for word in (dump(value), str(value)))
+        texts += [*_strings(each), *map(lark.literal, words)]
     return " | ".join(texts)
+
+
+def _bare_strings(schema: Any, root: Schema) -> str:
+    """Those of a value's strings that it takes no JSON to enforce."""
+    if schema is True or (isinstance(schema, dict) and schema.keys() <= NOTES):
+        return lark.ANY_TEXT
+    choices = filter(None, schemas.alternatives(schema, root))  # an empty one could not be followed
+    return " | ".join(text for each in choices if _can_be_bare(each) for text in _strings(each))
+
+
+def _can_be_bare(schema: Schema) -> bool:
+    if schema.keys() - NOTES - _BARE_KEYWORDS:
+        return False
+    if schema.keys() & {"enum", "const"} and schema.keys() & {"minLength", "maxLength"}:
+        return False
+    return f"{schema.get('minLength', 0)}{schema.get('maxLength', '')}".isdigit()
+
+
+def _strings(schema: Schema) -> list[str]:
+    if "string" not in listed(schema.get("type", "string")):
+        return []
+    if schema.keys() & {"enum", "const"}:
+        return [lark.literal(value) for value in schemas.values(schema) if isinstance(value, str)]
+    return [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]

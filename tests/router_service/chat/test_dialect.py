@@ -12,6 +12,7 @@ from support.chats import FORMATS, SCHEMAS, TOOLS, chat, dialect_of, served
 from support.checkpoints import TEMPLATE, copy_with
 
 SHOW_THOUGHTS = ["qwen_json", "qwen_xml", "mistral_args", "gemma", "harmony", "glm", "glm_one_line"]
+SHOW_THOUGHTS += ["deepseek_v3_2", "deepseek_v4"]
 ARGUMENTS = {"city": "Köln", "days": [1, 2]}
 HISTORY = [
     Message(role="system", content="Be brief."),

@@ -36,6 +36,10 @@ FILES = {
     "glm": "GLM-4.6",
     "r1-distill": "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
     "deepseek": "deepseek-ai-DeepSeek-V3.1",
+    "deepseek3.2": "deepseek-ai-DeepSeek-V3.2",
+    "deepseek4": "deepseek-ai-DeepSeek-V4",
+    "r1": "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",  # the same as R1's own
+    "glm-flash": "GLM-4.7-Flash",
 }
 QUESTION = Message(role="user", content="Rain?")
 

@@ -61,7 +61,9 @@ class Family:
         for _ in range(400):
             allowed = allowed_next(matcher, EOS)
             assert allowed.any(), (matcher.error, data)
-            if allowed[EOS] and (allowed.sum() == 1 or rng.random() < (0.1 if allowed.sum() > 50 else 0.4)):
+            # A marker may take many tokens, so it seldom stops within one.
+            chance = 0.4 if allowed.sum() <= 50 else 0.02 if wish else 0.15
+            if allowed[EOS] and (allowed.sum() == 1 or rng.random() < chance):
                 return data.decode(errors="surrogatepass")
             allowed[EOS] = False
             if not (wish and allowed[wish[0]]):
@@ -498,3 +500,35 @@ def test_the_most_tools_and_hundreds_of_optional_properties_compile(families, fa
     tools = [*tool(wide), *(Tool(name=f"look_up_{index}") for index in range(255))]
     request = families[family].prepare(chat(tools=tools, tool_choice=choice, template_kwargs=NO_THINKING))
     assert families[family].allows(request, write(request, "f", {"p599": 1}))
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3_2", "deepseek_v4"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({}, ["7", 7, "null", None, "", {"a": "b"}], []),
+        ({"type": ["string", "integer"], "maxLength": 2}, ["7", 7], ["abc", None]),
+        ({"anyOf": [{"enum": ["a", 1]}, {"type": "array"}]}, ["a", 1, ["b"]], ["1", "[]"]),
+        ({"type": "boolean"}, [True], ["true"]),
+        ({"anyOf": [False, {"type": "null"}]}, [None], ["null"]),
+    ],
+)
+def test_dsml_says_which_values_are_strings(families, family, schema, good, bad):
+    tools = tool({"properties": {"a": schema}}, strict=True)
+    request = families[family].prepare(chat(tools=tools, template_kwargs=NO_THINKING))
+    for value in good:
+        assert families[family].allows(request, text := write(request, "f", {"a": value}))
+        assert parse_both_ways(request, as_read(request, text))[2] == [("f", json.dumps({"a": value}))]
+    assert not any(families[family].allows(request, write(request, "f", {"a": value})) for value in bad)
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_dictated_text_never_masks_a_markers_own_token(families, family):
+    request = families[family].prepare(chat(tools=TOOLS, tool_choice="required", template_kwargs=NO_THINKING))
+    calls = [Call("note", {"text": "a"}, "abcdefghi")] * (1 + FORMATS[family].parallel)
+    matcher = families[family].compiler.compile(request.params.grammar)
+    tokenizer, written = families[family].model.tokenizer, request.reply_format.body.calls
+    markers = set(map(tokenizer.token_id, written.markers))
+    for token_id in tokenizer.encode(written.write(calls), add_special_tokens=False):
+        assert token_id not in markers or allowed_next(matcher, EOS)[token_id], tokenizer.token_name(token_id)
+        matcher.advance(token_id)
