@@ -153,7 +153,7 @@ _SPECIAL_TOKENS = {
     "mistral_args": ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"],
     "gemma": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
     "glm_one_line": ["<arg_key>", "</arg_key>", "<arg_value>"],
-    "deepseek_v3_1": [
+    "deepseek_v3": [
         "<｜tool▁calls▁begin｜>",
         "<｜tool▁call▁begin｜>",
         "<｜tool▁sep｜>",

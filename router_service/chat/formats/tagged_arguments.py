@@ -48,7 +48,7 @@ class TaggedArguments:
             end += f" | {markers.literal(self.empty + self.end)}"
         if not is_enforced:
             key = f"{markers.literal(self.before_key)} /[^{self.after_key[0]}\\n]+/"
-            any_json = {} if self.after_json_key else None
+            any_json: Schema | None = {} if self.after_json_key else None
             value, lines = self._value_rules(f"{rule}_any", "", lark.ANY_TEXT, any_json, markers)
             return [f"{rule}: ({key} ({value}))* {end}", *lines]
 

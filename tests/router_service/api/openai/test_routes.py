@@ -163,7 +163,8 @@ async def test_null_text_parts_and_options_that_change_nothing_are_taken(router)
     assert reply["choices"] == expected["choices"]
 
 
-@pytest.mark.parametrize("family", FORMATS)
+# V3 and V3.2 differ from V3.1 and V4 only in their fixed texts.
+@pytest.mark.parametrize("family", [name for name in FORMATS if name not in ("deepseek_v3", "deepseek_v3_2")])
 async def test_the_openai_client_gets_the_reasoning_and_calls_that_grpc_gets(cluster, templated, family):
     router = await cluster.router(
         await cluster.pod("decode", folder=templated[family]), folder=templated[family]
@@ -171,7 +172,7 @@ async def test_the_openai_client_gets_the_reasoning_and_calls_that_grpc_gets(clu
     closers = map(
         served(templated[family]).tokenizer.token_id, ["</think>", "[/THINK]", "<channel|>", "<|end|>", "]"]
     )
-    options = {"seed": 3, "max_tokens": 400, "logit_bias": dict.fromkeys(filter(None, closers), 5) | {EOS: 3}}
+    options = {"seed": 3, "max_tokens": 900, "logit_bias": dict.fromkeys(filter(None, closers), 5) | {EOS: 3}}
     expected = await router.client.generate(
         chat(tools=SHORT_TOOLS, tool_choice="required"), Sampling(**options)
     )
