@@ -121,7 +121,7 @@ class Probe:
         return call_format
 
     def _fit_results(self) -> None:
-        """A model that can't tell a result from the user's words takes it for a new question, and calls again."""
+        """A model takes a result that looks like the user's words for a new question, and calls again."""
         *called, result = exchange = _exchange(_CALL)
         self._need_to_show(history.give_results_as_user, exchange)
         as_user = _render(self.prompter, [*called, {"role": "user", "content": result["content"]}])
