@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvrelay_kernels.interface import Batch
 from pod_engine.cache.allocator import Slots
@@ -12,6 +13,8 @@ from pod_engine.cache.states import NO_STATE
 from pod_engine.models.side_input import SideInput
 from pod_engine.scheduler.drafting import MAX_DRAFT_ROWS
 from pod_engine.scheduler.plan import Span
+
+Indexes = NDArray[np.intp]
 
 
 def max_decode_rows(table: RequestTable) -> int:
@@ -48,18 +51,21 @@ class BatchBuilder:
 
     def build(self, spans: list[Span], padding: Sequence[int] = ()) -> int:
         """Return the number of rows. `padding` is the lengths of sequences that use only the hold page."""
-        buffers = self._buffers
-        bounds: list[int] = []
-        token_ids: list[int] = []
-        for span in spans:
-            bounds += (span.start, span.end)
+        buffers, hold_row = self._buffers, self._tables[0].hold_row
+        facts, token_ids, saving_rows, saved_states = list[int](), list[int](), list[int](), list[int]()
+        for span in spans:  # the one pass over Python's objects
+            sequence, start, end = span.sequence, span.start, span.end
+            facts += (start, end, sequence.allocation.row, span.first_state)
+            for length, state in span.states.items():
+                saving_rows.append(len(token_ids) + length - 1 - start)
+                saved_states.append(state)
             # The token of a step that is planned ahead has yet to be drawn, so 0 holds its place.
-            token_ids += span.sequence.token_ids[span.start : span.end] or [0]
+            token_ids += sequence.token_ids[start:end] or [0]
             token_ids += span.drafts
         for length in padding:
-            bounds += (0, length)
+            facts += (0, length, hold_row, NO_STATE)
         token_ids += (0,) * sum(padding)
-        starts, ends = np.array(bounds, np.int32).reshape(-1, 2).T
+        starts, ends, table_rows, first_states = np.array(facts, np.intp).reshape(-1, 4).T
         counts, num_rows = ends - starts, len(token_ids)
 
         query_starts = buffers["query_starts"][: len(counts) + 1]
@@ -67,11 +73,12 @@ class BatchBuilder:
         positions = buffers["positions"][:num_rows]
         np.add(self._counting[:num_rows], (starts - query_starts[:-1]).repeat(counts), out=positions)
         buffers["token_ids"][:num_rows] = token_ids
-        first_rows = query_starts.tolist()
-        for group in range(len(self._tables)):
-            self._describe_pages(group, spans, first_rows, counts, ends)
-        if padding or spans[0].states:
-            self._describe_states(spans, len(padding), first_rows)
+        self._describe_pages(table_rows, counts, ends, positions)
+        self._spare_slots(spans, query_starts.tolist())
+        if padding or saved_states:
+            buffers["state_sources"][: len(counts)] = first_states
+            buffers["state_targets"][:num_rows] = -1
+            buffers["state_targets"][saving_rows] = saved_states
         if (side := self._side_input).context_length:
             context = [token for span in spans for token in side.context(span.sequence.token_ids, span.start)]
             context += side.context([], 0) * len(padding)
@@ -87,35 +94,28 @@ class BatchBuilder:
         for name, values in written.items():
             self._buffers[name][: len(values)] = values
 
-    def _describe_pages(
-        self, group: int, spans: list[Span], first_rows: list[int], counts: Slots, ends: Slots
-    ) -> None:
-        table, size, buffers = self._tables[group], self.batch.page_size, self._buffers
-        own, cells = slice(group, None, len(self._tables)), table.flush()
-        table_rows = [span.sequence.allocation.pages[group].index.row for span in spans]
-        rows = np.array(table_rows + [table.hold_row] * (len(ends) - len(spans)), np.int32)
+    def _describe_pages(self, table_rows: Indexes, counts: Indexes, ends: Indexes, positions: Slots) -> None:
+        """A sequence has the same row in every group's table, so all groups' slots are found at once."""
+        size, num_groups = self.batch.page_size, len(self._tables)
+        page_starts = self._counting[: ends.max() : size]
+        self._buffers["sizes"][:] = height, width = len(ends), len(page_starts)
+        pages = self._buffers["block_table"][: height * width * num_groups].reshape(-1, num_groups)
+        for group, table in enumerate(self._tables):
+            table.flush()
+            pages[:, group] = table.pages[table_rows, :width].ravel()
+        pages[(page_starts >= ends[:, None]).ravel().nonzero()] = 0
+        own_page, offset = np.divmod(positions, size)
+        slots = self._buffers["slots"][: len(positions) * num_groups].reshape(-1, num_groups)
+        np.multiply(pages.take(self._counting[:height].repeat(counts) * width + own_page, 0), size, out=slots)
+        slots += offset[:, None]
 
-        slots = buffers["slots"][own][: first_rows[-1]]
-        slots[:] = cells[rows.repeat(counts), buffers["positions"][: len(slots)]]
-        slots[first_rows[len(spans)] :] = -1
+    def _spare_slots(self, spans: list[Span], first_rows: list[int]) -> None:
+        """Padding stores nothing. Nor does a chunk in cached pages, which it computes for another group."""
+        slots = self._buffers["slots"].reshape(-1, len(self._tables))
+        slots[first_rows[len(spans)] : first_rows[-1]] = -1
         for span, first in zip(spans, first_rows, strict=False):
-            if span.num_prefill:  # rows that are computed only for another group leave cached pages alone
-                num_shared = span.sequence.allocation.pages[group].num_shared_tokens
-                slots[first : first + max(0, min(num_shared, span.end) - span.start)] = -1
-
-        longest = int(ends.max())
-        width = -(-longest // size)
-        block_table = buffers["block_table"][own][: len(rows) * width].reshape(len(rows), width)
-        np.floor_divide(cells[rows, :longest:size], size, out=block_table)
-        block_table *= self._counting[:longest:size] < ends[:, None]
-        buffers["sizes"][:] = len(rows), width
-
-    def _describe_states(self, spans: list[Span], num_padding: int, first_rows: list[int]) -> None:
-        sources, targets = self._buffers["state_sources"], self._buffers["state_targets"]
-        sources[: len(spans) + num_padding] = [span.first_state for span in spans] + [NO_STATE] * num_padding
-        targets[: first_rows[-1]] = -1
-        rows, states = list[int](), list[int]()
-        for span, first in zip(spans, first_rows, strict=False):
-            rows += [first + length - 1 - span.start for length in span.states]
-            states += span.states.values()
-        targets[rows] = states
+            if span.num_prefill:
+                for group, pages in enumerate(span.sequence.allocation.pages):
+                    slots[
+                        first : first + max(0, min(pages.num_shared_tokens, span.end) - span.start), group
+                    ] = -1
