@@ -48,3 +48,12 @@ async def test_v4s_entries_leave_chunk_by_chunk_and_give_the_bits_of_local(clust
     answer = await router.client.generate(longer, SAMPLING)
     assert (answer.usage.cached_tokens, answer.trace.transferred_tokens) == (256, 499 - 256)
     await cluster.assert_undisturbed(answer, longer, SAMPLING)
+
+
+@pytest.mark.parametrize(("transfer", "sizes"), [("grpc", (2, 1)), ("auto", (1, 2))], ids=str)
+async def test_pods_of_different_sizes_give_the_tokens_of_one_rank(cluster, v4, transfer, sizes):
+    cluster.folder, cluster.settings, greedy = v4, {"transfer": transfer}, replace(SAMPLING, temperature=0)
+    prefill = await cluster.pod("prefill", tensor_parallel=sizes[0])
+    decode = await cluster.pod("decode", tensor_parallel=sizes[1])
+    answer = await (await cluster.router(prefill, decode)).client.generate(PROMPT, greedy)
+    assert (answer.token_ids, decode.forwards) == ((await cluster.undisturbed(PROMPT, greedy)).token_ids, [])

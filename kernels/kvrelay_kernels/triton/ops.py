@@ -163,6 +163,7 @@ class TritonOps:
         compressed: Entries | None = None,
         selection: Selection | None = None,
     ) -> Tensor:
+        queries = queries.to(self._dtype)
         return latent_attention(queries, latents, value_dim, params, compressed, selection, self._extent)
 
     def conv(self, x: Tensor, weight: Tensor, dilation: int, states: Tensor, batch: Batch) -> Tensor:

@@ -70,7 +70,14 @@ def mix(side, logits, routing, num_decoding):
 
 @pytest.mark.parametrize(
     ("rows", "routing", "num_decoding"),
-    [(1, "one", None), (19, "normalized", None), (2, "all", None), (5, "sigmoid", None), (210, "grouped", 0)],
+    [
+        (1, "one", None),
+        (19, "normalized", None),
+        (2, "all", None),
+        (5, "sigmoid", None),
+        (3, "sqrtsoftplus", None),
+        (210, "grouped", 0),
+    ],
 )
 def test_experts_match_the_reference_ties_included(dtype, rows, routing, num_decoding):
     def run(side):

@@ -128,6 +128,18 @@ def test_the_names_of_transformers_modules_load_too(v4, tmp_path, expected):
     assert driver.tokens(driver.run(PROMPT, **PARAMS)) == expected
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4"])
+def test_int8_weights_stay_close(tmp_path, family):
+    """A median, as experts and selections can flip."""
+    folder, scores = make_shape(tmp_path, family, 0)[0], []
+    for quantize in ("none", "int8"):
+        driver = Driver.real(folder, quantize=quantize)
+        scores.append(
+            torch.tensor([each.logprob for each in driver.scores(driver.run(PROMPT, prompt_logprobs=0))])
+        )
+    assert 0 < (scores[0] - scores[1]).abs().median() < 0.05 * scores[0].std()
+
+
 def test_the_default_page_grows_to_128_and_any_other_must_hold_whole_entries(v4):
     assert [load(v4, **own).identity.page_size for own in ({}, {"page_size": 256})] == [128, 256]
     with pytest.raises(SetupError, match="--page-size must be a multiple of 128, not 64"):

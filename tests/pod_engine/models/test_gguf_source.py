@@ -110,7 +110,12 @@ def test_only_gemma_3_27b_scales_its_scores_by_another_width_than_its_heads(conv
 @pytest.mark.parametrize(
     ("shape", "keys", "tensors", "message"),
     [
-        ("llama", {"general.architecture": "mamba"}, {}, "the architecture 'mamba'; kvrelay runs gemma3,"),
+        (
+            "llama",
+            {"general.architecture": "mamba"},
+            {},
+            "the architecture 'mamba'; kvrelay runs deepseek2, gemma3,",
+        ),
         (
             "llama",
             {"expert_count": 8, "expert_used_count": 2},
