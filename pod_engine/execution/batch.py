@@ -116,6 +116,5 @@ class BatchBuilder:
         for span, first in zip(spans, first_rows, strict=False):
             if span.num_prefill:
                 for group, pages in enumerate(span.sequence.allocation.pages):
-                    slots[
-                        first : first + max(0, min(pages.num_shared_tokens, span.end) - span.start), group
-                    ] = -1
+                    num_spared = max(0, min(pages.num_shared_tokens, span.end) - span.start)
+                    slots[first : first + num_spared, group] = -1
