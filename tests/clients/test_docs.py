@@ -11,23 +11,9 @@ import pytest
 from support.processes import KVRELAY, free_port, program
 
 ROOT = Path(__file__).parents[2]
-PAGES = [
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in (
-            "grpc",
-            "openai",
-            "responses",
-            "anthropic",
-            "vllm",
-            "structured",
-            "monitoring",
-            "bench",
-            "batch",
-        )
-    ),
-]
+APIS = ["grpc", "openai", "responses", "anthropic", "vllm"]
+GUIDES = ["structured", "monitoring", "bench", "batch", "chat"]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in APIS + GUIDES)]
 
 
 def examples():
