@@ -11,7 +11,16 @@ from typing import Any, Literal
 from decode_service.grammars import Grammars, OpenGrammar
 from kvrelay_core.errors import InvalidRequestError, UnavailableError
 from kvrelay_core.logs import about
-from kvrelay_core.request import ChunkPolicy, Failure, Output, PromptReport, Scores, Start, Token
+from kvrelay_core.request import (
+    ChunkPolicy,
+    Failure,
+    Output,
+    PromptReport,
+    PromptRoutes,
+    Scores,
+    Start,
+    Token,
+)
 from kvtransfer.messages import LeaseStart
 from kvtransfer.receiver import Channels, Transfer
 from kvtransfer.transport import TransferError, Transport
@@ -168,6 +177,8 @@ class Request:
                 self._time_token(event.choice)
             case Scores():
                 self._emit(Output(self._id, scores=event))
+            case PromptRoutes():
+                self._emit(Output(self._id, routes=event))
             case PromptReport():
                 self._emit(Output(self._id, prompt=self._with_transfer(event)))
                 self._pod.meters.add(

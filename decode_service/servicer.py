@@ -10,6 +10,7 @@ from decode_service.request import Request, RouterPolicy, Shared
 from kvrelay_core import rpc
 from kvrelay_core.grammar_processes.pool import GrammarPool
 from kvrelay_core.request import Command, Failure, Output
+from kvrelay_core.routed_experts import in_messages
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from kvtransfer.receiver import Channels
@@ -69,9 +70,10 @@ async def _write(outputs: asyncio.Queue[Output], context: rpc.Context) -> None:
     while True:
         batch = [await outputs.get()]
         batch += (outputs.get_nowait() for _ in range(outputs.qsize()))
-        message = pod_pb2.Outputs(outputs=[to_proto(pod_pb2.Output, output) for output in batch])
-        if not await rpc.try_write(context, message):
-            return
+        for group in in_messages(batch, lambda output: len(output.routes.data) if output.routes else 0):
+            message = pod_pb2.Outputs(outputs=[to_proto(pod_pb2.Output, output) for output in group])
+            if not await rpc.try_write(context, message):
+                return
 
 
 def add_service(

@@ -76,6 +76,8 @@ class Sampling:
     truncate_prompt_tokens: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_prompt_start: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in (("stop", self.stop), ("choice", self.choice)):
@@ -132,6 +134,7 @@ class Delta:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     matched_stop: str | None = None
+    routed_experts: bytes = b""  # the choice's .npy file, or over gRPC its next piece
 
 
 @dataclass(frozen=True, kw_only=True)

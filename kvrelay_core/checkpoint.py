@@ -296,6 +296,10 @@ def _generates_text(name: object, family: Family) -> bool:
     return bool(re.fullmatch(own, str(name), re.IGNORECASE) or _WRAPPER_CLASS.fullmatch(str(name)))
 
 
+def lacks_experts(checkpoint: Checkpoint) -> SetupError:
+    return SetupError(f"--return-routed-experts is for models with experts, and {checkpoint.name} is dense")
+
+
 def _check_family(checkpoint: Checkpoint) -> None:
     model_type, classes = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
     family = FAMILIES.get(checkpoint.architecture)

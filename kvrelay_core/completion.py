@@ -1,9 +1,16 @@
 """A whole answer, joined up from the deltas of its stream."""
 
+import io
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvrelay_core.api import Delta, TokenLogprobs, ToolCall, Trace, Usage
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_Experts: TypeAlias = "NDArray[Any] | None"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +22,14 @@ class Choice:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     matched_stop: str | None = None
+    routed_experts_npy: bytes = field(default=b"", repr=False)
+
+    @property
+    def routed_experts(self) -> _Experts:
+        """[tokens - 1, layers, top_k], prompt included. None unless the server returns them."""
+        import numpy as np  # every command imports this module, and few need NumPy
+
+        return np.load(io.BytesIO(self.routed_experts_npy)) if self.routed_experts_npy else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +65,10 @@ class Completion:
     def tool_calls(self) -> tuple[ToolCall, ...]:
         return self.choices[0].tool_calls
 
+    @property
+    def routed_experts(self) -> _Experts:
+        return self.choices[0].routed_experts
+
 
 def join_deltas(deltas: Sequence[Delta]) -> Completion:
     if not deltas or deltas[-1].usage is None or deltas[-1].trace is None:
@@ -74,6 +93,7 @@ def _join_choice(deltas: Sequence[Delta]) -> Choice:
         reasoning="".join(delta.reasoning for delta in deltas),
         tool_calls=join_calls(piece for delta in deltas for piece in delta.tool_calls),
         matched_stop=deltas[-1].matched_stop,
+        routed_experts_npy=b"".join(delta.routed_experts for delta in deltas),
     )
 
 

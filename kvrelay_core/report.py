@@ -18,9 +18,14 @@ class Identity:
     ngram_table: str  # its format, and a hash of some rows
     weights: str  # a hash of every other tensor
     transport: str = "grpc"  # with NIXL, also how pages lie in the pool
+    return_routed_experts: bool = False
 
     def difference(self, other: "Identity") -> str | None:
         """Name the first field that differs, with this side's value first."""
+        if self.return_routed_experts != other.return_routed_experts:
+            return "--return-routed-experts " + (
+                "on against off" if self.return_routed_experts else "off against on"
+            )
         for name in (each.name for each in fields(self)):
             ours, theirs = getattr(self, name), getattr(other, name)
             if ours != theirs:

@@ -33,6 +33,7 @@ class SamplingParams:
     grammar: str = ""  # in llguidance's Lark. A stop id may come only where it is complete
     cache_salt: str = ""
     priority: int = 0  # lower goes first
+    routed_experts_prompt_start: int | None = None  # with None, the pod sends no routes
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,20 @@ class Token:
     finish_reason: str | None = None
     drafted: int = field(default=0, compare=False)  # on a step's first token: the drafts that it verified
     accepted: bool = field(default=False, compare=False)  # it was one of them
+    routes: bytes = b""  # those of the token before it, in the forward that chose this one
+
+
+@dataclass(frozen=True)
+class PromptRoutes:
+    """The next bytes of the prompt's routed experts, [tokens, num_layers, top_k], without its last token's.
+
+    At least one comes before the PromptReport, even if it is empty.
+    """
+
+    num_layers: int
+    top_k: int
+    expert_bytes: int  # each is an unsigned little-endian number
+    data: bytes
 
 
 @dataclass(frozen=True)
@@ -129,6 +144,7 @@ class Output:
     scores: Scores | None = None
     prompt: PromptReport | None = None
     failure: Failure | None = None
+    routes: PromptRoutes | None = None
 
 
 def check_request(
@@ -149,6 +165,8 @@ def check_request(
         kind = ContextLengthError if params.max_tokens > room else InvalidRequestError
         raise kind(f"max_tokens must be from 0 to {room}{left}, not {params.max_tokens}")
     _check_range("min_tokens", params.min_tokens, 0, params.max_tokens, " (max_tokens)")
+    routes_start = params.routed_experts_prompt_start or 0
+    _check_range("routed_experts_prompt_start", routes_start, 0, len(token_ids), " (the prompt's tokens)")
     check_params(params, vocab_size)
 
 

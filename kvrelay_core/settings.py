@@ -46,6 +46,7 @@ class PodSettings:
     tokenizer: str | None = None
     revision: str | None = None
     max_model_len: int | None = None
+    return_routed_experts: bool = False
     # `serve` starts so many pods, which take the machine's GPUs in turn.
     pod_index: int = 0
     pod_count: int = 1
@@ -64,6 +65,7 @@ class RouterSettings:
     cors_origins: Sequence[str] = ()  # as browsers send them in Origin, or "*"
     served_model_names: Sequence[str] = ()  # in place of MODEL
     chat_template: str | None = None
+    return_routed_experts: bool = False
 
 
 @dataclass(frozen=True)

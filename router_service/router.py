@@ -9,7 +9,9 @@ from functools import partial
 
 from kvrelay_core import rpc
 from kvrelay_core.api import Chat, Delta, ModelInfo, Sampling
+from kvrelay_core.checkpoint import lacks_experts
 from kvrelay_core.errors import DeadlineError, GenerationError, InvalidRequestError
+from kvrelay_core.families import FAMILIES
 from kvrelay_core.request import Failure
 from kvrelay_core.settings import RouterSettings
 from router_service.chat.grammar_check import GrammarChecker
@@ -21,6 +23,7 @@ from router_service.request.answer import Answer
 from router_service.request.dispatch import Dispatcher
 from router_service.request.monitor import Monitor, Origin
 from router_service.request.retries import Retries
+from router_service.request.routed_experts import settle_routes
 from router_service.request.served_model import Prompt, ServedModel
 from router_service.request.workers import Workers, size_of
 
@@ -29,8 +32,11 @@ _REQUESTS_PER_DECODE_POD = 1024  # four times what one runs at once
 
 class Router:
     def __init__(self, model: ServedModel, settings: RouterSettings, dialer: rpc.Dialer) -> None:
+        checkpoint = model.checkpoint
+        if settings.return_routed_experts and not FAMILIES[checkpoint.architecture].has_experts:
+            raise lacks_experts(checkpoint)
         self.model = model
-        self.registry = Registry(model.checkpoint.config_hash)
+        self.registry = Registry(checkpoint.config_hash, return_routed_experts=settings.return_routed_experts)
         self.monitor = Monitor()
         self.chunk_policies = ChunkPolicies(settings, self.monitor.chose)
         self.fleet = Fleet(self.registry, dialer, settings.failover_seconds, self.chunk_policies.revise)
@@ -82,6 +88,7 @@ class Router:
         With `cuts_max_tokens`, a max_tokens that goes beyond the context is cut to fit.
         """
         context_length, tokenizer = self.model_info().context_length, self.model.tokenizer
+        sampling = settle_routes(sampling, are_kept=self._settings.return_routed_experts)
         request = await self.workers.run(
             size_of(prompt) + size_of(sampling),
             lambda: self.model.prepare(prompt, sampling, context_length, cuts_max_tokens=cuts_max_tokens),

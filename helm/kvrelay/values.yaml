@@ -10,6 +10,8 @@ servedModelNames: []
 chatTemplate: ""
 # The most tokens in a prompt and its answer, such as 4096 or 32K. 0 is the model's context.
 maxModelLen: 0
+# Replies carry the experts that each token was routed to. Only for a model with experts.
+returnRoutedExperts: false
 # The origins of web pages that may call the API, such as https://example.com, or "*" for all.
 corsOrigins: []
 

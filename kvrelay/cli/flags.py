@@ -104,6 +104,14 @@ Tokenizer = Annotated[
         metavar="NAME",
     ),
 ]
+ReturnRoutedExperts = Annotated[
+    bool,
+    option(
+        "--return-routed-experts",
+        "Replies carry the experts that each token was routed to. A router and its pods must agree on it.",
+        "--enable-return-routed-experts",
+    ),
+]
 Host = Annotated[str, option("--host", "The address to listen on. :: is all, in IPv4 and IPv6.")]
 Port = Annotated[int, count("--port", "The gRPC port. 0 takes a free one.", 0, 65535)]
 HttpPort = Annotated[int, count("--http-port", "The HTTP port. 0 takes a free one.", 0, 65535)]
@@ -396,6 +404,7 @@ def router_settings(given: Mapping[str, Any], environment: Mapping[str, str]) ->
         cors_origins=tuple(map(_origin, _entries("--cors-origin", given["cors_origins"]))),
         served_model_names=_entries("--served-model-name", given["served_model_names"]),
         chat_template=given["chat_template"],
+        return_routed_experts=given["return_routed_experts"],
     )
 
 

@@ -45,7 +45,9 @@ class PodProcess:
         values |= {"host": "127.0.0.1", "port": 0, "drain_seconds": recipe.drain_seconds}
         options = [f"--shared-file={descriptor}" for descriptor in values.pop("shared_files")]
         options += [
-            f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None
+            f"--{name.replace('_', '-')}" + f"={value}" * (value is not True)
+            for name, value in values.items()
+            if value is not None and value is not False
         ]
         # -P keeps the working directory off the child's import path.
         command = [

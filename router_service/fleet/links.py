@@ -147,5 +147,5 @@ def _read_output(message: pod_pb2.Output) -> Output:
     token = message.token
     if not message.HasField("token") or token.HasField("logprobs") or token.finish_reason:
         return from_proto(Output, message)
-    bare = Token(token.choice, token.token_id, drafted=token.drafted, accepted=token.accepted)
+    bare = Token(token.choice, token.token_id, None, None, token.drafted, token.accepted, token.routes)
     return Output(message.request_id, bare)

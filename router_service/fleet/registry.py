@@ -155,9 +155,10 @@ class _Standard:
 
 
 class Registry:
-    def __init__(self, config_hash: str) -> None:
+    def __init__(self, config_hash: str, *, return_routed_experts: bool = False) -> None:
         self.pods: list[PodView] = []
         self._config_hash = config_hash
+        self._return_routed_experts = return_routed_experts
         self._connected: list[PodView] = []  # longest first
         self._ready: dict[Role, list[PodView]] = {"prefill": [], "decode": []}
         self._absent: _Standard | None = None  # if its last decode pod was lost, and may come back
@@ -251,6 +252,9 @@ class Registry:
             return f"it is a {pod.info.role} pod, but was given as --{pod.role}"
         if pod.info.identity.config != self._config_hash:
             return "it runs another model: its config.json differs from the router's"
+        if pod.info.identity.return_routed_experts != self._return_routed_experts:
+            has, lacks = ("the router", "this pod") if self._return_routed_experts else ("it", "the router")
+            return f"{has} runs with --return-routed-experts, and {lacks} without"
         if leader and (difference := pod.info.identity.difference(leader.identity)):
             return f"it does not match the {leader.role} pod {leader.address}: {difference}"
         return None

@@ -8,6 +8,7 @@ from kvrelay_core.api import Delta, Trace, Usage
 from kvrelay_core.request import ChunkPolicy, Output, PromptReport, ResumedChoice, Start, Token
 from kvrelay_core.wire import assemble
 from router_service.chat.reply import Reply
+from router_service.request.routed_experts import RouteLog
 from router_service.request.served_model import Request
 from router_service.request.text_stream import TextStream
 
@@ -42,6 +43,9 @@ class Answer:
             )
             for index in range(request.params.n)
         }
+        self._routes: RouteLog | None = None
+        if (routes_start := request.params.routed_experts_prompt_start) is not None:
+            self._routes = RouteLog(skips_whole_prompt=routes_start == len(request.token_ids))
         self._prompt: PromptReport | None = None  # from the first attempt that computed the prompt
         self._expected_cached: int | None = None  # the cached tokens expected at the first placement
         self._num_scores = self._num_repeated_scores = 0
@@ -60,6 +64,8 @@ class Answer:
         params, resumed = self.request.params, tuple[ResumedChoice, ...]()
         if self._prompt:
             params = replace(params, prompt_logprobs=None)
+        if self._num_tokens and self._routes:  # the prompt's have come
+            params = replace(params, routed_experts_prompt_start=len(self.request.token_ids))
         if self._num_tokens:
             resumed = tuple(
                 ResumedChoice(index, tuple(choice.token_ids)) for index, choice in self._open_choices.items()
@@ -73,13 +79,18 @@ class Answer:
         self._decode_pod, self._num_repeated_scores = decode_pod, self._num_scores
         if not self._prompt:
             self._placement_reason = reason
+        if self._routes and not self._num_tokens:
+            self._routes.forget_prompt()
         if self._expected_cached is None:
             self._expected_cached = num_cached
 
     def add_all(self, outputs: Iterable[Output]) -> list[Delta]:
         deltas = list(filter(None, map(self.add, outputs)))
         if self._prompt and not self.request.params.max_tokens:
-            deltas += (Delta(index=index, finish_reason="length") for index in self._open_choices)
+            deltas += (
+                Delta(index=index, finish_reason="length", routed_experts=self._take_routes(index))
+                for index in self._open_choices
+            )
             deltas[-1] = replace(deltas[-1], usage=self.usage(), trace=self.trace())
             self._open_choices.clear()
         return deltas
@@ -97,6 +108,8 @@ class Answer:
                 self._prompt = replace(
                     prompt, cached_tokens=min(prompt.cached_tokens, self._expected_cached or 0)
                 )
+        if output.routes and self._routes:
+            self._routes.add_prompt(output.routes)
         if output.scores:
             new = output.scores.logprobs[self._num_repeated_scores :]
             self._num_repeated_scores -= len(output.scores.logprobs) - len(new)
@@ -128,12 +141,17 @@ class Answer:
             unenforced_keywords=self.request.reply_format.unenforced_keywords,
         )
 
+    def _take_routes(self, choice: int) -> bytes:
+        return self._routes.take(choice) if self._routes else b""
+
     def _add_token(self, token: Token) -> Delta:
         choice = self._open_choices[token.choice]
         choice.token_ids.append(token.token_id)
         self._num_tokens += 1
         self._num_drafted += token.drafted
         self._num_accepted += token.accepted
+        if self._routes:
+            self._routes.add_token(token)
         marker = self.request.reply_format.body.markers.stand_in(token.token_id) if choice.reply else ""
         is_hidden = marker or (token.finish_reason == "stop" and not self.request.includes_stop)
         text = choice.text.push(
@@ -162,4 +180,5 @@ class Answer:
             logprobs=(token.logprobs,) if token.logprobs else (),
             finish_reason=reason,
             matched_stop=choice.text.matched,
+            routed_experts=self._take_routes(token.choice) if reason else b"",
         )

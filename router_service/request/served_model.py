@@ -15,6 +15,7 @@ from router_service.chat.dialect import Dialect
 from router_service.chat.reply_format import ReplyFormat
 from router_service.chat.template import ChatTemplate
 from router_service.request.model_info import read_model_info
+from router_service.request.routed_experts import check_repeats
 
 Prompt: TypeAlias = str | Chat | Sequence[int]
 
@@ -89,6 +90,7 @@ class ServedModel:
             grammar=reply_format.grammar(),
         )
         check_request(token_ids, params, self.info.vocab_size, context_length)
+        check_repeats(len(token_ids), params)
         if params.grammar and not stop_ids:
             lack = "ignore_eos is set" if sampling.ignore_eos else "the model has no EOS token"
             raise InvalidRequestError(

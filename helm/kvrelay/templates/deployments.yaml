@@ -124,6 +124,9 @@ spec:
             {{- with $.Values.maxModelLen }}
             - --max-model-len={{ kindIs "string" . | ternary . (int64 .) }}
             {{- end }}
+            {{- if $.Values.returnRoutedExperts }}
+            - --return-routed-experts
+            {{- end }}
             - --port=50051
             - --http-port=8000
             - --drain-seconds={{ $own.drainSeconds }}
