@@ -1,11 +1,14 @@
 """The public kvrelay.v1.Inference service: translates between protobuf and the router."""
 
 import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
 
 import grpc
 
 from kvrelay_core import rpc
-from kvrelay_core.api import Chat, Sampling
+from kvrelay_core.api import Chat, Delta, Sampling
+from kvrelay_core.routed_experts import in_messages, pieces
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import inference_pb2 as pb
 from router_service.api.grpc.calls import errors_as_status, origin_of, parse
@@ -23,11 +26,7 @@ def add_service(router: Router, server: grpc.aio.Server) -> str:
                     answer = await router.accept(prompt, sampling)
                 async with contextlib.aclosing(router.generate_batches(answer, origin)) as batches:
                     async for deltas in batches:
-                        responses = [to_proto(pb.GenerateResponse, delta) for delta in deltas]
-                        if accepts_batches:
-                            responses[0].following.extend(responses[1:])
-                            del responses[1:]
-                        for response in responses:
+                        for response in _responses(deltas, accepts_batches=accepts_batches):
                             if not await rpc.try_write(context, response.SerializeToString()):
                                 return
 
@@ -48,6 +47,26 @@ def add_service(router: Router, server: grpc.aio.Server) -> str:
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
     return name
+
+
+def _responses(deltas: list[Delta], *, accepts_batches: bool) -> Iterator[pb.GenerateResponse]:
+    for group in in_messages(_cut_routes(deltas), lambda delta: len(delta.routed_experts)):
+        responses = [to_proto(pb.GenerateResponse, delta) for delta in group]
+        if accepts_batches:
+            responses[0].following.extend(responses[1:])
+            del responses[1:]
+        yield from responses
+
+
+def _cut_routes(deltas: list[Delta]) -> Iterator[Delta]:
+    """The last piece stays with the choice's last delta."""
+    for delta in deltas:
+        if delta.routed_experts:
+            *earlier, last = pieces(delta.routed_experts)
+            yield from (Delta(index=delta.index, routed_experts=piece) for piece in earlier)
+            yield replace(delta, routed_experts=last)
+        else:
+            yield delta
 
 
 def _read_request(data: bytes) -> tuple[Prompt, Sampling, bool]:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal, TypeAlias
 
 from kvrelay_core.api import Delta, TokenLogprobs, ToolCall
-from router_service.api.http.endpoints import encode_event
+from router_service.api.http.endpoints import encode_event, routed_experts_field
 from router_service.api.http.errors import Problem
 from router_service.api.http.objects import JsonObject
 from router_service.api.http.options import GenerationBody
@@ -38,6 +38,7 @@ class BlockWriter(ABC):
         self.num_thought_tokens = 0
         self._shows_token_ids = body.return_token_ids
         self._token_ids: list[int] = []
+        self._routed_experts = b""
         self._block: Block | None = None
         self._held_logprobs: list[TokenLogprobs] = []  # of tokens that have added no text yet
 
@@ -84,7 +85,7 @@ class BlockWriter(ABC):
         extras: JsonObject = {"kvrelay": asdict(self.answer.trace())}
         if self._shows_token_ids:
             extras |= {"prompt_token_ids": self.answer.request.token_ids, "token_ids": self._token_ids}
-        return extras
+        return extras | routed_experts_field(self._routed_experts)
 
     def _events(self, delta: Delta) -> Events:
         if not self._token_ids:
@@ -101,6 +102,7 @@ class BlockWriter(ABC):
                 self._block.pieces.append(piece)
                 yield from self.add(self._block, piece, logprobs)
         if delta.finish_reason:
+            self._routed_experts = delta.routed_experts
             if not self._block:  # clients count on one
                 yield from self._next_block("text", ToolCall())
             assert self._block

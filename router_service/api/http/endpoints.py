@@ -1,6 +1,7 @@
 """What the routes that take a body share: admit the request, read it, run it, and send JSON or events."""
 
 import asyncio
+import base64
 import contextlib
 import functools
 import logging
@@ -124,6 +125,11 @@ class Endpoints:
         return result
 
 
+def routed_experts_field(npy: bytes) -> JsonObject:
+    """In vLLM's form, if there are any."""
+    return {"routed_experts": base64.b64encode(npy).decode()} if npy else {}
+
+
 def _origin(api: str, request: web.Request) -> Origin:
     return Origin(api, request.headers.get("X-Request-Id", ""), request_id=request[REQUEST_ID])
 
@@ -162,7 +168,8 @@ async def _generate(
             deltas[number] += batch
     # A reply can be so large that building it here would hold up every stream.
     has_scores = sampling.logprobs is not None or sampling.prompt_logprobs is not None
-    is_large = has_scores or sum(map(len, deltas)) > _MANY_DELTAS
+    has_routes = answers[0].request.params.routed_experts_prompt_start is not None
+    is_large = has_scores or has_routes or sum(map(len, deltas)) > _MANY_DELTAS
     return await _send(
         request, await asyncio.to_thread(writer.whole, deltas) if is_large else writer.whole(deltas)
     )

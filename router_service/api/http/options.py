@@ -32,6 +32,7 @@ _OFF_WHEN_EMPTY = frozenset(
     regex ebnf grammar guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern
     use_beam_search bad_words allowed_token_ids logits_processors custom_logit_processor no_repeat_ngram_size
     top_a mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range random_seed compaction
+    routed_experts_start_len
     """.split()  # noqa: SIM905 (as a list, it would take a line for each)
 )
 _TYPO_LIKENESS = 0.88  # `max_token` is that like `max_tokens`, and `prompt_id` is not that like `prompt`
@@ -75,6 +76,8 @@ class GenerationBody(Object):
     truncate_prompt_tokens: Whole | None = None
     cache_salt: str | None = None
     priority: Whole | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_prompt_start: Whole | None = None
 
     @classmethod
     def objection(cls, name: str, value: object) -> str | None:

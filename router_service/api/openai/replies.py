@@ -8,7 +8,7 @@ from typing import Any
 from kvrelay_core.api import Delta, TokenLogprobs, ToolCall
 from kvrelay_core.completion import Choice, join_deltas
 from kvrelay_core.tokenizer import Tokenizer
-from router_service.api.http.endpoints import encode_event
+from router_service.api.http.endpoints import encode_event, routed_experts_field
 from router_service.api.http.errors import Problem
 from router_service.api.http.objects import JsonObject
 from router_service.api.openai import logprobs
@@ -116,6 +116,9 @@ class Replies:
             result["stop_reason"] = piece.matched_stop
         if body.return_token_ids:
             result["token_ids"] = piece.token_ids
+        result |= routed_experts_field(
+            piece.routed_experts if isinstance(piece, Delta) else piece.routed_experts_npy
+        )
         if len(self._prompts) > 1 and not body.stream:
             result |= self._trace(prompt)
         return result

@@ -76,7 +76,7 @@ def _sampling(params: pb.SamplingParams) -> Sampling:
                 raise InvalidRequestError("choice is empty; it needs at least 1 string")
             case _ if name not in _HARMLESS and name not in values:
                 raise InvalidRequestError(f"sampling_params.{name} is not supported")
-    return Sampling(**values)
+    return Sampling(**values, return_routed_experts=False)  # the contract has no field for them
 
 
 def _decimal(value: float) -> float:
