@@ -16,6 +16,7 @@ from kvrelay_core.api import Sampling
 from kvrelay_core.errors import SetupError
 
 TIMEOUT_S = 3600  # for one request
+_MAX_EVENT_BYTES = 1 << 28  # a last event may have the routed experts of a long prompt
 _LOOKUP_TIMEOUT_S = 10
 _HTTP_ERRORS = (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError)
 
@@ -88,7 +89,7 @@ def _reason(error: Exception, if_late: str) -> str:
 async def _read_events(response: aiohttp.ClientResponse, record: Record) -> None:
     finished, usage = False, None
     has_text: list[bool] = []  # for each arrival
-    async for line in response.content:
+    while line := await response.content.readline(max_line_length=_MAX_EVENT_BYTES):
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
         now, event = time.perf_counter(), json.loads(data)
