@@ -20,6 +20,7 @@ from benchmarks import (
     oversized,
     placement,
     predictions,
+    routed_experts,
     router,
     serving,
     split,
@@ -39,6 +40,7 @@ BENCHMARKS = {
     "accuracy": accuracy.run,
     "larger": serving.run_larger,
     "experts": serving.run_experts,
+    "routed-experts": routed_experts.run,
     "long": serving.run_long,
     "many": serving.run_many,
     "avx2": serving.run_avx2,
@@ -67,7 +69,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--larger-model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for larger")
     parser.add_argument(
-        "--experts-model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="for experts"
+        "--experts-model",
+        default="ibm-granite/granite-3.1-1b-a400m-instruct",
+        help="for experts and routed-experts",
     )
     parser.add_argument(
         "--four-bit-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="for gguf and int4"

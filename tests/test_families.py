@@ -46,17 +46,24 @@ def test_every_family_has_two_shapes():
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}-{case[1]}")
 def case(request, tmp_path_factory):
     folder, twin = make_shape(tmp_path_factory.mktemp("shape"), *request.param)
-    specs = outline(open_checkpoint(str(folder), weights=False)).cache.paged
+    cache = outline(open_checkpoint(str(folder), weights=False)).cache
+    specs, flags = cache.paged, {"return_routed_experts": bool(cache.routes)}
     unit = max(spec.entry_tokens for spec in specs)  # a page is whole ones
     prompt = random_prompt(100 * (unit == 128), seed=9) + PROMPT  # past the second entry of 128 tokens
     neighbours = [prompt[:-31] + random_prompt(9 + 20 * seed, seed + 2) for seed in range(3)]
     return SimpleNamespace(
-        folder=folder, oracle=Oracle(twin), specs=specs, unit=unit, prompt=prompt, neighbours=neighbours
+        folder=folder,
+        oracle=Oracle(twin),
+        specs=specs,
+        flags=flags,
+        unit=unit,
+        prompt=prompt,
+        neighbours=neighbours,
     )
 
 
 async def test_real_pods_give_transformers_tokens_with_the_same_bits_cached_batched_and_across_a_death(case):
-    sampling, settings = Sampling(**GREEDY, ignore_eos=True), {"dtype": "float32"}
+    sampling, settings = Sampling(**GREEDY, ignore_eos=True), {"dtype": "float32"} | case.flags
     async with contextlib.AsyncExitStack() as stack:
         pods = [("prefill", None), ("decode", NUM_TOKENS // 2), ("decode", None)]
         starting = (
@@ -64,6 +71,7 @@ async def test_real_pods_give_transformers_tokens_with_the_same_bits_cached_batc
         )
         prefill, doomed, decode = await asyncio.gather(*starting)
         cluster = await stack.enter_async_context(Cluster(case.folder))
+        cluster.settings = case.flags
         ask = (await cluster.router(prefill, decode, chunk_size=50, local_prefill_tokens=16)).client.generate
 
         cold = await ask(case.prompt, replace(sampling, prompt_logprobs=3))
@@ -71,7 +79,8 @@ async def test_real_pods_give_transformers_tokens_with_the_same_bits_cached_batc
             "remote",
             (50,) * (len(case.prompt) // 50) + (20,),
         )
-        case.oracle.assert_agrees(case.prompt, cold.prompt_logprobs, cold.choices[0].logprobs)
+        case.oracle.assert_agrees(case.prompt, cold.prompt_logprobs, cold.logprobs, cold.routed_experts)
+        assert (cold.routed_experts is not None) == case.flags["return_routed_experts"]
         *_, cached = await asyncio.gather(
             *(ask(prompt, sampling) for prompt in (*case.neighbours, case.prompt))
         )
@@ -94,15 +103,18 @@ async def test_real_pods_give_transformers_tokens_with_the_same_bits_cached_batc
 @pytest.mark.parametrize(("dtype", "page_size", "chunk"), [("float32", 4, 37), ("bfloat16", 16, 7)])
 def test_the_bits_are_the_same_chunked_batched_drafted_and_preempted(case, dtype, page_size, chunk):
     prompts, params = [(5,), case.prompt, *case.neighbours], GREEDY | {"temperature": 0.9, "seed": 3, "n": 2}
-    alone = Driver.real(case.folder, dtype=dtype, draft_tokens=0)
+    alone = Driver.real(case.folder, dtype=dtype, draft_tokens=0, **case.flags)
     jobs = {
         prompt: alone.run(prompt, cache_salt=str(index), **params) for index, prompt in enumerate(prompts)
     }
 
     # Room for the longest sequence and little more.
     page_size = max(page_size, case.unit)
-    room = max(spec.window or len(case.prompt) + 69 for spec in case.specs) + min(3 * page_size, 200)
-    crowded = Driver.real(case.folder, dtype=dtype, page_size=page_size, kv_cache_tokens=room, threads=2)
+    windows = [spec.window for spec in case.specs] + [None] * case.flags["return_routed_experts"]
+    room = max(window or len(case.prompt) + 69 for window in windows) + min(3 * page_size, 200)
+    crowded = Driver.real(
+        case.folder, dtype=dtype, page_size=page_size, kv_cache_tokens=room, threads=2, **case.flags
+    )
     drafting = scripted_drafting(
         lambda prompt: alone.token_ids(jobs[prompt]), 7, crowded.runner.context.side_input
     )
@@ -114,6 +126,7 @@ def test_the_bits_are_the_same_chunked_batched_drafted_and_preempted(case, dtype
         assert [crowded.tokens(job, choice) for choice in range(2)] == [
             alone.tokens(job, choice) for choice in range(2)
         ]
+        assert not alone.scheduler.routes or (crowded.routes(job) == alone.routes(job)).all()
     assert 0 < drafting.counts.accepted_tokens < drafting.counts.drafted_tokens
     assert crowded.scheduler.load().pauses
 
@@ -121,7 +134,7 @@ def test_the_bits_are_the_same_chunked_batched_drafted_and_preempted(case, dtype
 @pytest.mark.quick
 def test_the_reference_kernels_give_transformers_tokens(case):
     case.oracle.assert_driver_agrees(
-        Driver.real(case.folder, dtype="float32", kernels="reference"), case.prompt, NUM_TOKENS
+        Driver.real(case.folder, dtype="float32", kernels="reference", **case.flags), case.prompt, NUM_TOKENS
     )
 
 
@@ -150,19 +163,18 @@ def test_layers_that_share_an_int8_kv_cache_stay_close_on_the_other_back_ends(tm
 
 
 def test_two_ranks_give_transformers_tokens_and_have_one_ranks_identity(case):
-    settings = {"dtype": "float32", "tensor_parallel": 2}
+    settings = {"dtype": "float32", "tensor_parallel": 2} | case.flags
     with threaded_ranks(case.folder, pod_settings(**settings)) as ranks:
         model = load(case.folder, ranks, **settings)
         case.oracle.assert_driver_agrees(Driver(model.scheduler, model.runner), case.prompt, NUM_TOKENS)
-    assert model.identity == load(case.folder, dtype="float32").identity
+    assert model.identity == load(case.folder, dtype="float32", **case.flags).identity
 
 
 @pytest.mark.parametrize("family", SHAPES)
 def test_the_triton_kernels_give_transformers_tokens(tmp_path, family):
     folder, twin = make_shape(tmp_path, family, 0)
-    size = max(
-        4, *(spec.entry_tokens for spec in outline(open_checkpoint(str(folder), weights=False)).cache.paged)
-    )
+    cache = outline(open_checkpoint(str(folder), weights=False)).cache
+    size = max(4, *(spec.entry_tokens for spec in cache.paged))
     driver = Driver.real(
         folder,
         dtype="float32",
@@ -170,6 +182,7 @@ def test_the_triton_kernels_give_transformers_tokens(tmp_path, family):
         device=DEVICE_NAME,
         page_size=size,
         kv_cache_tokens=16 * size,
+        return_routed_experts=bool(cache.routes),
     )
     Oracle(twin).assert_driver_agrees(driver, PROMPT[35:56], 2, chunk=16)
 

@@ -123,6 +123,24 @@ void route(Program& program, Rows logits, nb::handle routing, std::optional<Ints
   program.add(&KernelSet::route, args);
 }
 
+template <class T>
+using RoutePool = nb::ndarray<T, nb::ndim<2>, nb::device::cpu>;  // some columns of the pool
+
+// It copies a few bytes for each row, so it needs neither an instruction set nor threads.
+template <class T>
+void store_routes(Program& program, Groups chosen, RoutePool<T> pool, nb::handle batch) {
+  const size_t top_k = pool.shape(1), stride = pool.stride(0);
+  require(top_k <= 1 || pool.stride(1) == 1, "a slot's experts must lie together");
+  program.add([=, source = rows_of(program, chosen, top_k), target = pool.data(), num_slots = pool.shape(0),
+               slots = strided(batch, "slots", program.max_rows())](int rows) {
+    check_indexes(slots, rows, -1, num_slots, "a slot is outside the pool of routes");
+    for (int row = 0; row < rows; ++row) {
+      if (slots[row] >= 0) std::copy_n(source + row * top_k, top_k, target + slots[row] * stride);
+    }
+  });
+  program.mark_store();
+}
+
 void experts(Program& program, Rows x, Groups chosen, Rows weights, nb::handle all, Rows hidden, Rows parts,
              Rows out) {
   const nb::object gate_up = all.attr("gate_up"), down = all.attr("down");
@@ -416,6 +434,8 @@ void bind_program(nb::module_& module) {
       .def("linear", linear, x, "matrix"_a, out)
       .def("route", route, in_place("logits"), "routing"_a, in_place("token_ids").none(), in_place("chosen"),
            in_place("weights"))
+      .def("store_routes", store_routes<uint8_t>, in_place("chosen"), in_place("pool"), "batch"_a)
+      .def("store_routes", store_routes<int16_t>, in_place("chosen"), in_place("pool"), "batch"_a)
       .def("experts", experts, x, in_place("chosen"), in_place("weights"), "experts"_a, in_place("hidden"),
            in_place("parts"), out)
       .def("add_rms_norm", add_rms_norm, x, in_place("update").none(), weight, "eps"_a, "num_streams"_a, out)

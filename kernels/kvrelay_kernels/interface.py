@@ -88,6 +88,14 @@ class Routes:
     weights: Tensor  # [rows, top_k] float32
 
 
+@dataclass(frozen=True)
+class RouteStore:
+    """Where one layer keeps each token's chosen experts."""
+
+    pool: Tensor  # [slots, top_k] uint8 or int16: some columns of a pool's `entries`
+    batch: Batch  # its cache group's view
+
+
 class Ops(Protocol):
     """The ops of a forward, on [rows, width] activations.
 
@@ -105,7 +113,13 @@ class Ops(Protocol):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """The matrix's activation of x @ weight.T + bias."""
 
-    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> Routes:
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        token_ids: Tensor | None = None,
+        store: RouteStore | None = None,
+    ) -> Routes:
         """Ties go to the lower expert. Only a routing with a table needs the tokens."""
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts) -> Tensor:

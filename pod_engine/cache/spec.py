@@ -1,7 +1,7 @@
 """What a model's layers say that they cache. Layers that say the same form a cache group."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -16,10 +16,29 @@ class KVSpec:
     # an indexer's key, a latent, or a compressed group. Every rank has the same.
     entry_dim: int = 0
     entry_tokens: int = 1
+    holds_bytes: bool = False  # its entries aren't in the model's dtype
 
     @property
     def entry_width(self) -> int:
         return -(-self.entry_dim // self.entry_tokens)
+
+
+def expert_bytes(num_experts: int) -> int:
+    return 1 if num_experts <= 256 else 2
+
+
+@dataclass
+class RouteSpec:
+    """A token's routed experts: `top_k` for each layer that has experts, side by side in one entry."""
+
+    num_model_layers: int
+    top_k: int
+    num_experts: int
+    layers: list[int] = field(default_factory=list)
+
+    @property
+    def num_bytes(self) -> int:
+        return len(self.layers) * self.top_k * expert_bytes(self.num_experts)
 
 
 class CacheLayer(NamedTuple):
@@ -42,11 +61,25 @@ class CacheSpec:
         self.paged: dict[KVSpec, int] = {}  # the number of layers in each group
         self.state_fields: list[StateField] = []
         self.state_width = 0  # on one rank
+        self.routes: RouteSpec | None = None  # of a model with experts
+        self.route_group: int | None = None  # if they are kept
         self._num_ranks = num_ranks
 
     def add_kv(self, spec: KVSpec) -> CacheLayer:
         self.paged[spec] = self.paged.get(spec, 0) + 1
         return CacheLayer(list(self.paged).index(spec), self.paged[spec] - 1)
+
+    def add_routes(self, layer: int, spec: RouteSpec) -> int:
+        """Note a layer with experts, and return its number among those. All must give the same `spec`."""
+        self.routes = self.routes or spec
+        self.routes.layers.append(layer)
+        return len(self.routes.layers) - 1
+
+    def keep_routes(self) -> None:
+        """Once the layers are built: give them the last paged group. Transfers sum whole words of 4 bytes."""
+        assert self.routes
+        width = -(-self.routes.num_bytes // 4) * 4
+        self.route_group = self.add_kv(KVSpec(0, 0, entry_dim=width, holds_bytes=True)).group
 
     def add_state(self, widths: Sequence[int], num_heads: int = 0) -> slice:
         """Fields of these widths, side by side. With `num_heads`, each is so wide for every head."""

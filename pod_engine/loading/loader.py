@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay_core.checkpoint import Checkpoint
+from kvrelay_core.checkpoint import Checkpoint, lacks_experts
 from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.report import Identity
@@ -20,6 +20,7 @@ from pod_engine.loading.rank_loader import LoadedRank, load_rank
 from pod_engine.loading.sources import is_quantized
 from pod_engine.ranks.lockstep import LeadForward
 from pod_engine.scheduler.drafting import Drafting
+from pod_engine.scheduler.routes import RouteReader
 from pod_engine.scheduler.scheduler import Scheduler
 
 _ALONE = Ranks()
@@ -71,12 +72,13 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
         notes += [f"{num_pages} pages of {page_size} tokens" + f" for windows of {window}" * bool(window)]
     notes += [f"{num_states} states for up to {num_sequences} sequences"] * bool(num_states)
     notes += [f"n-gram table {side_input.description}"] * bool(side_input.description)
+    notes += ["routed experts"] * settings.return_routed_experts
     notes += ["transfers over NIXL"] * (settings.transfer == "nixl")
     cache = CacheManager(own.pools, settings.token_index_mode, num_states)
     drafting = Drafting(settings.draft_tokens, own.row_cost, side_input.prefetch)
     return LoadedModel(
         checkpoint=checkpoint,
-        scheduler=Scheduler(cache, drafting, own.forward.builder.max_chunk),
+        scheduler=Scheduler(cache, drafting, own.forward.builder.max_chunk, _route_reader(own)),
         runner=Runner(forward, hardware.backend, context),
         stores=own.stores,
         identity=Identity(
@@ -88,6 +90,7 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
             ngram_table=side_input.description or "none",
             weights=own.weights_hash,
             transport=transport,
+            return_routed_experts=settings.return_routed_experts,
         ),
         vocab_size=checkpoint.vocab_size,
         max_tokens=own.max_tokens,
@@ -108,7 +111,20 @@ def check_settings(checkpoint: Checkpoint, settings: PodSettings) -> None:
         )
     if settings.quantize != "none" and is_quantized(checkpoint):
         raise SetupError("--quantize is for unquantized checkpoints, and this one is quantized already")
+    if settings.return_routed_experts and not sketch.cache.routes:
+        raise lacks_experts(checkpoint)
     sketch.side_input.check(settings)
+
+
+def _route_reader(own: LoadedRank) -> RouteReader | None:
+    """Every rank has the same routes. A GPU copies them out beside the next step, which may be running."""
+    spec, group, context = own.cache.routes, own.cache.route_group, own.forward.context
+    if spec is None or group is None:
+        return None
+    pool, device = context.pools[group], context.device
+    return RouteReader(
+        spec, own.pools[group].table, lambda slots: device.download(lambda: pool.read(slots))()
+    )
 
 
 def _slot_layout(cache: CacheSpec, kv_cache_dtype: str) -> str:

@@ -65,6 +65,8 @@ def load_rank(
 def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks) -> LoadedRank:
     backend, dtype = hardware.backend, _DTYPES[hardware.dtype_name]
     sketch, on_gpu = outline(checkpoint, ranks.rank, ranks.count), backend.device.is_gpu
+    if settings.return_routed_experts:
+        sketch.cache.keep_routes()
     settings = replace(settings, page_size=(page_size := budgets.page_size(settings, sketch.cache)))
     shapes = kv_shapes(sketch.cache, dtype, ranks, quantized=settings.kv_cache_dtype == "int8")
     # A CPU's memory holds the pools of all ranks, and a GPU's those of one.
@@ -94,6 +96,8 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
         FORMATS.get(settings.quantize),
     )
     model = build_model(checkpoint, build)
+    if settings.return_routed_experts:
+        build.cache.keep_routes()
     build.side_input.locate(weights, settings)
     weights_hash = sum(ranks.gather(weights.finish())) % 2**64
     if not hardware.arena.finish(weights_hash):
@@ -120,6 +124,7 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
         build.side_input,
         backend.device,
         collectives.all_reduce if collectives else None,
+        build.cache.route_group,
     )
     join = collectives.join_logits if collectives else None
     forward: LocalForward
@@ -155,9 +160,9 @@ def kv_shapes(cache: CacheSpec, dtype: torch.dtype, ranks: Ranks, *, quantized: 
             num_layers,
             len(own_heads(spec.num_heads, ranks.rank, ranks.count)),
             spec.head_dim,
-            dtype,
+            torch.uint8 if spec.holds_bytes else dtype,
             spec.entry_width,
-            quantized,
+            quantized and not spec.holds_bytes,
         )
         for spec, num_layers in cache.paged.items()
     ]

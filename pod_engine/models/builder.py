@@ -1,7 +1,7 @@
 """What layers are built with: it reads their tensors, hands them to a back end, and notes what they cache."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -35,12 +35,19 @@ class LayerBuilder:
     rounding: QuantFormat | None = None  # what --quantize makes of plain weights
 
     side_input: SideInput = field(default_factory=SideInput)
+    layer_index: int = 0
     dense_values: int = 0  # of the weights that every row reads
     expert_values: float = 0.0  # of those that one row reads, and most likely no other in a small batch
 
     def __post_init__(self) -> None:
         self.cache = CacheSpec(self.ranks.num_ranks)
         self.hidden, self.eps = self.config.hidden_size, self.config.rms_norm_eps
+
+    def layers(self) -> Iterator[tuple[int, str]]:
+        """Each layer's index and its tensors' prefix. What is built meanwhile belongs to that layer."""
+        for index in range(self.config.num_hidden_layers):
+            self.layer_index = index
+            yield index, f"model.layers.{index}"
 
     def require(self, condition: object, feature: str) -> None:
         if not condition:

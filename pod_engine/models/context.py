@@ -23,6 +23,7 @@ class ForwardContext:
     side_input: SideInput
     device: Device
     sum_over_ranks: Callable[[Tensor], None] | None = None  # in place. None if there is one rank
+    route_group: int | None = None  # the cache group that keeps each token's experts, if one does
 
     def all_reduce(self, ops: Ops, own_part: Tensor) -> Tensor:
         if self.sum_over_ranks:

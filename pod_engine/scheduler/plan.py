@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvrelay_core.api import TokenLogprobs
-from kvrelay_core.request import Failure, PromptReport, Scores, Token
+from kvrelay_core.request import Failure, PromptReport, PromptRoutes, Scores, Token
 from pod_engine.cache.group import Copy, Region
 from pod_engine.cache.states import NO_STATE
 from pod_engine.scheduler.sequence import Sequence
@@ -64,6 +64,7 @@ class Plan:
 class SpanResult:
     # Of a span that decodes: the drafts that were right, and the token after them.
     tokens: list[tuple[int, TokenLogprobs | None]] = field(default_factory=list)
+    routes: tuple[bytes, ...] = ()  # of the row that chose each of those, if its job asks for them
     failure: str | None = None
     scores: tuple[TokenLogprobs, ...] = ()
     lacks_mask: bool = False  # its grammar was late, so the span has to run again
@@ -92,4 +93,4 @@ class Computed:
     last: bool
 
 
-Event = Reserved | Recalled | Computed | Scores | PromptReport | Token | Failure
+Event = Reserved | Recalled | Computed | Scores | PromptRoutes | PromptReport | Token | Failure

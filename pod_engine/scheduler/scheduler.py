@@ -16,6 +16,7 @@ from pod_engine.scheduler.chunking import cut_chunks
 from pod_engine.scheduler.drafting import Drafting
 from pod_engine.scheduler.plan import Computed, Event, Plan, Recalled, Reserved, Span, SpanResult
 from pod_engine.scheduler.recurrence import Recurrence
+from pod_engine.scheduler.routes import RouteReader
 from pod_engine.scheduler.sequence import Job, Sequence, SharedPolicy, State
 
 # Short prompts go first, but one prefill forward in so many is in arrival order, so none waits for ever.
@@ -27,8 +28,11 @@ _seniority = attrgetter("seniority")
 class Scheduler:
     """Every job must fit in the pool on its own. Calls that name a job that has ended do nothing."""
 
-    def __init__(self, cache: CacheManager, drafting: Drafting, max_chunk: int) -> None:
+    def __init__(
+        self, cache: CacheManager, drafting: Drafting, max_chunk: int, routes: RouteReader | None = None
+    ) -> None:
         self.cache = cache
+        self.routes = routes
         self._max_chunk = max_chunk
         self.drafting = drafting
         self._recurrence = Recurrence(cache.states) if cache.states else None
@@ -126,6 +130,8 @@ class Scheduler:
             self._recurrence.end_forward(ahead.spans)
 
     def advance(self, plan: Plan, results: list[SpanResult]) -> None:
+        if self.routes:
+            self.routes.add_to(results, plan.spans)
         for span, result in zip(plan.spans, results, strict=True):
             if span.sequence.state is State.FINISHED:  # another of its job's choices has just failed
                 continue
@@ -160,7 +166,10 @@ class Scheduler:
         for index, (token_id, logprobs) in enumerate(result.tokens):
             finish_reason = sequence.append(token_id)
             drafted, accepted = 0 if index else len(span.drafts), span.drafts[index : index + 1] == [token_id]
-            tokens.append(Token(sequence.choice, token_id, logprobs, finish_reason, drafted, accepted))
+            routes = result.routes[index] if result.routes else b""
+            tokens.append(
+                Token(sequence.choice, token_id, logprobs, finish_reason, drafted, accepted, routes)
+            )
             if finish_reason:
                 break
         if span.drafts:
@@ -292,6 +301,8 @@ class Scheduler:
         if sequence.job.kind == "export":
             self._export(sequence)
         elif sequence.prompt_done:
+            for piece in self.routes.of_prompt(sequence) if self.routes else ():
+                self._emit(sequence, piece)
             self._emit(sequence, PromptReport(sequence.num_cached_tokens, tuple(sequence.chunks)))
             job, policy = sequence.job, sequence.policy
             if not job.params.max_tokens:

@@ -71,12 +71,13 @@ def test_a_gguf_tag_and_the_tokenizer_reach_every_role_and_the_rounding_only_pod
 def test_routers_get_names_origins_and_a_template_and_every_role_the_revision_and_the_length():
     template = '  {{ messages }} "é" <|end|>\\n\r\n\n'
     values = MODEL | {"servedModelNames": ["b", "a"], "corsOrigins": ["*"], "revision": "v2"}
+    values["returnRoutedExperts"] = True
     objects = render(values=values | {"chatTemplate": template, "maxModelLen": 2000000})
     pods = {
         role: objects["Deployment", f"kvrelay-{role}"]["spec"]["template"] for role in ("router", "decode")
     }
     router, decode = (pod["spec"]["containers"][0]["args"] for pod in pods.values())
-    assert {"--revision=v2", "--max-model-len=2000000"} <= {*router} & {*decode}
+    assert {"--revision=v2", "--max-model-len=2000000", "--return-routed-experts"} <= {*router} & {*decode}
     own = ["--served-model-name=b", "--served-model-name=a", "--cors-origin=*"]
     assert [word for word in router + decode if word in own] == own
     assert objects["ConfigMap", "kvrelay-template"]["data"] == {"chat_template.jinja": template}

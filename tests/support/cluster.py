@@ -191,6 +191,7 @@ class Cluster(contextlib.AsyncExitStack):
     async def router(self, *pods, folder=None, guard=None, secret=None, **settings):
         model = ServedModel(open_checkpoint(str(folder or self.folder), weights=False))
         settings = {"local_prefill_tokens": 64} | settings  # placement by cost would depend on measured times
+        settings.setdefault("return_routed_experts", self.settings.get("return_routed_experts", False))
         router, started = Router(model, RouterSettings(**settings), rpc.Dialer(secret)), asyncio.Future()
 
         async def serve():

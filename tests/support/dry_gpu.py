@@ -26,7 +26,7 @@ from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.device import Device, Gpu
 from kvrelay_kernels.fused import join_rows
-from kvrelay_kernels.interface import Entries
+from kvrelay_kernels.interface import Entries, RouteStore
 from kvrelay_kernels.kv_pool import KVShape
 from kvrelay_kernels.lane import RowFormat
 from kvrelay_kernels.triton.backend import TritonBackend
@@ -89,6 +89,9 @@ class DryGpu(Gpu):
     def send(self, values):
         return torch.tensor(values).to(self.torch)
 
+    def download(self, gather):
+        return lambda: bytes(gather().nbytes)
+
     def spare_bytes(self, share):
         return int(share * CARD_BYTES)
 
@@ -117,15 +120,14 @@ def load(settings, folder):
             for kind in (RowFormat.FP8, RowFormat.IQ4_NL, RowFormat.BFLOAT16)[: len(ngrams.layers)]
         ]
 
+    flags = PodSettings(return_routed_experts=settings is GPT_OSS)
     checkpoint = Checkpoint("dry", folder, {"max_position_embeddings": 262144} | settings)
     with (
         mock.patch.object(rank_loader, "open_weights", AnyWeights),
         mock.patch.object(ngram_input, "find_tables", tables),
     ):
-        own = rank_loader.load_onto(
-            gpu_hardware(DryGpu(), "bfloat16", 0.9), checkpoint, PodSettings(), Ranks()
-        )
-        return loader.lead(own, checkpoint, PodSettings(), Ranks())
+        own = rank_loader.load_onto(gpu_hardware(DryGpu(), "bfloat16", 0.9), checkpoint, flags, Ranks())
+        return loader.lead(own, checkpoint, flags, Ranks())
 
 
 def exercise(model):
@@ -216,7 +218,8 @@ def compile_latents():
     streams, logits = floats(17, 4 * 4096), floats(17, 24)
     ops.mix_streams(streams, logits, mixing, ops.read_streams(streams, logits, mixing))
     hashed = Routing(6, True, "sqrtsoftplus", scales=floats(256), table=floats(99, 6, dtype=torch.int32))
-    ops.route(floats(17, 256), hashed, batch.token_ids)
+    kept = RouteStore(floats(256, 6, dtype=torch.int16), batch)
+    ops.route(floats(17, 256), hashed, batch.token_ids, kept)
 
 
 def main(architecture):

@@ -2,13 +2,14 @@
 
 import functools
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.ranks import Ranks
-from kvrelay_core.request import ChunkPolicy, PromptReport, SamplingParams, Scores, Token
+from kvrelay_core.request import ChunkPolicy, PromptReport, PromptRoutes, SamplingParams, Scores, Token
 from kvrelay_core.settings import PodSettings
 from pod_engine.cache.manager import CacheManager, PagedPool
 from pod_engine.cache.request_table import RequestTable
@@ -144,6 +145,8 @@ class Driver:
 
     def submit(self, job_id, prompt, *, chunk=0, kind="generate", held=0, matcher=None, batch="", **params):
         params, cache = SamplingParams(**{"max_tokens": 8, "temperature": 0} | params), self.scheduler.cache
+        if self.scheduler.routes and params.routed_experts_prompt_start is None:
+            params = replace(params, routed_experts_prompt_start=0)
         destination = Destination((held,) * len(cache.paged) + (0,) * bool(cache.states), held)
         self.policies[job_id] = policy = SharedPolicy(ChunkPolicy(chunk, chunk))
         grammar = matcher and self._grammar(InlineProcess(matcher, params, lambda: self.is_late()))
@@ -202,6 +205,15 @@ class Driver:
 
     def scores(self, job_id):
         return [entry for scores in self.of_type(job_id, Scores) for entry in scores.logprobs]
+
+    def routes(self, job_id, choice=0):
+        pieces = self.of_type(job_id, PromptRoutes)
+        data = b"".join(
+            [*(each.data for each in pieces), *(each.routes for each in self.tokens(job_id, choice))]
+        )
+        return np.frombuffer(data, f"u{pieces[0].expert_bytes}").reshape(
+            -1, pieces[0].num_layers, pieces[0].top_k
+        )
 
     def report(self, job_id):
         (report,) = self.of_type(job_id, PromptReport)

@@ -64,6 +64,7 @@ class Program:
     def route(
         self, logits: Tensor, routing: Routing, token_ids: Tensor | None, chosen: Tensor, weights: Tensor
     ) -> None: ...
+    def store_routes(self, chosen: Tensor, pool: Tensor, batch: Batch) -> None: ...
     def experts(
         self,
         x: Tensor,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.interface import Batch, Entries, Ops, Routes, Selection
+from kvrelay_kernels.interface import Batch, Entries, Ops, Routes, RouteStore, Selection
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.memory import lazy_zeros
@@ -51,10 +51,19 @@ class Recorder:
         self.program.linear(x, matrix, out)
         return out
 
-    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> Routes:
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        token_ids: Tensor | None = None,
+        store: RouteStore | None = None,
+    ) -> Routes:
         chosen, weights = (self._output(routing.top_k, logits, routing, token_ids) for _ in range(2))
         routes = Routes(chosen.view(torch.int32), weights)
         self.program.route(logits, routing, token_ids, routes.chosen, routes.weights)
+        if store:
+            self._keep(store)
+            self.program.store_routes(routes.chosen, store.pool, store.batch)
         return routes
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts) -> Tensor:

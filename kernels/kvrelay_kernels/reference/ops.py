@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from kvrelay_kernels import kv_int8
 from kvrelay_kernels.fused import unpacked
-from kvrelay_kernels.interface import Batch, Entries, Routes, Selection
+from kvrelay_kernels.interface import Batch, Entries, Routes, RouteStore, Selection
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap, RowFormat
 from kvrelay_kernels.weights import (
@@ -58,7 +58,13 @@ class ReferenceOps:
         shares = enumerate(x[self._rows].chunk(matrix.num_groups, dim=1))
         return torch.cat([_activate(_product(own, matrix, group), matrix) for group, own in shares], dim=1)
 
-    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> Routes:
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        token_ids: Tensor | None = None,
+        store: RouteStore | None = None,
+    ) -> Routes:
         chances = _SCORES[routing.score](logits[self._rows])
         scores = chances if routing.bias is None else chances + routing.bias
         groups = scores.view(len(scores), routing.num_groups, -1)
@@ -69,6 +75,9 @@ class ReferenceOps:
         if routing.table is not None:
             assert token_ids is not None
             chosen = routing.table[token_ids[self._rows]].long()
+        if store:
+            slots = store.batch.slots[self._rows]
+            store.pool[slots[slots >= 0]] = chosen[slots >= 0].to(store.pool.dtype)
         weights = chances.gather(1, chosen)
         if routing.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)

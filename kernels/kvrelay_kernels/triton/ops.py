@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.interface import Batch, Entries, Routes, Selection
+from kvrelay_kernels.interface import Batch, Entries, Routes, RouteStore, Selection
 from kvrelay_kernels.kv_pool import KVPool, KVShape
 from kvrelay_kernels.lane import Lane, LaneTap
 from kvrelay_kernels.triton import rowwise
@@ -61,8 +61,14 @@ class TritonOps:
             return grouped_linear(x.to(self._dtype), matrix, self._extent)
         return apply_activation(products(x, matrix, self._dtype, self._extent.tile_rows), matrix)
 
-    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> Routes:
-        return route(logits, routing, token_ids)
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        token_ids: Tensor | None = None,
+        store: RouteStore | None = None,
+    ) -> Routes:
+        return route(logits, routing, token_ids, store)
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts) -> Tensor:
         return mix_experts(x, routes, experts, self._extent)

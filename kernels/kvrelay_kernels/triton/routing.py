@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.interface import Routes
+from kvrelay_kernels.interface import Routes, RouteStore
 from kvrelay_kernels.triton.launch import launch, padded, tiles
 from kvrelay_kernels.triton.rowwise import load_floats
 from kvrelay_kernels.weights import Routing
@@ -13,7 +13,7 @@ from kvrelay_kernels.weights import Routing
 _LOWEST = tl.constexpr(-1e30)  # the score of an expert that may be chosen, but has no number
 
 
-def route(logits: Tensor, routing: Routing, token_ids: Tensor | None) -> Routes:
+def route(logits: Tensor, routing: Routing, token_ids: Tensor | None, store: RouteStore | None) -> Routes:
     shape, columns = (len(logits), routing.top_k), padded(logits.shape[1])
     routes = Routes(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32))
     rows = max(1, 512 // columns)
@@ -22,6 +22,9 @@ def route(logits: Tensor, routing: Routing, token_ids: Tensor | None) -> Routes:
         (tiles(len(logits), rows),),
         *(logits, routing.bias, routing.scales, routes.chosen, routes.weights, len(logits)),
         *((None, None) if routing.table is None else (routing.table, token_ids)),
+        *((store.pool, store.batch.slots) if store else (None, None)),
+        POOL_STRIDE=store.pool.stride(0) if store else 0,
+        SLOT_STRIDE=store.batch.slots.stride(0) if store else 0,
         EXPERTS=logits.shape[1],
         TOP_K=routing.top_k,
         NORMALIZE=routing.normalize,
@@ -34,9 +37,10 @@ def route(logits: Tensor, routing: Routing, token_ids: Tensor | None) -> Routes:
     return routes
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["pool", "slots"])
 def _route(
-    logits, bias, scales, chosen, weights, num_rows, table, token_ids,
+    logits, bias, scales, chosen, weights, num_rows, table, token_ids, pool, slots,
+    POOL_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, SCORE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -54,8 +58,14 @@ def _route(
     else:
         chances = tl.exp(values - tl.max(values, 1, keep_dims=True))
         chances /= tl.sum(chances, 1, keep_dims=True)
+    if pool is not None:
+        slot = tl.load(slots + row * SLOT_STRIDE, row < num_rows, -1)
+        kept = pool + slot.to(tl.int64) * POOL_STRIDE
     if table is not None:
         own = table + tl.load(token_ids + row, row < num_rows, 0) * TOP_K
+        if pool is not None:
+            for rank in range(TOP_K):
+                tl.store(kept + rank, tl.load(own + rank), slot >= 0)
         _weigh_listed(chances, own, scales, chosen, weights, row, row < num_rows, expert, TOP_K, NORMALIZE)
         return
     scores = chances
@@ -76,6 +86,8 @@ def _route(
     choice, live = row * TOP_K + ranks, live & (ranks >= 0)
     tl.store(chosen + choice, expert, live)
     tl.store(weights + choice, chances, live)
+    if pool is not None:
+        tl.store(kept + ranks, expert, live & (slot >= 0))
 
 
 @triton.jit

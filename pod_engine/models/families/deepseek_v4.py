@@ -146,8 +146,7 @@ def load(build: LayerBuilder, config: Config) -> Model:
     build.weights.rename(RENAMES)
     ends = load_embedding_and_head(build)
     blocks: list[tuple[StreamMixer, Block]] = []
-    for index in range(config.num_hidden_layers):
-        prefix = f"model.layers.{index}"
+    for index, prefix in build.layers():
         for stem, norm, block in (
             ("attn_hc", "input_layernorm", _load_attention(build, config, index, f"{prefix}.self_attn")),
             ("ffn_hc", "post_attention_layernorm", _load_moe(build, config, index, f"{prefix}.mlp")),

@@ -221,8 +221,8 @@ def load(build: LayerBuilder, config: Config) -> Model:
     embedding, head = load_embedding_and_head(build, build.hidden**0.5)
     latest: dict[bool, Attention] = {}  # by whether it slides
     layers = []
-    for index in range(config.num_hidden_layers):
-        prefix, slides, shares = f"model.layers.{index}", config.slides(index), config.shares_kv(index)
+    for index, prefix in build.layers():
+        slides, shares = config.slides(index), config.shares_kv(index)
         latest[slides] = _load_attention(build, config, index, latest[slides] if shares else None)
         mlp: Block = Mlp.load(
             build, f"{prefix}.mlp", config.intermediate_size * (1 + (shares and config.use_double_wide_mlp))

@@ -90,8 +90,7 @@ def load(build: LayerBuilder, config: Config) -> Model:
     build.side_input = source or build.side_input
     ends = load_embedding_and_head(build)
     updates: list[HyperConnection | NgramEmbedding] = []
-    for index in range(config.num_hidden_layers):
-        prefix = f"model.layers.{index}"
+    for index, prefix in build.layers():
         if source and index in source.ngrams.layers:
             taps = config.ple_conv_kernel_size
             updates.append(NgramEmbedding.load(build, f"{prefix}.ple", source, index, config.hc_count, taps))

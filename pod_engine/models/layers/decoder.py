@@ -33,8 +33,7 @@ class Decoder:
         # The largest tensors come first, so that their temporary copies don't add to a whole model's memory.
         ends = load_embedding_and_head(build, embedding_scale)
         blocks: list[tuple[Tensor, Block]] = []
-        for index in range(build.config.num_hidden_layers):
-            prefix = f"model.layers.{index}"
+        for index, prefix in build.layers():
             norms = (build.norm(f"{prefix}.{name}") for name in ("input_layernorm", mlp_norm))
             blocks += zip(norms, load_layer(index, prefix), strict=True)
         return cls(*ends, blocks, build.norm("model.norm"), build.eps)

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from kvrelay_kernels import fused
 from kvrelay_kernels.fused import Weight
-from kvrelay_kernels.interface import Ops
+from kvrelay_kernels.interface import Ops, RouteStore
 from kvrelay_kernels.weights import Experts, Matrix, Routing
+from pod_engine.cache.spec import RouteSpec, expert_bytes
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.context import ForwardContext
 from pod_engine.models.layers.mlp import Mlp
@@ -56,6 +58,7 @@ class MoE:
     router: Matrix
     routing: Routing
     experts: Experts
+    number: int  # among the layers with experts
     shared: Mlp | None = None  # an expert that every row uses
     shared_gate: Matrix | None = None  # the logit of that one's weight, which otherwise is 1
 
@@ -78,15 +81,27 @@ class MoE:
         build.expert_values += (
             3 * build.hidden * experts.gate_up.outputs * top_k * (1 - top_k / experts.count)
         )
-        return cls(router, routing, experts)
+        spec = RouteSpec(build.config.num_hidden_layers, top_k, experts.count)
+        return cls(router, routing, experts, build.cache.add_routes(build.layer_index, spec))
 
     def __call__(
         self, ops: Ops, x: Tensor, context: ForwardContext, router_input: Tensor | None = None
     ) -> Tensor:
         logits = ops.linear(x if router_input is None else router_input, self.router)
-        out = ops.experts(x, ops.route(logits, self.routing, context.batch.token_ids), self.experts)
+        routes = ops.route(logits, self.routing, context.batch.token_ids, self._store(context))
+        out = ops.experts(x, routes, self.experts)
         if self.shared and self.shared_gate:
             ops.inject(out, self.shared.own_part(ops, x), ops.linear(x, self.shared_gate), scale=1, gain=1)
         elif self.shared:
             ops.add(out, self.shared.own_part(ops, x))
         return context.all_reduce(ops, out)
+
+    def _store(self, context: ForwardContext) -> RouteStore | None:
+        if (group := context.route_group) is None:
+            return None
+        top_k, dtype = (
+            self.routing.top_k,
+            torch.uint8 if expert_bytes(self.experts.count) == 1 else torch.int16,
+        )
+        columns = context.pools[group].entries[0].view(dtype).narrow(1, self.number * top_k, top_k)
+        return RouteStore(columns, context.batch.of_group(group))

@@ -149,3 +149,11 @@ def test_max_model_len_is_read_as_in_vllm(serve):
     assert {text: serve("m", "--max-model-len", text)[1].max_model_len for text in lengths} == lengths
     for text in ("0", "1", "2.5", "32kb", "9999M", ""):
         assert "must be a whole number of tokens" in serve("m", f"--max-model-len={text}")
+
+
+def test_routed_experts_are_asked_for_by_either_name_or_variable(serve, router_gets):
+    for name in ("return-routed-experts", "enable-return-routed-experts"):
+        variable = {f"KVRELAY_{name.upper().replace('-', '_')}": "1"}
+        assert serve("m", f"--{name}")[1].return_routed_experts
+        assert router_gets(**variable)[0].return_routed_experts
+    assert not serve("m", KVRELAY_RETURN_ROUTED_EXPERTS="false")[1].return_routed_experts

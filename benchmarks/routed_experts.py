@@ -1,0 +1,57 @@
+"""What --return-routed-experts costs, as a gRPC client sees it."""
+
+import argparse
+import asyncio
+import contextlib
+import statistics
+import time
+
+import uvloop
+
+from benchmarks import engine, servers
+from benchmarks.race import print_table
+from kvrelay import AsyncClient, Sampling
+from kvrelay.process.launcher import shared_files
+
+# Of each: its streams, their prompts' and their answers' tokens, and its turns in a round.
+_WORKLOADS = {
+    "One stream of 16 tokens": (1, 2, 16, 10),
+    "16 streams of 4 tokens": (16, 2, 4, 5),
+    "A prompt of 128 tokens": (1, 128, 1, 6),
+}
+
+
+def run(args: argparse.Namespace) -> None:
+    """The cost is less than the machine's drift, so two pods on the same weights take many short turns."""
+    model, addresses = args.experts_model, []
+    with contextlib.ExitStack() as stack:
+        files = stack.enter_context(shared_files(num_ranks=1))
+        for index, flags in enumerate([[], ["--return-routed-experts"]]):
+            own = [f"--pod-index={index}", "--pod-count=2", "--kv-cache-tokens=8192", *flags]
+            pod = stack.enter_context(servers.kvrelay("decode", model, *own, shared_files=files))
+            router = stack.enter_context(servers.kvrelay("router", model, f"--decode={pod.address}", *flags))
+            addresses.append(router.address)
+        rows = uvloop.run(_measure(addresses, args.rounds))
+    print_table(["Workload", "Without, ms", "With, ms", "Cost", "Quartiles", "Turns"], rows)
+
+
+async def _measure(addresses: list[str], num_rounds: int) -> list[list[object]]:
+    rows: list[list[object]] = []
+    async with AsyncClient(addresses[0]) as plain, AsyncClient(addresses[1]) as routed:
+        vocab_size = (await plain.model_info()).vocab_size
+        for name, (num_streams, num_prompt, num_answer, num_turns) in _WORKLOADS.items():
+            sampling = Sampling(temperature=0, max_tokens=num_answer, ignore_eos=True)
+            times: dict[AsyncClient, list[float]] = {plain: [], routed: []}
+            for turn in range(1 + num_rounds * num_turns):
+                prompts = [engine.random_prompt(num_prompt, vocab_size) for _ in range(num_streams)]
+                for client in (plain, routed) if turn % 2 else (routed, plain):
+                    started = time.perf_counter()
+                    answers = await asyncio.gather(*(client.generate(each, sampling) for each in prompts))
+                    times[client].append(1000 * (time.perf_counter() - started))
+                    assert (answers[0].routed_experts is not None) == (client is routed)
+            without, with_routes = (own[1:] for own in times.values())  # the first turn warms up
+            costs = [ours / theirs - 1 for ours, theirs in zip(with_routes, without, strict=True)]
+            low, cost, high = statistics.quantiles(costs)
+            medians = map(statistics.median, (without, with_routes))
+            rows.append([name, *medians, f"{cost:+.1%}", f"{low:+.1%} to {high:+.1%}", len(costs)])
+    return rows
