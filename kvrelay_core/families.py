@@ -56,9 +56,7 @@ FAMILIES = {
     ),
     # Its GGUF files are gemma4.
     "gemma4_unified": Family(
-        ["Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"],
-        _sizes(262144, 262144),
-        has_experts=True,
+        ["Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"], _sizes(262144, 262144)
     ),
     "glm4_moe": Family(["Glm4MoeForCausalLM"], gguf="glm4moe", has_experts=True),
     # Its GGUF files are deepseek2.

@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvrelay_kernels.weights import SILU, Experts
+from kvrelay_kernels.interface import RouteStore
+from kvrelay_kernels.weights import SILU, Experts, Routing
 from support.batches import make_batch
 from support.routings import ACTIVATIONS, ROUTINGS
 from support.sides import TritonSide, assert_sides_agree
@@ -94,3 +95,21 @@ def test_a_row_of_nan_routes_within_the_experts_and_spoils_no_other(routing):
     logits[1] = torch.nan
     out = mix(TritonSide(torch.float32), logits, ROUTINGS[routing], None)
     assert out.isnan().sum(1).tolist() == [0, 70, 0]
+
+
+def test_routes_are_stored_in_their_own_slots_and_columns():
+    """Past 255, from scores and from a table."""
+
+    def run(side):
+        batch = make_batch([(0, 0, 5)], pages=torch.tensor([[6, 2, -1, 3, 0]]))
+        ops, batch = side.ops(batch)
+        pool, logits = side.put(torch.full((8, 7), -7, dtype=torch.int16)), torch.randn(5, 300)
+        logits[:, 290] += 9
+        table = torch.randint(300, (5, 3), dtype=torch.int32)
+        for first, routing in ((1, Routing(3, True)), (4, Routing(3, True, table=table))):
+            store = RouteStore(pool[:, first : first + 3], batch)
+            ops.route(side.activation(logits), side.put(routing), batch.token_ids, store)
+        assert pool[:, 1].tolist() == [290, -7, 290, 290, -7, -7, 290, -7]
+        return [pool]
+
+    assert_sides_agree(torch.float32, run)

@@ -6,7 +6,7 @@ import torch
 from kvrelay import Client, Sampling
 from kvrelay_kernels.lane import RowFormat
 from support.checkpoints import SMOLLM2, random_prompt, with_tensors
-from support.oracle import load_oracle
+from support.oracle import Oracle, load_oracle
 from support.tables import IQ4_NL, random_rows, write_gguf
 
 # With only three tokens to choose from, an answer repeats itself, so that drafts are made and often wrong.
@@ -23,7 +23,8 @@ def test_greedy_tokens_equal_transformers_with_a_gguf_table_chunks_hits_and_draf
     }
     twin = with_tensors(hybrid, tmp_path / "twin", lambda tensors: tensors.update(values))
     flags = ["--prefill-chunk-size=50", "--ngram-table", write_gguf(tmp_path / "table.gguf", rows).name]
-    server, oracle = processes.start("serve", hybrid, *flags), load_oracle(twin)
+    server = processes.start("serve", hybrid, *flags, "--return-routed-experts")
+    oracle, routers = load_oracle(twin), Oracle(twin)
     oracle.generation_config.eos_token_id = None
 
     def ask(prompt, bias):
@@ -33,6 +34,7 @@ def test_greedy_tokens_equal_transformers_with_a_gguf_table_chunks_hits_and_draf
         options = {"sequence_bias": {(token,): value for token, value in bias.items()}} if bias else {}
         expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=80, do_sample=False, **options)
         assert list(answer.token_ids) == expected[0, len(prompt) :].tolist()
+        assert (answer.routed_experts == routers.routes([*prompt, *answer.token_ids])).all()
         return answer
 
     with Client(server.address()) as client:

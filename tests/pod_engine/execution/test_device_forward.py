@@ -40,6 +40,10 @@ def small(request, tmp_path_factory):
     return make_small(tmp_path_factory.mktemp("small"), request.param)
 
 
+def with_routes(folder):
+    return {"return_routed_experts": "num_experts" in open_checkpoint(str(folder), weights=False).config}
+
+
 def run_together(driver):
     for index, (name, params) in enumerate(RULES.items()):
         driver.submit(name, random_prompt(11 - 3 * index, index), chunk=14, **params)
@@ -50,8 +54,9 @@ def run_together(driver):
 
 
 def test_a_mixed_batch_gives_the_native_tokens_with_one_upload_and_one_wait_a_step(small, monkeypatch):
-    expected_tokens, expected_logprobs = run_together(Driver.real(small, dtype="float32"))
-    driver, calls = Driver.real(small, draft_tokens=0, **TRITON), []
+    native = Driver.real(small, dtype="float32", **with_routes(small))
+    expected_tokens, expected_logprobs = run_together(native)
+    driver, calls = Driver.real(small, draft_tokens=0, **TRITON, **with_routes(small)), []
     forward = driver.runner.forward
     if not forward.context.device.is_gpu:  # a GPU has captured all of its buckets
         forward.buckets = [1, 4]
@@ -69,6 +74,8 @@ def test_a_mixed_batch_gives_the_native_tokens_with_one_upload_and_one_wait_a_st
         note(owner, name)
     tokens, logprobs = run_together(driver)
     assert tokens == expected_tokens
+    for job in [*zip(RULES, (0, 1, 0), strict=True)] if driver.scheduler.routes else []:
+        assert driver.routes(*job).tolist() == native.routes(*job).tolist()
     torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-3, rtol=0)
     assert [call for call in calls if call != "pack"] == ["upload", "wait"] * len(driver.forwards)
     assert " ".join(calls).count("upload pack wait") == driver.num_overlapped > 1
@@ -87,7 +94,7 @@ def test_drafts_are_verified_in_a_padded_graph(small):
 
 def test_a_bucket_has_the_same_buffers_and_launches_for_every_batch(tmp_path, monkeypatch):
     """A graph replays the launches of the padding that it was captured with."""
-    model, launches = load(make_small(tmp_path, "qwen4_exp_text"), **TRITON), []
+    model, launches = load(make_small(tmp_path, "qwen4_exp_text"), **TRITON, return_routed_experts=True), []
     forward = model.runner.forward
     staged = forward._staging._on_device.untyped_storage().data_ptr()
 
