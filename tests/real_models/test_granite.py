@@ -68,7 +68,9 @@ async def test_routes_equal_transformers_cold_cached_split_and_after_a_failover(
 
     assert cold.choices == cached.choices == split.choices == moved.choices
     assert cold.routed_experts.shape == (len(prompt) + 23, 24, 8)
-    np.testing.assert_array_equal(cold.routed_experts, Oracle(folder).routes([*prompt, *cold.token_ids]))
+    theirs = Oracle(folder).routes([*prompt, *cold.token_ids])
+    np.testing.assert_array_equal(np.sort(cold.routed_experts), np.sort(theirs))
+    assert (cold.routed_experts == theirs).mean() > 0.999  # two chosen ones that nearly tie may swap places
 
 
 def test_greedy_tokens_equal_transformers_in_float32(server, folder):

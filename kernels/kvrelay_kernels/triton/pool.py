@@ -69,14 +69,16 @@ def _move(
     WIDTH: tl.constexpr = KV_WIDTH + LAYERS * ENTRY_WIDTH
     cell = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     live, column = cell // WIDTH < count, cell % WIDTH
-    slot, vector = tl.load(slots + cell // WIDTH, live, 0), column // HEAD_WIDTH
-    head = vector // (2 * HEADS) * HEADS + vector % HEADS
-    entry = (head * num_slots + slot) * 2 + vector // HEADS % 2
-    element, in_head = column % HEAD_WIDTH, live & (column < KV_WIDTH)
-    _copy(rows + cell, storage + entry * DIM + element, in_head & (element < DIM), INTO_POOL)
-    if scales is not None:
-        scale = scales + entry * (HEAD_WIDTH - DIM) + (element - DIM)
-        _copy(rows + cell, scale, in_head & (element >= DIM), INTO_POOL)
+    slot = tl.load(slots + cell // WIDTH, live, 0)
+    if HEADS > 0:  # a division by 0 is undefined even where its result is masked
+        vector = column // HEAD_WIDTH
+        head = vector // (2 * HEADS) * HEADS + vector % HEADS
+        entry = (head * num_slots + slot) * 2 + vector // HEADS % 2
+        element, in_head = column % HEAD_WIDTH, live & (column < KV_WIDTH)
+        _copy(rows + cell, storage + entry * DIM + element, in_head & (element < DIM), INTO_POOL)
+        if scales is not None:
+            scale = scales + entry * (HEAD_WIDTH - DIM) + (element - DIM)
+            _copy(rows + cell, scale, in_head & (element >= DIM), INTO_POOL)
     if entries is not None:
         own = column - KV_WIDTH
         at = (own // ENTRY_WIDTH * num_slots + slot) * ENTRY_WIDTH + own % ENTRY_WIDTH
