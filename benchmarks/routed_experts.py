@@ -14,10 +14,11 @@ from kvrelay import AsyncClient, Sampling
 from kvrelay.process.launcher import shared_files
 
 # Of each: its streams, their prompts' and their answers' tokens, and its turns in a round.
+# Such short requests also overstate what the flag costs once for each request.
 _WORKLOADS = {
-    "One stream of 16 tokens": (1, 2, 16, 10),
-    "16 streams of 4 tokens": (16, 2, 4, 5),
-    "A prompt of 128 tokens": (1, 128, 1, 6),
+    "One stream of 2 tokens": (1, 1, 2, 30),
+    "16 streams of 1 token": (16, 1, 1, 6),
+    "A prompt of 24 tokens": (1, 24, 1, 8),
 }
 
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
             router = stack.enter_context(servers.kvrelay("router", model, f"--decode={pod.address}", *flags))
             addresses.append(router.address)
         rows = uvloop.run(_measure(addresses, args.rounds))
-    print_table(["Workload", "Without, ms", "With, ms", "Cost", "Quartiles", "Turns"], rows)
+    print_table(["Workload", "Without, ms", "With, ms", "Cost", "95% interval", "Turns"], rows)
 
 
 async def _measure(addresses: list[str], num_rounds: int) -> list[list[object]]:
@@ -51,7 +52,13 @@ async def _measure(addresses: list[str], num_rounds: int) -> list[list[object]]:
                     assert (answers[0].routed_experts is not None) == (client is routed)
             without, with_routes = (own[1:] for own in times.values())  # the first turn warms up
             costs = [ours / theirs - 1 for ours, theirs in zip(with_routes, without, strict=True)]
-            low, cost, high = statistics.quantiles(costs)
+            cost, (low, high) = statistics.median(costs), _interval_of_median(costs)
             medians = map(statistics.median, (without, with_routes))
             rows.append([name, *medians, f"{cost:+.1%}", f"{low:+.1%} to {high:+.1%}", len(costs)])
     return rows
+
+
+def _interval_of_median(values: list[float]) -> tuple[float, float]:
+    """The number of values below the true median is binomial, with a deviation of half the count's root."""
+    ranked, outside = sorted(values), max(0, int(len(values) / 2 - 0.98 * len(values) ** 0.5))
+    return ranked[outside], ranked[-1 - outside]
