@@ -73,12 +73,38 @@ def released_v4(plain, folder, fields):
     return packed, with_tensors(plain, folder / "twin", lambda tensors: tensors.update(floats))
 
 
-# The released configs' sizes. V3's are transformers' defaults.
+# The released configs, in DeepSeek's own form.
+_RELEASED_FP8 = FP8 | {"weight_block_size": [128, 128]}
 V3 = {
     "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "moe_layer_freq": 1,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
     "max_position_embeddings": 163840,
+    "rope_theta": 10000,
     "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
-    | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    | {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},
+    "quantization_config": _RELEASED_FP8,
 }
 V4_FLASH = {
     "model_type": "deepseek_v4",
@@ -101,5 +127,15 @@ V4_FLASH = {
     "moe_intermediate_size": 2048,
     "num_hash_layers": 3,
     "max_position_embeddings": 1048576,
-    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+    "rope_theta": 10000,
+    "compress_rope_theta": 160000,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536}
+    | {"beta_fast": 32, "beta_slow": 1},
+    "topk_method": "noaux_tc",
+    "scoring_func": "sqrtsoftplus",
+    "num_nextn_predict_layers": 1,
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 10.0,
+    "expert_dtype": "fp4",
+    "quantization_config": _RELEASED_FP8 | {"scale_fmt": "ue8m0"},
 }

@@ -1,5 +1,7 @@
 """What tests/test_families.py doesn't show of DeepSeek's models: real sizes, V4's boundaries and layouts."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,15 +12,16 @@ from kvrelay_core.ranks import Ranks
 from kvrelay_core.request import ChunkPolicy
 from kvrelay_kernels.formats import FORMATS
 from kvrelay_kernels.packed import Packed
-from pod_engine.loading.outline import outline
+from pod_engine.loading.outline import build_model, outline
 from pod_engine.loading.rank_loader import kv_shapes
 from pod_engine.loading.sources import open_weights
 from pod_engine.models.families import deepseek_v4
+from pod_engine.models.layers.rope import RotationTables
 from support.checkpoints import copy_with, random_prompt, with_tensors
 from support.deepseek import V3, V4_FLASH
 from support.engine import Driver, load, scripted_drafting
 from support.families import make_shape
-from support.meta import build_on_meta
+from support.meta import build_on_meta, checkpoint_of
 from support.oracle import load_oracle
 
 PROMPT = random_prompt(300)
@@ -41,6 +44,19 @@ def test_v4_flash_asks_for_exactly_the_tensors_that_transformers_has_and_caches_
     assert [spec.window for spec in build.cache.paged] == [128, None, None, None]
     assert slot_bytes(build) == [43 * 1024, 5376, 1344, 160]
     assert 4 * build.cache.state_width == 435 * 1024
+
+
+@pytest.mark.parametrize("config", [V3, V4_FLASH], ids=lambda config: config["model_type"])
+def test_a_released_config_builds_the_same_model_as_the_form_that_transformers_gives_it(config):
+    """`build_on_meta` reads the latter."""
+
+    def built(checkpoint):
+        build = outline(checkpoint, rank=7, num_ranks=8)
+        build = replace(build, rotations=RotationTables(build.config, 2, torch.device("cpu")))
+        return repr(build_model(checkpoint, build)).splitlines()
+
+    saved = checkpoint_of(config)
+    assert built(replace(saved, config=config)) == built(saved)
 
 
 @pytest.fixture(scope="module")
