@@ -20,6 +20,9 @@ _WORKLOADS = {
     "16 streams of 1 token": (16, 1, 1, 6),
     "A prompt of 24 tokens": (1, 24, 1, 8),
 }
+# A pod claims its share of the cores for 20 ms after its last step. Without a longer pause, whichever pod
+# came second in a turn would start on half of them.
+_PAUSE_S = 0.03
 
 
 def run(args: argparse.Namespace) -> None:
@@ -46,6 +49,7 @@ async def _measure(addresses: list[str], num_rounds: int) -> list[list[object]]:
             for turn in range(1 + num_rounds * num_turns):
                 prompts = [engine.random_prompt(num_prompt, vocab_size) for _ in range(num_streams)]
                 for client in (plain, routed) if turn % 2 else (routed, plain):
+                    await asyncio.sleep(_PAUSE_S)
                     started = time.perf_counter()
                     answers = await asyncio.gather(*(client.generate(each, sampling) for each in prompts))
                     times[client].append(1000 * (time.perf_counter() - started))
