@@ -207,7 +207,7 @@ async def test_past_256_experts_they_take_two_bytes(cluster, tmp_path, count, dt
 
 def test_many_choices_may_not_repeat_a_long_prompts_rows():
     params = SamplingParams(max_tokens=1, n=128, routed_experts_prompt_start=0)
-    with pytest.raises(InvalidRequestError, match="n must be at most 21, not 128"):
+    with pytest.raises(InvalidRequestError, match="n must be at most 6, not 128"):
         check_repeats(100_000, params)
-    for own in ({"n": 21}, {"routed_experts_prompt_start": 90_000}, {"routed_experts_prompt_start": None}):
+    for own in ({"n": 6}, {"routed_experts_prompt_start": 96_000}, {"routed_experts_prompt_start": None}):
         check_repeats(100_000, replace(params, **own))

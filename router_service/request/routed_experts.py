@@ -10,7 +10,9 @@ from kvrelay_core.api import Sampling
 from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.request import PromptRoutes, SamplingParams, Token
 
-_MAX_REPEATED_ROWS = 1 << 21  # for DeepSeek V3, a gigabyte of the router's memory
+# For DeepSeek V3 these are 256 MB. On their way into a JSON reply they take six times that, which still fits
+# the 2 GiB that the Helm chart gives a router.
+_MAX_REPEATED_ROWS = 1 << 19
 
 
 def settle_routes(sampling: Sampling, *, are_kept: bool) -> Sampling:
