@@ -52,7 +52,7 @@ def kvrelay(
     words = [sys.executable, "-m", "kvrelay", command, model, f"--port={port}", f"--http-port={http_port}"]
     words += ["--draft-tokens=0"] * (command != "router")
     words += [f"--shared-file={descriptor}" for descriptor in shared_files]
-    probe = "/metrics" if command in ("prefill", "decode") else "/readyz"
+    probe = "/ready" if command in ("prefill", "decode") else "/readyz"
     return _serve([*words, *flags], port, http_port, probe, log_path, shared_files)
 
 

@@ -80,10 +80,10 @@ def add_service(
     pod: Pod,
     server: grpc.aio.Server,
     transport: Transport,
-    secret: str | None = None,
+    dialer: rpc.Dialer,
     pool: GrammarPool | None = None,
 ) -> str:
     grammars = Grammars(pod, pool or new_pool(pod.checkpoint))
-    shared = Shared(pod, transport, Channels(rpc.Dialer(secret)), grammars)
+    shared = Shared(pod, transport, Channels(dialer), grammars)
     pod_pb2_grpc.add_DecodeServicer_to_server(DecodeServicer(shared), server)
     return str(pod_pb2.DESCRIPTOR.services_by_name["Decode"].full_name)

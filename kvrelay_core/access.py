@@ -1,44 +1,23 @@
-"""Who may call a server, and how its ports are encrypted."""
+"""Who may call a server."""
 
 import hmac
-import ssl
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import grpc
 
-from kvrelay_core.errors import SetupError
+from kvrelay_core.tls import MutualTls, Tls
+from kvrelay_core.version import FIRST_POD_PROTOCOL, POD_PROTOCOL, protocol_mismatch
 
 # Probes and reflection tell nothing that the project's own source doesn't.
 OPEN_METHODS = ("/grpc.health.", "/grpc.reflection.", "/vllm.grpc.engine.VllmEngine/HealthCheck")
+PROTOCOL_KEY = "kvrelay-pod-protocol"  # in the metadata of every call to a pod
 
 
 def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
     """The metadata or headers that present a key."""
     return (("authorization", f"Bearer {key}"),) if key else ()
-
-
-@dataclass(frozen=True)
-class Tls:
-    cert: Path
-    key: Path
-
-    def ssl_context(self) -> ssl.SSLContext:
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        try:
-            context.load_cert_chain(self.cert, self.key, password="")  # or OpenSSL would ask for one
-        except OSError as error:
-            reason = "they must be PEM, belong together and need no password"
-            reason = reason if isinstance(error, ssl.SSLError) else str(error.strerror)
-            raise SetupError(
-                f"cannot use --tls-cert {self.cert} with --tls-key {self.key}: {reason}"
-            ) from None
-        return context
-
-    def grpc_credentials(self) -> grpc.ServerCredentials:
-        return grpc.ssl_server_credentials([(self.key.read_bytes(), self.cert.read_bytes())])
 
 
 @dataclass(frozen=True)
@@ -48,10 +27,11 @@ class Guard:
     keys: Sequence[str] = field(default=(), repr=False)
     tls: Tls | None = None
     refusal: str = "the API key is missing or wrong; send it as `authorization: Bearer KEY`"
+    pod_protocol: int | None = None  # that which callers must speak
 
     @classmethod
-    def of_pod(cls, secret: str | None) -> "Guard":
-        return cls([secret] if secret else [], refusal="this pod has another --pod-secret")
+    def of_pod(cls, secret: str | None = None, tls: MutualTls | None = None) -> "Guard":
+        return cls([secret] if secret else [], tls, "this pod has another --pod-secret", POD_PROTOCOL)
 
     def accepts(self, key: str) -> bool:
         given = key.encode(errors="replace")
@@ -61,11 +41,19 @@ class Guard:
         scheme, _, key = authorization.partition(" ")
         return self.accepts(key.strip() if scheme.lower() == "bearer" else "")
 
+    def objection(self, metadata: Mapping[str, object]) -> tuple[grpc.StatusCode, str] | None:
+        if not self.accepts_bearer(str(metadata.get("authorization", ""))):
+            return grpc.StatusCode.UNAUTHENTICATED, self.refusal
+        spoken = metadata.get(PROTOCOL_KEY, FIRST_POD_PROTOCOL)
+        if self.pod_protocol and str(spoken) != str(self.pod_protocol):
+            return grpc.StatusCode.FAILED_PRECONDITION, protocol_mismatch(self.pod_protocol, spoken)
+        return None
+
     def interceptors(self) -> "list[grpc.aio.ServerInterceptor]":
-        return [_KeyCheck(self)] if self.keys else []
+        return [_CallCheck(self)] if self.keys or self.pod_protocol else []
 
 
-class _KeyCheck(grpc.aio.ServerInterceptor):
+class _CallCheck(grpc.aio.ServerInterceptor):
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
 
@@ -74,12 +62,11 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         details: grpc.HandlerCallDetails,
     ) -> Any:
-        authorization = str(dict(details.invocation_metadata or ()).get("authorization", ""))
-        if details.method.startswith(OPEN_METHODS) or self._guard.accepts_bearer(authorization):
+        objection = self._guard.objection(dict(details.invocation_metadata or ()))
+        if not objection or details.method.startswith(OPEN_METHODS):
             return await continuation(details)
-        return grpc.stream_stream_rpc_method_handler(
-            self._refuse
-        )  # this kind fits every call, and reads nothing
 
-    async def _refuse(self, messages: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, self._guard.refusal)
+        async def refuse(messages: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+            await context.abort(*objection)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)  # this kind fits every call, and reads nothing

@@ -4,16 +4,15 @@ import asyncio
 import contextlib
 import logging
 import socket
-import ssl
 from collections.abc import AsyncIterator
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
-from kvrelay_core.access import Tls
 from kvrelay_core.descriptors import Reserve
 from kvrelay_core.rpc import bind, join_address
+from kvrelay_core.tls import Tls
 
 _BACKLOG = 1024
 _RETRY_S = 0.005
@@ -23,7 +22,7 @@ _RETRY_S = 0.005
 async def listen(app: web.Application, host: str, port: int, tls: Tls | None = None) -> AsyncIterator[str]:
     """Yield the address. A handler is cancelled when its client disconnects."""
     logging.getLogger("aiohttp.server").addFilter(_shorten_bad_http)
-    reserve, context = Reserve(), tls.ssl_context() if tls else None
+    reserve = Reserve()
     app.middlewares.insert(0, _refuse_in(reserve))
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
     await runner.setup()
@@ -34,22 +33,20 @@ async def listen(app: web.Application, host: str, port: int, tls: Tls | None = N
         listener.listen(_BACKLOG)
         listener.setblocking(False)
         reserve.port = listener.getsockname()[1]
-        for work in (_accept(listener, runner.server, context, reserve), reserve.keep_clear()):
+        for work in (_accept(listener, runner.server, tls, reserve), reserve.keep_clear()):
             task = asyncio.create_task(work)
             stack.push_async_callback(asyncio.wait, [task])
             stack.callback(task.cancel)
         yield join_address(host, reserve.port)
 
 
-async def _accept(
-    listener: socket.socket, server: web.Server, context: ssl.SSLContext | None, reserve: Reserve
-) -> None:
+async def _accept(listener: socket.socket, server: web.Server, tls: Tls | None, reserve: Reserve) -> None:
     """Leaves a burst in the backlog until each client can be answered. uvloop's own server drops them."""
     loop = asyncio.get_running_loop()
 
     async def hand_over(connection: socket.socket) -> None:
         with contextlib.suppress(OSError):  # a TLS handshake has failed
-            await loop.connect_accepted_socket(server, connection, ssl=context)
+            await loop.connect_accepted_socket(server, connection, ssl=tls.ssl_context if tls else None)
 
     async with asyncio.TaskGroup() as handshakes:
         while True:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
+from kvrelay_core.version import POD_PROTOCOL
+
 TRAFFIC_WINDOW_MS = 60_000
 
 
@@ -42,6 +44,9 @@ class PodInfo:
     # A prefix is a hit if the entries of its last so many pages are cached, with any gaps before. 0 is all.
     lookback: int = 0
     shares_cores: bool = False  # with the other pods of its `serve`
+    protocol: int = POD_PROTOCOL  # 0 from the first release, which sent none
+    version: str = ""
+    tokenizer: Mapping[str, str] = field(default_factory=dict)  # its digest, if the pod decodes and has one
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -14,6 +15,8 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay_core import access
 from kvrelay_core.descriptors import Reserve, peer_of
 from kvrelay_core.errors import SetupError
+from kvrelay_core.tls import MutualTls
+from kvrelay_core.version import POD_PROTOCOL
 
 POD_MESSAGE_BYTES = 1 << 30
 _CALL_KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
@@ -32,6 +35,16 @@ CHANNEL_OPTIONS = [
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
 ]
 
+# gRPC tells these apart only in words. A pod that refuses a caller's certificate gives it no reason.
+_HANDSHAKE_FAULTS = {
+    "WRONG_VERSION_NUMBER": "the pod speaks no TLS, but its caller has --pod-tls-cert",
+    r"CERTIFICATE_VERIFY_FAILED(: [^:]{3,})?": r"the pod's certificate fails against --pod-tls-ca\1",
+    "Hostname Verification": "the pod's certificate lacks its caller's --pod-tls-name",
+    "failed to connect.*(Socket closed|Connection reset|Broken pipe)": (
+        "the pod hung up at once, as it does if its --pod-tls-ca doesn't trust its caller's --pod-tls-cert, "
+        "or the caller has none"
+    ),
+}
 
 # A peer that is frozen or cut off is given up within the sum of these. Threads of gRPC's own answer a ping,
 # so neither a long forward nor a busy event loop delays it.
@@ -50,20 +63,39 @@ def _pings(period_ms: int, timeout_ms: int) -> list[tuple[str, int]]:
 class Dialer:
     """Opens channels to pods. Every call on them needs `metadata`."""
 
-    def __init__(self, secret: str | None = None) -> None:
-        self.metadata = access.bearer(secret)
+    def __init__(self, secret: str | None = None, tls: MutualTls | None = None) -> None:
+        self.metadata = (*access.bearer(secret), (access.PROTOCOL_KEY, str(POD_PROTOCOL)))
+        self._tls = tls
+
+    @property
+    def generation(self) -> int:
+        """A channel from before this changed would connect again with the old certificate."""
+        return self._tls.generation if self._tls else 0
 
     def open(self, address: str) -> grpc.aio.Channel:
         # Despite its name, the last option is how long an attempt to connect may take.
         options = [
+            *CHANNEL_OPTIONS,
             *_pings(_PING_PERIOD_MS, _PING_TIMEOUT_MS),
             ("grpc.min_reconnect_backoff_ms", _PING_TIMEOUT_MS),
         ]
-        return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS + options)
+        if not self._tls:
+            return grpc.aio.insecure_channel(address, options)
+        name = ("grpc.ssl_target_name_override", self._tls.name)
+        return grpc.aio.secure_channel(address, self._tls.channel_credentials(), [*options, name])
+
+
+def refusal(error: grpc.aio.AioRpcError) -> str | None:
+    """The cause, if a call to a pod has failed because the two ends are set up differently."""
+    details = error.details() or ""
+    if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION):
+        return details
+    matches = ((re.search(pattern, details), words) for pattern, words in _HANDSHAKE_FAULTS.items())
+    return next((match.expand(words) for match, words in matches if match), None)
 
 
 def describe(error: grpc.aio.AioRpcError) -> str:
-    return f"{error.code().name}: {error.details()}"
+    return f"{error.code().name}: {refusal(error) or error.details()}"
 
 
 async def try_write(context: Context, message: object) -> bool:
@@ -174,7 +206,7 @@ class Server:
         self._clearing: asyncio.Task[None] | None = None
         interceptors = [*guard.interceptors(), _ReserveCheck(self._reserve)]
         self.grpc = grpc.aio.server(options=options, interceptors=interceptors)
-        address, credentials = join_address(host, port), guard.tls.grpc_credentials() if guard.tls else None
+        address, credentials = join_address(host, port), guard.tls.server_credentials() if guard.tls else None
         try:
             port = (
                 self.grpc.add_secure_port(address, credentials)

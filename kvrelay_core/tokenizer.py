@@ -12,6 +12,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.request import check_ids
 from kvrelay_core.text_files import TextFiles
 from kvrelay_core.token_count import count_in_pieces
+from kvrelay_core.tokenizer_digest import Digest, digest_of
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -59,6 +60,9 @@ class Tokenizer:
         self._decoders = {step["type"] for step in decoder.get("decoders", [decoder])}
         self._alphabet = _byte_level_alphabet()
         self._bytes: dict[int, bytes] = {}
+
+    def digest(self) -> Digest:
+        return digest_of(self._inner)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch form lets go of the GIL.

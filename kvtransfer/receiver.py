@@ -28,9 +28,13 @@ class Channels:
     def __init__(self, dialer: rpc.Dialer) -> None:
         self._dialer = dialer
         self._idle: list[tuple[str, grpc.aio.Channel]] = []  # oldest first, so those of pods that left go
+        self._generation = dialer.generation  # of the certificate that those have
 
     @contextlib.asynccontextmanager
     async def borrow(self, address: str) -> AsyncIterator[LeaseMethod]:
+        if (generation := self._dialer.generation) != self._generation:
+            outdated, self._idle, self._generation = self._idle, [], generation
+            await asyncio.gather(*(channel.close() for _, channel in outdated))
         index = next((index for index, (own, _) in enumerate(self._idle) if own == address), None)
         channel = self._dialer.open(address) if index is None else self._idle.pop(index)[1]
         try:
@@ -38,6 +42,9 @@ class Channels:
         except BaseException:
             await channel.close()  # or its wait to reconnect would fail the next transfer too
             raise
+        if generation != self._generation:
+            await channel.close()
+            return
         self._idle.append((address, channel))
         if len(self._idle) > _MAX_IDLE_CHANNELS:
             await self._idle.pop(0)[1].close()

@@ -10,6 +10,7 @@ from kvrelay_core.access import Guard
 from router_service.api import vllm
 from router_service.api.app import make_app
 from router_service.api.grpc import servicer
+from router_service.identity import introduce
 from router_service.router import Router
 
 # Far more than any context holds, so that an over-long prompt is told its limit in tokens.
@@ -28,6 +29,7 @@ async def listen(
     router: Router, host: str, port: int, http_port: int, guard: Guard
 ) -> AsyncIterator[Addresses]:
     """The router is alive from here on, and ready once it has a decode pod."""
+    introduce(router)
     async with contextlib.AsyncExitStack() as stack:
         server = rpc.Server(host, port, _MAX_REQUEST_BYTES, guard, public=True)
         services = [servicer.add_service(router, server.grpc), *vllm.add_service(router, server.grpc)]

@@ -22,6 +22,8 @@ from kvrelay_core import descriptors, logs
 from kvrelay_core.api import Sampling
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import DRAIN_SECONDS, LogSettings, PodSettings, Role, RouterSettings
+from kvrelay_core.tls import POD_NAME
+from kvrelay_core.version import POD_PROTOCOL, version
 
 _LOOPBACK = "127.0.0.1"
 _SERVICE_LINK = re.compile(r"KVRELAY_\w*PORT=tcp://.*")
@@ -37,6 +39,24 @@ app = typer.Typer(
     },
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvrelay {version()} (pod protocol {POD_PROTOCOL})")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version, and exit.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -85,6 +105,10 @@ def serve(
     tls_cert: flags.TlsCert = None,
     tls_key: flags.TlsKey = None,
     pod_secret: flags.PodSecret = None,
+    pod_tls_cert: flags.PodTlsCert = None,
+    pod_tls_key: flags.PodTlsKey = None,
+    pod_tls_ca: flags.PodTlsCa = None,
+    pod_tls_name: flags.PodTlsName = POD_NAME,
     drain_seconds: flags.DrainSeconds = DRAIN_SECONDS,
     log_format: flags.LogFormat = LogSettings.log_format,
     log_level: flags.LogLevel = LogSettings.log_level,
@@ -96,7 +120,7 @@ def serve(
     with _logging("router", log_settings := LogSettings(log_format, log_level)):
         run_local(
             flags.model_of(context),
-            Ports(host, port, http_port, drain_seconds, pod_secret, flags.guard(api_key, tls_cert, tls_key)),
+            _ports(locals()),
             flags.router_settings(locals(), os.environ),
             pod_settings,
             log_settings,
@@ -136,6 +160,10 @@ def _add_pod_command(role: Role, default_port: int) -> None:
         tensor_parallel: flags.TensorParallel = PodSettings.tensor_parallel,
         transfer: flags.Transfer = PodSettings.transfer,
         pod_secret: flags.PodSecret = None,
+        pod_tls_cert: flags.PodTlsCert = None,
+        pod_tls_key: flags.PodTlsKey = None,
+        pod_tls_ca: flags.PodTlsCa = None,
+        pod_tls_name: flags.PodTlsName = POD_NAME,
         drain_seconds: flags.DrainSeconds = DRAIN_SECONDS,
         log_format: flags.LogFormat = LogSettings.log_format,
         log_level: flags.LogLevel = LogSettings.log_level,
@@ -152,7 +180,7 @@ def _add_pod_command(role: Role, default_port: int) -> None:
                 role,
                 flags.model_of(context),
                 settings,
-                Ports(host, port, http_port, drain_seconds, pod_secret),
+                _ports(locals()),
                 log_settings,
             )
 
@@ -199,6 +227,10 @@ def router(
     tls_cert: flags.TlsCert = None,
     tls_key: flags.TlsKey = None,
     pod_secret: flags.PodSecret = None,
+    pod_tls_cert: flags.PodTlsCert = None,
+    pod_tls_key: flags.PodTlsKey = None,
+    pod_tls_ca: flags.PodTlsCa = None,
+    pod_tls_name: flags.PodTlsName = POD_NAME,
     drain_seconds: flags.DrainSeconds = DRAIN_SECONDS,
     log_format: flags.LogFormat = LogSettings.log_format,
     log_level: flags.LogLevel = LogSettings.log_level,
@@ -209,7 +241,7 @@ def router(
     with _logging("router", LogSettings(log_format, log_level)):
         run_router(
             flags.model_of(context),
-            Ports(host, port, http_port, drain_seconds, pod_secret, flags.guard(api_key, tls_cert, tls_key)),
+            _ports(locals()),
             flags.router_settings(locals(), os.environ),
             flags.pod_addresses(prefill or [], decode),
             tokenizer,
@@ -286,6 +318,18 @@ app.command()(bench)
 
 def _first(keys: str | None) -> str | None:
     return keys and keys.partition(",")[0]
+
+
+def _ports(arguments: dict[str, Any]) -> Ports:
+    return Ports(
+        arguments["host"],
+        arguments["port"],
+        arguments["http_port"],
+        arguments["drain_seconds"],
+        arguments["pod_secret"],
+        flags.pod_tls(*(arguments[f"pod_tls_{part}"] for part in ("cert", "key", "ca", "name"))),
+        flags.guard(*map(arguments.get, ("api_key", "tls_cert", "tls_key"))),  # a pod has none of these
+    )
 
 
 def _pod_settings(arguments: dict[str, Any]) -> PodSettings:

@@ -14,8 +14,9 @@ from urllib.parse import urlsplit
 import typer
 
 from kvrelay_core import settings
-from kvrelay_core.access import Guard, Tls
+from kvrelay_core.access import Guard
 from kvrelay_core.errors import SetupError
+from kvrelay_core.tls import POD_NAME, MutualTls, Tls
 
 _MAX_INT32 = 2**31 - 1
 _POD, _ROUTER, _ACCESS = "Pod options", "Router options", "Access"
@@ -116,7 +117,13 @@ Host = Annotated[str, option("--host", "The address to listen on. :: is all, in 
 Port = Annotated[int, count("--port", "The gRPC port. 0 takes a free one.", 0, 65535)]
 HttpPort = Annotated[int, count("--http-port", "The HTTP port. 0 takes a free one.", 0, 65535)]
 PodHttpPort = Annotated[
-    int | None, count("--http-port", "The port for /metrics. 0 takes a free one. Default: none.", 0, 65535)
+    int | None,
+    count(
+        "--http-port",
+        "The port for /health, /ready and /metrics. 0 takes a free one. Default: none.",
+        0,
+        65535,
+    ),
 ]
 LogFormat = Annotated[settings.LogFormat, option("--log-format", "json writes one object to a line.")]
 LogLevel = Annotated[
@@ -131,6 +138,31 @@ TlsCert = Annotated[
 ]
 TlsKey = Annotated[
     Path | None, option("--tls-key", "Its private key.", metavar="FILE", rich_help_panel=_ACCESS)
+]
+PodTlsCert = Annotated[
+    Path | None,
+    option(
+        "--pod-tls-cert",
+        "A PEM certificate chain, for mutual TLS on every call to a pod.",
+        metavar="FILE",
+        rich_help_panel=_ACCESS,
+    ),
+]
+PodTlsKey = Annotated[
+    Path | None, option("--pod-tls-key", "Its private key.", metavar="FILE", rich_help_panel=_ACCESS)
+]
+PodTlsCa = Annotated[
+    Path | None,
+    option(
+        "--pod-tls-ca",
+        "The PEM authorities of the routers' and pods' certificates.",
+        metavar="FILE",
+        rich_help_panel=_ACCESS,
+    ),
+]
+PodTlsName = Annotated[
+    str,
+    option("--pod-tls-name", "The DNS name in those certificates.", metavar="NAME", rich_help_panel=_ACCESS),
 ]
 ApiKey = Annotated[str | None, secret("--api-key", "The router's API key. Of several, the first is sent.")]
 UseTls = Annotated[bool, option("--tls", "Connect with TLS.", rich_help_panel=_ACCESS)]
@@ -383,6 +415,19 @@ def guard(api_keys: str | None, tls_cert: Path | None, tls_key: Path | None) -> 
     return Guard(
         api_keys.split(",") if api_keys else [], Tls(tls_cert, tls_key) if tls_cert and tls_key else None
     )
+
+
+def pod_tls(cert: Path | None, key: Path | None, ca: Path | None, name: str) -> MutualTls | None:
+    if cert and key and ca:
+        if not re.fullmatch(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*", name):
+            raise SetupError(f"--pod-tls-name takes a DNS name, not {name!r}")
+        return MutualTls(cert, key, ca, name)
+    if cert or key or ca or name != POD_NAME:
+        given = {"--pod-tls-cert": cert, "--pod-tls-key": key, "--pod-tls-ca": ca}
+        raise SetupError(f"mutual TLS also needs {' and '.join(flag for flag in given if not given[flag])}")
+    if os.environ.get("KVRELAY_POD_TLS_CERT") == "":  # taken as unset, it would silently turn TLS off
+        raise SetupError("KVRELAY_POD_TLS_CERT is empty; name a file, or unset it")
+    return None
 
 
 def router_settings(given: Mapping[str, Any], environment: Mapping[str, str]) -> settings.RouterSettings:

@@ -15,6 +15,7 @@ from pathlib import Path
 from kvrelay.process.followers import ending
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import LogSettings, PodSettings, Role
+from kvrelay_core.tls import MutualTls
 
 _STOP_GRACE_S = 3.0
 _MAX_RESTART_DELAY_S = 30.0
@@ -30,6 +31,7 @@ class Recipe:
     logs: LogSettings
     drain_seconds: float
     secret: str = field(repr=False)
+    tls: MutualTls | None = None
 
 
 class PodProcess:
@@ -49,6 +51,10 @@ class PodProcess:
             for name, value in values.items()
             if value is not None and value is not False
         ]
+        if tls := recipe.tls:
+            options += [
+                f"{flag}={value}" for flag, value in (tls.files() | {"--pod-tls-name": tls.name}).items()
+            ]
         # -P keeps the working directory off the child's import path.
         command = [
             sys.executable,

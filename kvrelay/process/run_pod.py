@@ -1,5 +1,6 @@
 """The life of a pod's process: load the model, then serve until told to stop."""
 
+import asyncio
 import contextlib
 import ipaddress
 import json
@@ -20,6 +21,7 @@ from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import LogSettings, PodSettings, Role
+from kvrelay_core.version import POD_PROTOCOL, version
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,10 @@ def run_pod(
     )
     if settings.transfer == "nixl":
         _confine_ucx(ports.host)
+        if ports.pod_tls:
+            log.warning(
+                "--pod-tls-cert does not cover NIXL: its ports let anyone in, and carry pages in the clear"
+            )
     # These take seconds to import, so they come after the quick checks.
     from kvtransfer.opening import check_transport
     from pod_engine.loading.loader import check_settings
@@ -79,8 +85,11 @@ def _load_and_serve(
     loaded = load_model(checkpoint, settings, ranks, exports=role == "prefill")
     pod = Pod(role, loaded)
     transport = open_transport(role, settings, loaded.stores, pod.context.device, ranks)
+    listening = asyncio.Event()
 
     def announce(address: str) -> None:
+        listening.set()
+        log.info("This is kvrelay %s, with pod protocol %d", version(), POD_PROTOCOL)
         log.info("Listening on %s: %s", address, loaded.description)
         exit_if_loop_hangs()
         on_ready(address)
@@ -89,13 +98,15 @@ def _load_and_serve(
         add_service = (
             partial(prefill.add_service, transport=transport)
             if role == "prefill"
-            else partial(decode.add_service, transport=transport, secret=ports.pod_secret)
+            else partial(decode.add_service, transport=transport, dialer=ports.dialer())
         )
         async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(ports.reloading_certificates())
             if ports.http is not None:
-                address = await stack.enter_async_context(http.listen(http_app(pod), ports.host, ports.http))
+                app = http_app(pod, listening)
+                address = await stack.enter_async_context(http.listen(app, ports.host, ports.http))
                 log.info("Metrics are at http://%s/metrics", address)
-            await serve_pod(pod, ports.host, ports.grpc, add_service, announce, ports.pod_secret)
+            await serve_pod(pod, ports.host, ports.grpc, add_service, announce, ports.pod_guard())
 
     try:
         run_until_signal(serve(), pod.drain, ports.drain_seconds)

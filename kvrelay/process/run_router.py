@@ -1,17 +1,16 @@
 """The life of a router's process, in front of given pods or of pods that it starts itself."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 
 from kvrelay.process import launcher
 from kvrelay.process.event_loop import run_until_signal
 from kvrelay.process.ports import Ports
 from kvrelay_core.checkpoint import open_checkpoint
-from kvrelay_core.rpc import Dialer
 from kvrelay_core.settings import LogSettings, PodSettings, Role, RouterSettings
 from router_service.fleet.registry import PodView
 from router_service.request.served_model import ServedModel
@@ -41,7 +40,7 @@ def run_router(
         chat_template=settings.chat_template,
         max_model_len=max_model_len,
     )
-    router = Router(ServedModel(checkpoint, settings.served_model_names), settings, Dialer(ports.pod_secret))
+    router = Router(ServedModel(checkpoint, settings.served_model_names), settings, ports.dialer())
 
     async def serve() -> None:
         async with _listen(router, ports) as addresses, asyncio.TaskGroup() as tasks:
@@ -75,8 +74,11 @@ def run_local(
     )
     # Without a secret, any program on this machine could get past --api-key by calling a pod.
     secret = ports.pod_secret or secrets.token_urlsafe()
-    router = Router(ServedModel(checkpoint, settings.served_model_names), settings, Dialer(secret))
-    recipe = launcher.Recipe(checkpoint.path, pod_settings, log_settings, ports.drain_seconds, secret)
+    ports = replace(ports, pod_secret=secret)
+    router = Router(ServedModel(checkpoint, settings.served_model_names), settings, ports.dialer())
+    recipe = launcher.Recipe(
+        checkpoint.path, pod_settings, log_settings, ports.drain_seconds, secret, ports.pod_tls
+    )
 
     async def serve() -> None:
         async with _listen(router, ports) as addresses:
@@ -110,8 +112,13 @@ async def _keep_running(pod: launcher.PodProcess, view: PodView, router: Router)
         view = router.fleet.add(pod.role, address)
 
 
-def _listen(router: Router, ports: Ports) -> AbstractAsyncContextManager[Addresses]:
-    return listen(router, ports.host, ports.grpc, ports.http or 0, ports.guard)
+@contextlib.asynccontextmanager
+async def _listen(router: Router, ports: Ports) -> AsyncIterator[Addresses]:
+    async with (
+        ports.reloading_certificates(),
+        listen(router, ports.host, ports.grpc, ports.http or 0, ports.guard) as addresses,
+    ):
+        yield addresses
 
 
 def _announce(model: str, addresses: Addresses, ports: Ports) -> None:

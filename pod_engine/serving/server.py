@@ -1,22 +1,30 @@
-"""The ports of either kind of pod: gRPC, through which routers watch it, and HTTP for its metrics."""
+"""The ports of either kind of pod: gRPC, through which routers watch it, and HTTP for probes and metrics."""
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
 import grpc
 from aiohttp import web
 
-from kvrelay_core import metrics, output, rpc
+from kvrelay_core import http, metrics, output, rpc
 from kvrelay_core.access import Guard
+from kvrelay_core.build_info import build_info
+from kvrelay_core.errors import SetupError
 from kvrelay_core.report import Load
+from kvrelay_core.tokenizer import load_tokenizer
+from kvrelay_core.tokenizer_digest import Digest, digest_of
+from kvrelay_core.version import version
 from kvrelay_core.wire import to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from pod_engine.serving.pod import Pod
 
 # A long chunk keeps the engine from its commands. The load that it published before that chunk then stands.
 _LOAD_WAIT_S = 0.5
+
+log = logging.getLogger(__name__)
 
 
 class PodServicer(pod_pb2_grpc.PodServicer):
@@ -40,7 +48,14 @@ def _current_load(pod: Pod, *, with_traffic: bool = False) -> Load:
     return replace(load, totals={**load.totals, "dropped_log_lines": output.num_dropped_lines()})
 
 
-def http_app(pod: Pod) -> web.Application:
+def http_app(pod: Pod, listening: asyncio.Event) -> web.Application:
+    """`listening` is set once the gRPC port is open. The probes are for callers that can't do mutual TLS."""
+
+    async def ready(request: web.Request) -> web.Response:
+        if listening.is_set() and not pod.draining.is_set():
+            return await http.say_ok(request)
+        return web.json_response({"status": "draining" if pod.draining.is_set() else "starting"}, status=503)
+
     async def export(request: web.Request) -> web.Response:
         load, page_size = _current_load(pod), pod.info.identity.page_size
         occupancy = metrics.Occupancy(
@@ -48,6 +63,7 @@ def http_app(pod: Pod) -> web.Application:
         )
         return metrics.respond(
             [
+                build_info(),
                 *pod.meters.registry.collect(),
                 *metrics.load_metrics([({"role": pod.info.role}, load)]),
                 *metrics.gateway_metrics(pod.checkpoint.name, occupancy),
@@ -55,8 +71,21 @@ def http_app(pod: Pod) -> web.Application:
         )
 
     app = web.Application()
-    app.add_routes([web.get("/metrics", export)])
+    app.add_routes([web.get("/health", http.say_ok), web.get("/ready", ready), web.get("/metrics", export)])
     return app
+
+
+def _tokenizer_digest(pod: Pod) -> Digest:
+    """A pod's only use for a tokenizer is in grammars. So a prefill pod's doesn't count, and it may be absent."""
+    if pod.info.role != "decode":
+        return {}
+    try:
+        return digest_of(load_tokenizer(pod.checkpoint.tokenizer_files))
+    except SetupError as error:
+        log.warning(
+            "Routers can't check their tokenizer against this pod's, and grammars will fail: %s", error
+        )
+        return {}
 
 
 async def serve_pod(
@@ -65,10 +94,11 @@ async def serve_pod(
     port: int,
     add_service: Callable[[Pod, grpc.aio.Server], str],
     on_ready: Callable[[str], None],
-    secret: str | None = None,
+    guard: Guard,
 ) -> None:
     """Serve until cancelled. `add_service` returns the service's name, and `on_ready` gets the address."""
-    server = rpc.Server(host, port, rpc.POD_MESSAGE_BYTES, Guard.of_pod(secret), public=False)
+    pod.info = replace(pod.info, version=version(), tokenizer=_tokenizer_digest(pod))
+    server = rpc.Server(host, port, rpc.POD_MESSAGE_BYTES, guard, public=False)
     pod_pb2_grpc.add_PodServicer_to_server(PodServicer(pod), server.grpc)
     services = [pod_pb2.DESCRIPTOR.services_by_name["Pod"].full_name, add_service(pod, server.grpc)]
     async with asyncio.TaskGroup() as tasks:

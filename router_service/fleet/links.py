@@ -1,6 +1,7 @@
 """The router's connections to one pod: its reports, and for a decode pod the stream of requests."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from router_service.fleet.wakeups import Wakeups
 
 _RETRY_S = 0.1
 _LOAD_TIMEOUT_S = 2.0
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,23 @@ class PodLink:
         self._registry = registry
         self._pod = pod
         self._on_change = on_change
+        self._dialer = dialer
         self._metadata = dialer.metadata
-        self._channel = dialer.open(pod.address)
-        self._stub = pod_pb2_grpc.PodStub(self._channel)
+        self._stub: pod_pb2_grpc.PodAsyncStub  # from the first attempt to connect
+        self._refusal: str | None = None  # the last that was logged, since the pod last answered
 
     async def follow(self) -> None:
         """Keep the registry's view of the pod current, until cancelled."""
-        async with self._channel:
-            try:
-                while True:
-                    self._lose(await self._stay_connected(), orderly=self._pod.draining)
-                    await asyncio.sleep(_RETRY_S)
-            finally:
-                self.stream.fail(Loss(f"left the decode pod {self._pod.address}", orderly=True))
+        while True:
+            generation = self._dialer.generation
+            async with self._dialer.open(self._pod.address) as channel:
+                self._stub = pod_pb2_grpc.PodStub(channel)
+                try:
+                    while generation == self._dialer.generation:
+                        self._lose(await self._stay_connected(channel), orderly=self._pod.draining)
+                        await asyncio.sleep(_RETRY_S)
+                finally:
+                    self.stream.fail(Loss(f"left the decode pod {self._pod.address}", orderly=True))
 
     async def current_load(self, *, with_traffic: bool = False) -> Load:
         request = pod_pb2.GetLoadRequest(with_traffic=with_traffic)
@@ -61,9 +68,9 @@ class PodLink:
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(f"unreachable ({rpc.describe(error)})") from None
 
-    async def _stay_connected(self) -> str:
+    async def _stay_connected(self, channel: grpc.aio.Channel) -> str:
         """Run the streams of reports and of requests until either ends, and return the reason."""
-        serve = self.stream.run(self._channel, self._metadata)
+        serve = self.stream.run(channel, self._metadata)
         tasks = [asyncio.create_task(self._watch()), asyncio.create_task(serve)]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -80,8 +87,12 @@ class PodLink:
                 async for message in call:
                     if message is None or not self._registry.apply(self._pod, from_proto(Report, message)):
                         break
+                    self._refusal = None
                     self._announce()
             except grpc.aio.AioRpcError as error:
+                if (refusal := rpc.refusal(error)) and refusal != self._refusal:
+                    self._refusal = refusal
+                    log.error("The %s pod %s is not used: %s", self._pod.role, self._pod.address, refusal)
                 return rpc.describe(error)
             finally:
                 call.cancel()

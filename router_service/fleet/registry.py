@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from kvrelay_core.page_hash import longest_prefix
 from kvrelay_core.report import Identity, Load, PodInfo, Report
 from kvrelay_core.settings import Role
+from kvrelay_core.tokenizer_digest import Digest, differing_parts, short_hash
+from kvrelay_core.version import FIRST_POD_PROTOCOL, POD_PROTOCOL, protocol_mismatch
 
 log = logging.getLogger(__name__)
 
@@ -157,6 +159,7 @@ class _Standard:
 class Registry:
     def __init__(self, config_hash: str, *, return_routed_experts: bool = False) -> None:
         self.pods: list[PodView] = []
+        self.tokenizer: Digest = {}  # the router's, which a pod's must equal if it has one
         self._config_hash = config_hash
         self._return_routed_experts = return_routed_experts
         self._connected: list[PodView] = []  # longest first
@@ -248,10 +251,17 @@ class Registry:
 
     def _mismatch(self, pod: PodView, leader: _Standard | None) -> str | None:
         assert pod.info is not None
+        if pod.info.protocol != POD_PROTOCOL:
+            return protocol_mismatch(pod.info.protocol or FIRST_POD_PROTOCOL, POD_PROTOCOL)
         if pod.info.role != pod.role:
             return f"it is a {pod.info.role} pod, but was given as --{pod.role}"
         if pod.info.identity.config != self._config_hash:
             return "it runs another model: its config.json differs from the router's"
+        if pod.info.tokenizer and (parts := differing_parts(self.tokenizer, pod.info.tokenizer)):
+            return (
+                f"its tokenizer {short_hash(pod.info.tokenizer)} differs from the router's "
+                f"{short_hash(self.tokenizer)} in its {', '.join(parts)}; give both the same --tokenizer"
+            )
         if pod.info.identity.return_routed_experts != self._return_routed_experts:
             has, lacks = ("the router", "this pod") if self._return_routed_experts else ("it", "the router")
             return f"{has} runs with --return-routed-experts, and {lacks} without"

@@ -86,20 +86,20 @@ class RunningPod:
         self.before_step, self._gate = hold, gate
         return gate
 
-    async def start(self, host, port, secret):
+    async def start(self, host, port, secret, tls=None):
         address = asyncio.Future()
         add_service = (
             partial(
                 decode.add_service,
                 transport=self.transport,
-                secret=secret,
+                dialer=rpc.Dialer(secret, tls),
                 pool=pool_for(self.pod.checkpoint),
             )
             if self.role == "decode"
             else self._add_prefill_service
         )
         self._task = asyncio.create_task(
-            serve_pod(self.pod, host, port, add_service, address.set_result, secret)
+            serve_pod(self.pod, host, port, add_service, address.set_result, Guard.of_pod(secret, tls))
         )
         await until(lambda: address.done() or self._task.done())
         self.address = address.result() if address.done() else self._task.result()
@@ -179,20 +179,20 @@ class Cluster(contextlib.AsyncExitStack):
         self.settings = {}  # for every pod
         self._pods, self._routers = [], []
 
-    async def pod(self, role, *, host="127.0.0.1", port=0, folder=None, secret=None, **settings):
+    async def pod(self, role, *, host="127.0.0.1", port=0, folder=None, secret=None, tls=None, **settings):
         folder, settings = folder or self.folder, self.settings | settings
         ranks = self.enter_context(threaded_ranks(folder, own := pod_settings(**settings), role))
         pod = RunningPod(role, load(folder, ranks, **settings), own, ranks)
-        await pod.start(host, port, secret)
+        await pod.start(host, port, secret, tls)
         self.push_async_callback(pod.stop)
         self._pods.append(pod)
         return pod
 
-    async def router(self, *pods, folder=None, guard=None, secret=None, **settings):
+    async def router(self, *pods, folder=None, guard=None, secret=None, tls=None, **settings):
         model = ServedModel(open_checkpoint(str(folder or self.folder), weights=False))
         settings = {"local_prefill_tokens": 64} | settings  # placement by cost would depend on measured times
         settings.setdefault("return_routed_experts", self.settings.get("return_routed_experts", False))
-        router, started = Router(model, RouterSettings(**settings), rpc.Dialer(secret)), asyncio.Future()
+        router, started = Router(model, RouterSettings(**settings), rpc.Dialer(secret, tls)), asyncio.Future()
 
         async def serve():
             async with (

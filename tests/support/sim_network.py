@@ -146,7 +146,7 @@ class Network:
         self.slowest = {"Watch": random.choice([0.001, 0.5]), "Serve": 0.02, "Lease": 0.05}
 
     def dialer(self, owner):
-        return SimpleNamespace(metadata=(), open=lambda address: Channel(self, owner, address))
+        return SimpleNamespace(metadata=(), generation=0, open=lambda address: Channel(self, owner, address))
 
     def cut(self, process, notice_s):
         """All of a process's calls. Each end notices in its own time, up to so many seconds."""

@@ -7,8 +7,9 @@ import trustme
 
 from kvrelay.batch.runner import run_batch
 from kvrelay.batch.sender import Server
-from kvrelay_core.access import Guard, Tls
+from kvrelay_core.access import Guard
 from kvrelay_core.errors import SetupError
+from kvrelay_core.tls import Tls
 from support.cluster import until
 
 

@@ -18,6 +18,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
 from kvrelay import Client, RequestError, Sampling
 from kvrelay_core.errors import SetupError
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
+from support.certificates import Secret, issue, pod_channel
 from support.checkpoints import copy_with, random_prompt
 from support.engine import load
 from support.processes import Processes, program
@@ -33,9 +34,10 @@ def secured(tiny, tmp_path_factory):
     certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
     certificate.private_key_pem.write_to_path(folder / "key.pem")
     with Processes(folder) as processes:
-        flags = ["--tls-cert=cert.pem", "--tls-key=key.pem"]
+        among_pods = Secret(folder, issue(trustme.CA(), names=["pods.example"]))
+        flags = ["--tls-cert=cert.pem", "--tls-key=key.pem", *among_pods.flags, "--pod-tls-name=pods.example"]
         server = processes.start("serve", tiny, *flags, env={"KVRELAY_API_KEY": "old-key,new-key"})
-        server.ca, server.run = folder / "ca.pem", processes.run
+        server.ca, server.run, server.pod_files = folder / "ca.pem", processes.run, among_pods.files
         server.address()
         yield server
 
@@ -127,7 +129,7 @@ def test_the_commands_take_the_key_and_the_authority(secured):
 def test_the_pods_of_serve_have_a_secret_that_no_command_line_shows(secured):
     pods = json.loads(fetch(secured, "/status", Authorization="Bearer new-key")[1])["pods"]
     for pod in pods:
-        with grpc.insecure_channel(pod["address"]) as channel:
+        with pod_channel(pod["address"], secured.pod_files, "pods.example") as channel:
             assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
             for call in (
                 pod_pb2_grpc.PodStub(channel).Watch(pod_pb2.WatchRequest()),
