@@ -24,6 +24,7 @@ from benchmarks import (
     router,
     serving,
     split,
+    tls,
     transfer,
 )
 from kvrelay_core import machine
@@ -50,6 +51,7 @@ BENCHMARKS = {
     "footprint": footprint.run,
     "oversized": oversized.run,
     "transfer": transfer.run,
+    "tls": tls.run,
     "drafts": drafts.run,
     "grammars": grammars.run,
     "slow-grammars": grammars.run_slow,

@@ -1,4 +1,4 @@
-"""What a router runs: its version, tokenizer and chat template, as its log, metrics and registry learn them."""
+"""Gives a router's version, and its tokenizer's and template's digests, to its log, metrics and registry."""
 
 import logging
 from collections.abc import Iterator

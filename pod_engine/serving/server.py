@@ -76,7 +76,7 @@ def http_app(pod: Pod, listening: asyncio.Event) -> web.Application:
 
 
 def _tokenizer_digest(pod: Pod) -> Digest:
-    """A pod's only use for a tokenizer is in grammars. So a prefill pod's doesn't count, and it may be absent."""
+    """Only grammars use a pod's tokenizer. So a prefill pod's doesn't count, and any may be absent."""
     if pod.info.role != "decode":
         return {}
     try:

@@ -45,6 +45,7 @@ async def test_a_prefill_pod_sends_no_pages_to_a_decode_pod_of_another_authority
     assert "failed: UNAVAILABLE: the pod hung up" in caplog.text
 
 
+@pytest.mark.parametrize("transport", ["grpc", "auto", "nixl"], indirect=True)
 @pytest.mark.usefixtures("transport")
 async def test_a_new_authority_breaks_no_stream_and_later_connections_use_it(cluster, tmp_path):
     secret = Secret(tmp_path, issue(OLD))
