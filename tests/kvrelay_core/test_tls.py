@@ -1,5 +1,7 @@
+import re
 import subprocess
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 import trustme
@@ -59,6 +61,13 @@ def test_openssls_certificates_need_both_usages_and_a_key_that_grpc_can_use(tmp_
             MutualTls(*paths)
     else:
         MutualTls(*paths)
+
+
+def test_the_manuals_commands_make_files_that_pass(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    script = re.search(r"(?ms)^new='openssl.*?(?=^kvrelay)", page)[0]
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True, capture_output=True)
+    MutualTls(*(tmp_path / name for name in ("tls.crt", "tls.key", "ca.crt")))
 
 
 def test_a_swap_in_the_middle_of_a_reading_gives_no_mix_of_old_and_new_and_no_error(tmp_path, caplog):
