@@ -15,14 +15,16 @@ Digest: TypeAlias = Mapping[str, str]  # a hash for each part, by the name that 
 
 
 def digest_of(tokenizer: tokenizers.Tokenizer) -> Digest:
-    model = json.loads(tokenizer.model.__getstate__())
-    if isinstance(model["vocab"], dict):  # a Unigram model's is a list, with the scores that decide its cuts
-        del model["vocab"]
+    # The library writes a model's settings, its vocabulary by id, and any merges, in that order. Parsing the
+    # last two would take seconds.
+    settings, _, tables = tokenizer.model.__getstate__().partition(b',"vocab":')
+    vocabulary, _, merges = tables.partition(b',"merges":[')
     added = tokenizer.get_added_tokens_decoder().items()
     parts = {
-        "vocabulary": tokenizer.get_vocab(),
+        "vocabulary": vocabulary,
         "added tokens": {token_id: _settings(token.__getstate__()) for token_id, token in added},
-        "merges": _settings(model),
+        "merges": merges,
+        "model settings": _settings(json.loads(settings + b"}")),
         "normalizer": _steps(tokenizer.normalizer),
         "pre-tokenizer": _steps(tokenizer.pre_tokenizer),
         "post-processor": tokenizer.encode("").ids,  # those that it puts around every text
@@ -39,7 +41,8 @@ def differing_parts(one: Digest, other: Digest) -> list[str]:
 
 
 def short_hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=dict).encode()).hexdigest()[:16]
+    data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True, default=dict).encode()
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _steps(component: Any) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from hypothesis import given, settings, strategies
 
 from kvrelay_core.checkpoint import open_checkpoint
 from kvrelay_core.tokenizer import Tokenizer
-from kvrelay_core.tokenizer_digest import differing_parts, digest_of
+from kvrelay_core.tokenizer_digest import differing_parts, digest_of, short_hash
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +36,7 @@ def test_swapping_any_two_ids_or_merges_shows(changed_parts, random):
     ("part", "change"),
     [
         ("added tokens", lambda content: content["added_tokens"][0].update(special=False)),
+        ("model settings", lambda content: content["model"].update(ignore_merges=True)),
         ("normalizer", lambda content: content.update(normalizer={"type": "Lowercase"})),
         ("pre-tokenizer", lambda content: content["pre_tokenizer"].update(add_prefix_space=True)),
         ("decoder", lambda content: content.update(decoder=None)),
@@ -53,7 +54,15 @@ def test_each_other_part_is_named(changed_parts, part, change):
 
 def test_a_unigram_models_scores_count():
     models = (tokenizers.models.Unigram([("a", -1.0), ("aa", score)], 0) for score in (-1.0, -9.0))
-    assert differing_parts(*(digest_of(tokenizers.Tokenizer(model)) for model in models)) == ["merges"]
+    assert differing_parts(*(digest_of(tokenizers.Tokenizer(model)) for model in models)) == ["vocabulary"]
+
+
+def test_no_version_of_the_library_changes_a_digest():
+    """If one does, routers and pods on either side of it would refuse each other."""
+    digest = digest_of(tokenizers.Tokenizer(tokenizers.models.BPE({"é": 1, "a": 0, "aé": 2}, [("a", "é")])))
+    assert digest["vocabulary"] == short_hash('{"a":0,"é":1,"aé":2}'.encode())
+    assert digest["merges"] == short_hash('["a","é"]]}'.encode())
+    assert digest["model settings"] == short_hash({"type": "BPE"})
 
 
 def test_another_spelling_is_no_difference(changed_parts):

@@ -131,6 +131,7 @@ def test_all_certificates_are_replaced_under_live_streams(fleet):
             assert "OK" in outcomes(pod_channel(pod.address(), fleet.secret.files))
         with Client(fleet.router.address(), tls=fleet.public.ca) as newcomer:
             assert newcomer.generate(random_prompt(99, 1), SHORT).trace.placement == "remote"
+        router_open(fleet, "/readyz").close()  # it too trusts only the new authority
 
         # A stream yields more tokens than the pod had made so far.
         num_tokens = Metrics(pod_get(fleet.decode, "/metrics")[1])(
