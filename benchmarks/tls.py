@@ -16,9 +16,9 @@ from kvrelay import Client, Sampling
 from kvrelay_core import machine
 from kvrelay_core.tls import POD_NAME
 
-_PROMPT_TOKENS = 2049
+_PROMPT_TOKENS = 1025
 # The prefill pod keeps two prompts and the decode pod one, so prompts that take turns are only transferred.
-_POOL_TOKENS = {"prefill": 4160, "decode": 2080}
+_POOL_TOKENS = {"prefill": 2112, "decode": 1056}
 _TRANSFERS_PER_ROUND = 10
 _RECEIVED = [f"kvrelay_pod_transfer_{name}_total" for name in ("received_bytes", "receive_seconds")]
 
