@@ -1,7 +1,7 @@
 """A request as pods see it, with every default filled in, and the limits that it must keep."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.errors import ContextLengthError, InvalidRequestError
@@ -126,6 +126,27 @@ class PromptReport:
     transferred_tokens: int = 0
     remote: bool = False
     prefill_pod: str = ""  # the last one that brought anything
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of a request's life. router_service/request/timeline.py lists the names.
+
+    A pod counts the seconds from the request's arrival there, and whoever sent the request adds the time at
+    which it did. So no two machines' clocks need to agree.
+    """
+
+    name: str
+    start_s: float
+    end_s: float
+    pod: str = ""  # a pod leaves it empty, since only its caller knows its address
+    tokens: int = 0
+    note: str = ""
+    failed: bool = False
+
+    def reported_by(self, pod: str, sent_s: float) -> "Phase":
+        """On the clock of the caller, which sent the request to that pod at `sent_s`."""
+        return replace(self, start_s=sent_s + self.start_s, end_s=sent_s + self.end_s, pod=self.pod or pod)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from kvrelay_core.api import Chat, Delta, ModelInfo, Sampling
 from kvrelay_core.checkpoint import lacks_experts
 from kvrelay_core.errors import DeadlineError, GenerationError, InvalidRequestError
 from kvrelay_core.families import FAMILIES
-from kvrelay_core.request import Failure
+from kvrelay_core.request import Failure, Phase
 from kvrelay_core.settings import RouterSettings
 from router_service.chat.grammar_check import GrammarChecker
 from router_service.fleet.chunk_policy import ChunkPolicies
@@ -21,23 +22,27 @@ from router_service.fleet.registry import Registry
 from router_service.request.admission import Admission
 from router_service.request.answer import Answer
 from router_service.request.dispatch import Dispatcher
-from router_service.request.monitor import Monitor, Origin
+from router_service.request.monitor import Monitor
+from router_service.request.origin import Origin
 from router_service.request.retries import Retries
 from router_service.request.routed_experts import settle_routes
 from router_service.request.served_model import Prompt, ServedModel
+from router_service.request.tracing import Tracer
 from router_service.request.workers import Workers, size_of
 
 _REQUESTS_PER_DECODE_POD = 1024  # four times what one runs at once
 
 
 class Router:
-    def __init__(self, model: ServedModel, settings: RouterSettings, dialer: rpc.Dialer) -> None:
+    def __init__(
+        self, model: ServedModel, settings: RouterSettings, dialer: rpc.Dialer, tracer: Tracer | None = None
+    ) -> None:
         checkpoint = model.checkpoint
         if settings.return_routed_experts and not FAMILIES[checkpoint.architecture].has_experts:
             raise lacks_experts(checkpoint)
         self.model = model
         self.registry = Registry(checkpoint.config_hash, return_routed_experts=settings.return_routed_experts)
-        self.monitor = Monitor()
+        self.monitor = Monitor(tracer or Tracer())
         self.chunk_policies = ChunkPolicies(settings, self.monitor.chose)
         self.fleet = Fleet(self.registry, dialer, settings.failover_seconds, self.chunk_policies.revise)
         self.dispatcher = Dispatcher(settings, self.registry, self.fleet, self.chunk_policies, self.monitor)
@@ -67,14 +72,12 @@ class Router:
 
     @contextlib.contextmanager
     def admit(self, origin: Origin, *, is_straggler: bool = True) -> Iterator[None]:
-        """Count a request against the limit, or refuse it.
+        """Count a request against the limit, or refuse it. All of its handling belongs in this block.
 
         While the router drains, it admits only stragglers: requests on connections opened earlier. Every gRPC
         call is one, since that port then takes no new connections.
         """
-        with contextlib.ExitStack() as stack:
-            with self.monitor.refusals(origin):
-                stack.enter_context(self.admission.hold(is_straggler=is_straggler))
+        with self.monitor.handling(origin), self.admission.hold(is_straggler=is_straggler):
             yield
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
@@ -115,6 +118,7 @@ class Router:
         """
         retries, identity = Retries(), None
         with self.monitor.watching(answer, origin) as on_deltas:
+            answer.timeline.add(Phase("prepare", origin.arrival, time.monotonic()))
             for number in itertools.count():
                 attempt_id = f"{answer.id}.{number}" if number else answer.id
                 attempt = await self.dispatcher.start(
@@ -137,9 +141,9 @@ class Router:
                     identity = attempt.placement.identity
                 if attempt.loss:
                     answer.migrations += 1
-                    self.monitor.moved(answer, attempt.loss.reason, orderly=attempt.loss.orderly)
+                    self.monitor.moved(answer, origin, attempt.loss.reason, orderly=attempt.loss.orderly)
                 else:
-                    self.monitor.fell_behind(answer)
+                    self.monitor.fell_behind(answer, origin)
 
     def _max_requests(self) -> int:
         return self._settings.max_requests or _REQUESTS_PER_DECODE_POD * max(

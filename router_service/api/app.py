@@ -1,6 +1,7 @@
 """Puts the router's HTTP routes together, behind the checks that they share."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from aiohttp import web
 
@@ -17,12 +18,13 @@ from router_service.api.http.objects import JsonObject
 from router_service.api.openai import model_routes
 from router_service.api.openai import replies as openai_replies
 from router_service.api.openai import routes as openai
+from router_service.api.page import routes as page
 from router_service.api.responses import routes as responses
 from router_service.router import Router
 
 
 def make_app(router: Router, guard: Guard, max_body_bytes: int, origins: Sequence[str]) -> web.Application:
-    middlewares = [shape_errors(_error_body), require_key(guard)]
+    middlewares = [shape_errors(_error_body), require_key(guard, partial(page.page_file, "locked.html", 401))]
     app = web.Application(client_max_size=max_body_bytes, middlewares=middlewares)
     add_headers(app, router.registry.mint_request_id)
     shed_connections(app, router.admission)
@@ -31,6 +33,7 @@ def make_app(router: Router, guard: Guard, max_body_bytes: int, origins: Sequenc
     for api in (model_routes, openai, responses, anthropic):
         app.add_routes(api.routes(endpoints))
     allow_origins(app, origins)
+    app.add_routes(page.routes(endpoints))
     return app
 
 

@@ -37,6 +37,17 @@ class Placement:
     identity: Identity | None  # the decode pod's, which it loses with its connection
     reason: str = ""
     pages: Sequence[bytes] = ()  # the hashes of the prompt's pages that a cache could serve
+    decode_reason: str = ""  # why that pod, among those of its role
+    prefill_reason: str = ""
+
+    def explain(self) -> str:
+        decode = f"The decode pod {self.decode.address} answers: {self.decode_reason}."
+        if not self.prefill:
+            return f"{decode} It computes the prompt itself: {self.reason}."
+        return (
+            f"{decode} A prefill pod computes the prompt: {self.reason}. "
+            f"That is {self.prefill.address}: {self.prefill_reason}."
+        )
 
 
 def place(
@@ -86,7 +97,19 @@ def place(
     else:
         prefill = spare = None
     num_prefill = uncached[prefill or decode] - 1
-    return Placement(decode, prefill, spare, num_prefill, num_cached, decode.identity, reason, hashes)
+    whys = _why(decode, decode_pods, uncached), _why(prefill, prefill_pods, uncached) if prefill else ""
+    return Placement(decode, prefill, spare, num_prefill, num_cached, decode.identity, reason, hashes, *whys)
+
+
+def _why(chosen: PodView, pods: list[PodView], uncached: dict[PodView, int]) -> str:
+    if len(pods) == 1:
+        return "it is the only one that can"
+    others = min(uncached[pod] for pod in pods if pod is not chosen)
+    if lead := others - uncached[chosen]:
+        if lead > 0:
+            return f"it has {lead} more of the prompt's tokens cached than any other"
+        return f"another has {-lead} more of the prompt's tokens cached, but is too busy"
+    return "of those with the most of the prompt cached, it is the least busy"
 
 
 def choose_way(settings: RouterSettings, decode: Candidate, prefill: Candidate) -> tuple[bool, str]:

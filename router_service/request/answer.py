@@ -11,6 +11,7 @@ from router_service.chat.reply import Reply
 from router_service.request.routed_experts import RouteLog
 from router_service.request.served_model import Request
 from router_service.request.text_stream import TextStream
+from router_service.request.timeline import Timeline
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Answer:
         self.request = request
         self.batch_id = request_id  # the prompts of one list get the id of its first
         self.migrations = 0
+        self.timeline = Timeline()
+        self.finish_reasons: dict[int, str] = {}  # by choice
         self._decode_pod = self._placement_reason = ""
         self._token_bytes = token_bytes
         self._shown_bytes = shown_bytes or token_bytes
@@ -92,6 +95,7 @@ class Answer:
                 for index in self._open_choices
             )
             deltas[-1] = replace(deltas[-1], usage=self.usage(), trace=self.trace())
+            self.finish_reasons = dict.fromkeys(self._open_choices, "length")
             self._open_choices.clear()
         return deltas
 
@@ -171,6 +175,8 @@ class Answer:
             reason = "tool_calls"
         if not (reason or reasoning or calls or token.logprobs):  # nearly every token
             return assemble(Delta, {"index": token.choice, "text": text, "token_ids": (token.token_id,)})
+        if reason:
+            self.finish_reasons[token.choice] = reason
         return Delta(
             index=token.choice,
             text=text,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from kvrelay_core.request import Command, Failure, Output, Start
 from router_service.fleet.links import DecodeStream, Loss
 from router_service.fleet.placement import Placement
+from router_service.request.timeline import Timeline
 
 # A request whose client is this far behind leaves its pod, and is resumed once the client has caught up.
 MAX_UNREAD_OUTPUTS = 4096
@@ -25,15 +26,18 @@ class Attempt:
         placement: Placement,
         stream: DecodeStream,
         start: Start,
+        timeline: Timeline,
         on_progress: Callable[["Attempt"], None],
     ) -> None:
         self.id = attempt_id
         self.placement = placement
-        self.has_token = self.closed = False
+        self.closed = False
         self.in_prompt = True
         self.loss: Loss | None = None
         self.failure: Failure | None = None
         self._max_unread = MAX_UNREAD_OUTPUTS * -(-start.params.n // _CHOICES_PER_ALLOWANCE)
+        self._num_tokens = 0
+        self._timeline = timeline
         self._stream = stream
         self._on_progress = on_progress
         self._unread: list[Output] = []
@@ -42,7 +46,12 @@ class Attempt:
         placement.decode.assign(attempt_id, 0 if placement.prefill else placement.num_prefill)
         if placement.prefill:
             placement.prefill.assign(attempt_id, placement.num_prefill)
+        timeline.begin("attempt", placement.decode.address)
         stream.start(attempt_id, start, self._hear)
+
+    @property
+    def has_token(self) -> bool:
+        return self._num_tokens > 0
 
     async def next_outputs(self) -> list[Output]:
         """The outputs that have arrived. Empty once the attempt is closed and all of them are read."""
@@ -65,6 +74,10 @@ class Attempt:
             self.placement.decode.unassign(self.id)
             self._wake_reader()
             self._end_prompt()
+            self._timeline.end("decode", tokens=self._num_tokens)
+            self._timeline.end(
+                "attempt", note=self.loss.reason if self.loss else "", failed=bool(self.loss or self.failure)
+            )
 
     def _hear(self, news: Output | Loss) -> None:
         if isinstance(news, Loss):
@@ -80,11 +93,13 @@ class Attempt:
         if news.prompt:
             self.placement.decode.streaming.add(self.id)
             self._end_prompt()
-        elif news.token and not self.has_token:
-            self.has_token = True
-            self._on_progress(self)
+            self._timeline.begin("decode", self.placement.decode.address)
+        elif news.token:
+            self._num_tokens += 1
+            if self._num_tokens == 1:
+                self._on_progress(self)
         # A slow client loses its pod only after the first token. Any earlier, the prompt would start over.
-        if self.has_token and len(self._unread) >= self._max_unread:
+        if self._num_tokens and len(self._unread) >= self._max_unread:
             self.close()
 
     def _wake_reader(self) -> None:

@@ -13,7 +13,8 @@ from router_service.fleet.pods import Fleet
 from router_service.fleet.registry import PodView, Registry
 from router_service.request.answer import Answer
 from router_service.request.attempt import Attempt
-from router_service.request.monitor import Monitor, Origin
+from router_service.request.monitor import Monitor
+from router_service.request.origin import Origin
 
 
 class Dispatcher:
@@ -38,6 +39,7 @@ class Dispatcher:
     ) -> Attempt:
         """`alone` is for a request that may be what crashes pods. Such requests run one at a time."""
         request = answer.request
+        answer.timeline.begin(_placing(answer))
 
         def fits(pod: PodView) -> bool:
             has_room = len(request.token_ids) + request.params.max_tokens <= pod.max_tokens
@@ -74,6 +76,9 @@ class Dispatcher:
         )
         decode, stream = placement.decode, self._fleet.links[placement.decode].stream
         answer.runs_on(decode.address, placement.num_cached, placement.reason)
+        if answer.timeline.is_kept:
+            pod, note = (placement.prefill or decode).address, placement.explain()
+            answer.timeline.end(_placing(answer), pod=pod, tokens=placement.num_prefill, note=note)
         self._monitor.placed(remote=bool(placement.prefill))
         start = replace(
             start,
@@ -81,7 +86,7 @@ class Dispatcher:
             prefill_pods=tuple(pod.address for pod in (placement.prefill, placement.spare) if pod),
             timeout_s=None if origin.deadline is None else origin.deadline - time.monotonic(),
         )
-        attempt = Attempt(attempt_id, placement, stream, start, self._on_progress)
+        attempt = Attempt(attempt_id, placement, stream, start, answer.timeline, self._on_progress)
         (placement.prefill or decode).expect_pages(attempt_id, placement.pages)
         return attempt
 
@@ -90,3 +95,7 @@ class Dispatcher:
             self._suspect = None
             self._suspects_turn.release()
         self._chunk_policies.end_prompt(attempt.placement.decode, attempt.id)
+
+
+def _placing(answer: Answer) -> str:
+    return "failover" if answer.migrations else "route"

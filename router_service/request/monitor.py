@@ -1,4 +1,4 @@
-"""Records what becomes of each request: in metrics, in the log, and for the live page's plots."""
+"""Records what becomes of each request: in metrics, the log and traces, and for the live page's plots."""
 
 import contextlib
 import logging
@@ -6,7 +6,8 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
+from functools import partial
 
 from prometheus_client import Counter, Histogram
 
@@ -14,28 +15,15 @@ from kvrelay_core import metrics
 from kvrelay_core.api import Delta
 from kvrelay_core.errors import DeadlineError, InvalidRequestError, OverloadedError, UnavailableError
 from kvrelay_core.logs import about
-from kvrelay_core.request import ChunkPolicy
+from kvrelay_core.request import ChunkPolicy, Phase
 from router_service.request.answer import Answer
+from router_service.request.origin import Origin
+from router_service.request.tracing import Tracer
 
 RECENT_SECONDS = 300
-_MAX_CLIENT_ID_LENGTH = 200
 _MAX_RETRY_AFTER_S = 30
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Origin:
-    """How and when a request came in."""
-
-    api: str  # "grpc", "openai", "anthropic" or "vllm"
-    client_id: str = ""  # the client's own name for it
-    deadline: float | None = None  # by time.monotonic
-    arrival: float = field(default_factory=time.monotonic)
-    request_id: str = ""  # what its reply calls it, if it is refused
-
-    def log_fields(self) -> dict[str, str]:
-        return {"client_id": self.client_id[:_MAX_CLIENT_ID_LENGTH], "api": self.api}
 
 
 class Latency:
@@ -63,7 +51,8 @@ class Latency:
 
 
 class Monitor:
-    def __init__(self) -> None:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
         self.registry = metrics.new_registry()
         self.first_token = Latency(self._histogram("time_to_first_token", "From a request's arrival."))
         self.token_gap = Latency(self._histogram("token_gap", "Between two tokens of one choice."))
@@ -90,41 +79,46 @@ class Monitor:
     def chose(self, policy: ChunkPolicy) -> None:
         self._chunk_decisions.labels(policy.size).inc()
 
-    def moved(self, answer: Answer, reason: str, *, orderly: bool) -> None:
+    def moved(self, answer: Answer, origin: Origin, reason: str, *, orderly: bool) -> None:
         self._migrations.inc()
-        log.log(
-            logging.INFO if orderly else logging.WARNING,
-            "Resuming a request: %s",
-            reason,
-            extra=about(answer.id),
-        )
+        level = logging.INFO if orderly else logging.WARNING
+        log.log(level, "Resuming a request: %s", reason, extra=about(answer.id, trace_id=origin.trace_id))
 
-    def fell_behind(self, answer: Answer) -> None:
+    def fell_behind(self, answer: Answer, origin: Origin) -> None:
         self._slow_readers.inc()
-        log.info("Resuming a request whose client had fallen behind", extra=about(answer.id))
+        fields = about(answer.id, trace_id=origin.trace_id)
+        log.info("Resuming a request whose client had fallen behind", extra=fields)
 
     def retry_after_s(self) -> int:
         """Half of the latest wait for a first token, by when about half of the queue will have started."""
         return min(_MAX_RETRY_AFTER_S, 1 + int(self._last_first_token_s / 2))
 
     @contextlib.contextmanager
-    def refusals(self, origin: Origin) -> Iterator[None]:
-        """Record a request that is refused in this block. The reason may quote a prompt, so isn't logged."""
-        try:
-            yield
-        except (InvalidRequestError, OverloadedError, UnavailableError) as error:
-            self._requests.labels(origin.api, _outcome(error)).inc()
-            log.info(
-                "Request refused",
-                extra=about(origin.request_id, **origin.log_fields(), outcome=_outcome(error)),
-            )
-            raise
+    def handling(self, origin: Origin) -> Iterator[None]:
+        """Trace a call from start to end, and record it if it is refused."""
+        with self.tracer.trace(origin):
+            try:
+                yield
+            except BaseException as error:
+                if isinstance(error, Exception) and not origin.answers:
+                    origin.refusal = origin.as_refusal(error)
+                origin.failure = origin.failure or _outcome(error, is_refusal=bool(origin.refusal))
+                if origin.refusal:
+                    self._requests.labels(origin.api, origin.failure).inc()
+                    fields = origin.about(origin.request_id, outcome=origin.failure, **vars(origin.refusal))
+                    log.info("Request refused", extra=fields)
+                raise
 
     @contextlib.contextmanager
     def watching(self, answer: Answer, origin: Origin) -> Iterator[Callable[[list[Delta]], None]]:
         """Record a request from start to end. Yields the function to call with each batch of deltas."""
         first: float | None = None
         last_times: dict[int, float] = {}
+        origin.answers.append(answer)
+        answer.timeline.is_kept = origin.wants_timeline
+        if log.isEnabledFor(logging.DEBUG):
+            answer.timeline.is_kept = True
+            answer.timeline.on_end = partial(_log_phase, answer.id, origin.trace_id, origin.arrival)
 
         def on_deltas(deltas: list[Delta]) -> None:
             nonlocal first
@@ -134,6 +128,7 @@ class Monitor:
                     continue
                 if first is None:
                     first = self._last_first_token_s = now - origin.arrival
+                    origin.first_token_s = origin.first_token_s or first
                     self.first_token.observe(now, first)
                 elif delta.index in last_times:
                     self.token_gap.observe(now, now - last_times[delta.index])
@@ -156,13 +151,14 @@ class Monitor:
         self._requests.labels(origin.api, outcome).inc()
         if error is None:
             self._duration.observe(elapsed)
+        else:
+            origin.failure = origin.failure or outcome
         if first is not None or answer.finished:
             for name, count in usage.items():
                 self._tokens[name].inc(count)
         is_ours = outcome in ("unavailable", "failed")
-        fields = about(
+        fields = origin.about(
             answer.id,
-            **origin.log_fields(),
             outcome=outcome,
             **usage,
             prefill_pod=trace.prefill_pod,
@@ -181,7 +177,21 @@ class Monitor:
         return Counter(f"kvrelay_router_{name}_total", description, labels, registry=self.registry)
 
 
-def _outcome(error: BaseException | None) -> str:
+def _log_phase(request_id: str, trace_id: str, arrival: float, phase: Phase) -> None:
+    fields = about(
+        request_id,
+        trace_id=trace_id,
+        phase=phase.name,
+        pod=phase.pod,
+        tokens=phase.tokens or None,
+        start_ms=1000 * (phase.start_s - arrival),
+        total_ms=1000 * (phase.end_s - phase.start_s),
+        note=phase.note,
+    )
+    log.debug("Phase failed" if phase.failed else "Phase ended", extra=fields)
+
+
+def _outcome(error: BaseException | None, *, is_refusal: bool = False) -> str:
     match error:
         case None:
             return "finished"
@@ -194,5 +204,5 @@ def _outcome(error: BaseException | None) -> str:
         case DeadlineError():
             return "cancelled"
         case Exception():
-            return "failed"
+            return "invalid" if is_refusal else "failed"
     return "cancelled"

@@ -35,6 +35,7 @@ class Request:
     stop: Sequence[str]
     reply_format: ReplyFormat
     includes_stop: bool = False  # the text ends after the stop string or token, not before it
+    is_chat: bool = False
 
     def with_format(self, reply_format: ReplyFormat) -> "Request":
         return replace(
@@ -96,9 +97,8 @@ class ServedModel:
             raise InvalidRequestError(
                 f"{reply_format.field} needs a token to end on, but {lack}; set stop_token_ids"
             )
-        return Request(
-            tuple(token_ids), params, stop, reply_format, bool(sampling.include_stop_str_in_output)
-        )
+        includes_stop = bool(sampling.include_stop_str_in_output)
+        return Request(tuple(token_ids), params, stop, reply_format, includes_stop, isinstance(prompt, Chat))
 
     def _read(
         self,

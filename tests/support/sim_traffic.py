@@ -12,7 +12,7 @@ from pod_engine.scheduler.plan import Span, SpanResult
 from router_service.chat.reply_format import ReplyFormat
 from router_service.fleet.survey import Reading, desired_pods
 from router_service.request.answer import Answer
-from router_service.request.monitor import Origin
+from router_service.request.origin import Origin
 from router_service.request.served_model import Request
 from support.sim_world import SimPod, World, simulate
 

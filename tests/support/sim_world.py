@@ -28,7 +28,7 @@ from pod_engine.serving.server import PodServicer
 from prefill_service.servicer import PrefillServicer
 from router_service.chat.reply_format import ReplyFormat
 from router_service.request.answer import Answer
-from router_service.request.monitor import Origin
+from router_service.request.origin import Origin
 from router_service.request.served_model import Request
 from router_service.router import Router
 from support.engine import Driver, assert_only_snapshots_hold_states, fake_answer, scripted_drafting

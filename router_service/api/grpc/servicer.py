@@ -17,13 +17,14 @@ from router_service.router import Router
 
 
 def add_service(router: Router, server: grpc.aio.Server) -> str:
+    name = str(pb.DESCRIPTOR.services_by_name["Inference"].full_name)
+
     async def generate(data: bytes, context: rpc.Context) -> None:
-        origin = origin_of(context, "grpc")
+        origin = origin_of(context, "grpc", f"{name}/Generate")
         async with errors_as_status(context):
             with router.admit(origin):
-                with router.monitor.refusals(origin):
-                    prompt, sampling, accepts_batches = await router.workers.read(data, _read_request)
-                    answer = await router.accept(prompt, sampling)
+                prompt, sampling, accepts_batches = await router.workers.read(data, _read_request)
+                answer = await router.accept(prompt, sampling)
                 async with contextlib.aclosing(router.generate_batches(answer, origin)) as batches:
                     async for deltas in batches:
                         for response in _responses(deltas, accepts_batches=accepts_batches):
@@ -32,14 +33,13 @@ def add_service(router: Router, server: grpc.aio.Server) -> str:
 
     async def tokenize(data: bytes, context: rpc.Context) -> bytes:
         async with errors_as_status(context):
-            with router.admit(origin_of(context, "grpc")):
+            with router.admit(origin_of(context, "grpc", f"{name}/Tokenize")):
                 token_ids = await router.tokenize(*await router.workers.read(data, _read_tokenize_request))
                 return pb.TokenizeResponse(token_ids=token_ids).SerializeToString()
 
     async def get_model_info(data: bytes, context: rpc.Context) -> bytes:
         return to_proto(pb.ModelInfo, router.model_info()).SerializeToString()
 
-    name = str(pb.DESCRIPTOR.services_by_name["Inference"].full_name)
     methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
         "Generate": grpc.unary_stream_rpc_method_handler(generate),
         "Tokenize": grpc.unary_unary_rpc_method_handler(tokenize),

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import pydantic_core
@@ -21,7 +21,7 @@ from router_service.api.http.headers import REQUEST_ID
 from router_service.api.http.objects import BodyError, JsonObject, Object, named_as
 from router_service.api.http.options import GenerationBody
 from router_service.request.answer import Answer
-from router_service.request.monitor import Origin
+from router_service.request.origin import Origin, Refusal
 from router_service.request.served_model import Prompt
 from router_service.router import Router
 
@@ -30,7 +30,7 @@ _MAX_LOGGED_NAMES = 1000
 _BODY_TIMEOUT_S = 60
 _MANY_DELTAS = 2000
 # The last header stops nginx from collecting the events into larger pieces.
-_STREAM_HEADERS = {
+STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
@@ -41,6 +41,7 @@ encode_event = functools.partial(pydantic_core.to_json, ensure_ascii=True)
 
 # Deltas that arrived together, with the number of their prompt in the body's list.
 _Batches = AsyncGenerator[tuple[int, list[Delta]], None]
+Respond = Callable[[web.Request, Sequence[Answer], Origin], Awaitable[web.StreamResponse]]
 B = TypeVar("B", bound=Object)
 G = TypeVar("G", bound=GenerationBody)
 T = TypeVar("T")
@@ -93,11 +94,8 @@ class Endpoints:
         """For a route that needs no pod. `convert` may run on another thread."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            origin = _origin(api, request)
-            with self.router.admit(origin, is_straggler=request[IS_STRAGGLER]):
-                with self.router.monitor.refusals(origin):
-                    reply = await answer(await self._read(request, kind, convert))
-                return await _send(request, reply)
+            with self.router.admit(_origin(api, request), is_straggler=request[IS_STRAGGLER]):
+                return await _send(request, await answer(await self._read(request, kind, convert)))
 
         return handle
 
@@ -115,19 +113,26 @@ class Endpoints:
 
         return self.answering(api, kind, translate, count)
 
-    def generating(self, api: str, kind: type[G], translate: Callable[[G], Translation]) -> Handler:
-        """`translate` may run on another thread."""
+    def generating(
+        self, api: str, kind: type[G], translate: Callable[[G], Translation], respond: Respond | None = None
+    ) -> Handler:
+        """`translate` may run on another thread. `respond` takes the place of the translation's writer."""
         router = self.router
 
         async def handle(request: web.Request) -> web.StreamResponse:
             origin = _origin(api, request)
-            with router.admit(origin, is_straggler=request[IS_STRAGGLER]), contextlib.ExitStack() as places:
-                with router.monitor.refusals(origin):
-                    asked = await self._read(request, kind, translate)
-                    places.enter_context(router.admission.hold_more(len(asked.prompts) - 1))
-                origin = replace(origin, client_id=asked.body.request_id or origin.client_id)
-                with named_as(asked.names, kind.model_fields):
-                    return await _generate(router, asked, origin, request)
+            with router.admit(origin, is_straggler=request[IS_STRAGGLER]):
+                asked = await self._read(request, kind, translate)
+                origin.client_id = asked.body.request_id or origin.client_id
+                with (
+                    router.admission.hold_more(len(asked.prompts) - 1),
+                    named_as(asked.names, kind.model_fields),
+                ):
+                    answers = await _accept(router, asked)
+                    request[REQUEST_ID] = answers[0].id
+                    if respond:
+                        return await respond(request, answers, origin)
+                    return await _generate(router, asked, answers, origin, request)
 
         return handle
 
@@ -147,7 +152,22 @@ def routed_experts_field(npy: bytes) -> JsonObject:
 
 
 def _origin(api: str, request: web.Request) -> Origin:
-    return Origin(api, request.headers.get("X-Request-Id", ""), request_id=request[REQUEST_ID])
+    resource = request.match_info.route.resource
+    return Origin(
+        api,
+        request.headers.get("X-Request-Id", ""),
+        request_id=request[REQUEST_ID],
+        route=f"{request.method} {resource.canonical if resource else ''}",
+        headers=request.headers,
+        as_refusal=_as_refusal,
+    )
+
+
+def _as_refusal(error: Exception) -> Refusal | None:
+    if not isinstance(error, (*ERRORS, web.HTTPClientError)):
+        return None
+    problem = describe(error)
+    return Refusal(problem.status, problem.param)
 
 
 async def _read_body(request: web.Request) -> bytes:
@@ -161,20 +181,20 @@ async def _read_body(request: web.Request) -> bytes:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
 
 
-async def _generate(
-    router: Router, asked: Translation, origin: Origin, request: web.Request
-) -> web.StreamResponse:
-    sampling = asked.sampling
-    with router.monitor.refusals(origin):
-        answers = [
-            await router.accept(prompt, sampling, cuts_max_tokens=asked.cuts_max_tokens)
-            for prompt in asked.prompts
-        ]
-    request[REQUEST_ID] = answers[0].id
+async def _accept(router: Router, asked: Translation) -> list[Answer]:
+    answers = [
+        await router.accept(prompt, asked.sampling, cuts_max_tokens=asked.cuts_max_tokens)
+        for prompt in asked.prompts
+    ]
     for answer in answers:
         answer.batch_id = answers[0].id
-    writer = asked.writer(answers)
+    return answers
 
+
+async def _generate(
+    router: Router, asked: Translation, answers: Sequence[Answer], origin: Origin, request: web.Request
+) -> web.StreamResponse:
+    sampling, writer = asked.sampling, asked.writer(answers)
     async with contextlib.aclosing(_generate_all(router, answers, origin)) as batches:
         if asked.body.stream:
             # In a task of its own, or every token would resume each middleware's coroutine too.
@@ -202,7 +222,7 @@ async def _send(request: web.Request, reply: JsonObject) -> web.Response:
 
 async def _stream(request: web.Request, writer: Writer, batches: _Batches) -> web.StreamResponse:
     """Nothing goes out before the first token, so until then an error still has its status."""
-    response, problem = web.StreamResponse(headers=_STREAM_HEADERS), None
+    response, problem = web.StreamResponse(headers=STREAM_HEADERS), None
     with contextlib.suppress(ConnectionError):
         try:
             async for number, deltas in batches:

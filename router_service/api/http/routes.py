@@ -1,9 +1,7 @@
-"""The HTTP routes that show how a router is doing: probes, status, metrics and the live page."""
+"""The HTTP routes that show how a router is doing: probes, status and metrics."""
 
 import asyncio
-import time
 from dataclasses import asdict
-from importlib import resources
 from typing import Any
 
 from aiohttp import web
@@ -11,21 +9,7 @@ from aiohttp.typedefs import Handler
 
 from kvrelay_core import http, metrics, output
 from router_service.fleet.survey import Reading, Sizer, occupancy, survey
-from router_service.request.monitor import RECENT_SECONDS
 from router_service.router import Router
-
-_PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page/style.css": ("style.css", "text/css"),
-    "/page/icon.svg": ("icon.svg", "image/svg+xml"),
-    "/page/watch.js": ("watch.js", "text/javascript"),
-    "/page/try.js": ("try.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 
 
 def routes(router: Router) -> list[web.RouteDef]:
@@ -37,7 +21,7 @@ def routes(router: Router) -> list[web.RouteDef]:
         return web.json_response({"status": router.state}, status=503)
 
     async def status(request: web.Request) -> web.Response:
-        pods = [_pod_status(router, reading) for reading in await survey(router.fleet.links)]
+        pods = [pod_status(router, reading) for reading in await survey(router.fleet.links)]
         return web.json_response({"model": router.model_info().name, "ready": router.ready, "pods": pods})
 
     async def export(request: web.Request) -> web.Response:
@@ -67,30 +51,14 @@ def routes(router: Router) -> list[web.RouteDef]:
             ]
         )
 
-    async def latency(request: web.Request) -> web.Response:
-        now, monitor = time.monotonic(), router.monitor
-        plots = {"first_token": monitor.first_token.recent(now), "token_gap": monitor.token_gap.recent(now)}
-        return web.json_response({"span": RECENT_SECONDS, **plots})
-
     handlers: dict[str, Handler] = {
         "/healthz": http.say_ok,
         "/readyz": ready,
         "/health": ready,
         "/status": status,
         "/metrics": export,
-        "/page/latency": latency,
     }
-    handlers |= {path: _page_file(*file) for path, file in _PAGE_FILES.items()}
     return [web.get(path, handler) for path, handler in handlers.items()]
-
-
-def _page_file(name: str, content_type: str) -> Handler:
-    text = resources.files("router_service.api").joinpath("page", name).read_text("utf-8")
-
-    async def handler(request: web.Request) -> web.Response:
-        return web.Response(text=text, content_type=content_type, headers=_PAGE_HEADERS)
-
-    return handler
 
 
 def _chunk_size(router: Router, reading: Reading) -> int | None:
@@ -98,7 +66,7 @@ def _chunk_size(router: Router, reading: Reading) -> int | None:
     return router.chunk_policies.current(reading.pod).size if in_force else None
 
 
-def _pod_status(router: Router, reading: Reading) -> dict[str, Any]:
+def pod_status(router: Router, reading: Reading) -> dict[str, Any]:
     pod, load = reading.pod, reading.load
     return {
         "role": pod.role,

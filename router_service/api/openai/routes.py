@@ -2,13 +2,13 @@
 
 from aiohttp import web
 
-from router_service.api.http.endpoints import Endpoints, Translation
+from router_service.api.http.endpoints import Endpoints, Respond, Translation
 from router_service.api.openai import requests
 from router_service.api.openai.bodies import ChatBody, CompletionBody
 from router_service.api.openai.replies import Replies
 
 
-def routes(endpoints: Endpoints) -> list[web.RouteDef]:
+def routes(endpoints: Endpoints, prefix: str = "/v1", respond: Respond | None = None) -> list[web.RouteDef]:
     def translate(body: ChatBody | CompletionBody) -> Translation:
         model, tokenizer = endpoints.model_name(body.model), endpoints.router.model.tokenizer
         return Translation(
@@ -20,6 +20,6 @@ def routes(endpoints: Endpoints) -> list[web.RouteDef]:
         )
 
     return [
-        web.post("/v1/completions", endpoints.generating("openai", CompletionBody, translate)),
-        web.post("/v1/chat/completions", endpoints.generating("openai", ChatBody, translate)),
+        web.post(f"{prefix}/completions", endpoints.generating("openai", CompletionBody, translate, respond)),
+        web.post(f"{prefix}/chat/completions", endpoints.generating("openai", ChatBody, translate, respond)),
     ]

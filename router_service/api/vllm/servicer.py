@@ -25,7 +25,7 @@ from kvrelay_core.text_files import TEMPLATE_FILES
 from router_service.api.grpc.calls import errors_as_status, metadata_value, origin_of, parse
 from router_service.api.vllm.messages import PRIORITY_KEY, Responses, read_request
 from router_service.fleet.survey import occupancy, survey
-from router_service.request.monitor import Origin
+from router_service.request.origin import Origin
 from router_service.router import Router
 
 _ARCHIVE_CHUNK_BYTES = 1 << 20
@@ -57,7 +57,7 @@ class Servicer:
         self._last_request_time = time.time()
         async with errors_as_status(context):
             request = parse(pb.GenerateRequest, data)
-            origin = origin_of(context, "vllm", request.request_id)
+            origin = origin_of(context, "vllm", "vllm.grpc.engine.VllmEngine/Generate", request.request_id)
             with self._router.admit(origin):
                 await self._relay(request, origin, context)
 
@@ -85,8 +85,7 @@ class Servicer:
         self, request: pb.GenerateRequest, priority: str | None, origin: Origin, outbox: _Outbox
     ) -> None:
         router = self._router
-        with router.monitor.refusals(origin):
-            answer = await router.accept(*read_request(request, priority))
+        answer = await router.accept(*read_request(request, priority))
         responses = Responses(answer, router.model.info.eos_token_ids, stream=request.stream)
         try:
             async with contextlib.aclosing(router.generate_batches(answer, origin)) as batches:

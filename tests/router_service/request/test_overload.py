@@ -17,7 +17,7 @@ from kvrelay_protos.v1 import inference_pb2, inference_pb2_grpc
 from router_service.api.openai.bodies import ChatBody
 from router_service.fleet.chunk_policy import ChunkPolicies
 from router_service.request import attempt
-from router_service.request.monitor import Origin
+from router_service.request.origin import Origin
 from support.chats import CHAT, TEXT
 from support.cluster import until
 

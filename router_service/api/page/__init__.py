@@ -1,0 +1,1 @@
+"""The live page. What the browser runs is in static/."""
