@@ -144,9 +144,9 @@ class Phase:
     note: str = ""
     failed: bool = False
 
-    def reported_by(self, pod: str, sent_s: float) -> "Phase":
-        """On the clock of the caller, which sent the request to that pod at `sent_s`."""
-        return replace(self, start_s=sent_s + self.start_s, end_s=sent_s + self.end_s, pod=self.pod or pod)
+    def shifted(self, seconds: float, pod: str = "") -> "Phase":
+        """On another clock. `pod` is the one that reported it."""
+        return replace(self, start_s=self.start_s + seconds, end_s=self.end_s + seconds, pod=self.pod or pod)
 
 
 @dataclass(frozen=True)

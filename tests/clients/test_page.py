@@ -1,18 +1,31 @@
 """The live page, in headless Chromium."""
 
+import asyncio
+import contextlib
+import itertools
+import re
+import time
+from urllib.parse import urlsplit
+
 import pytest
+import trustme
 from playwright.async_api import Error, async_playwright, expect
 
 from kvrelay import Sampling
-from kvrelay_core.access import Guard
+from kvrelay_core.access import Guard, Tls
+from router_service.server import listen
 from support.chats import CHAT, served, with_template
-from support.checkpoints import ENGLISH
+from support.checkpoints import ENGLISH, random_prompt
+from support.cluster import until
 from support.processes import program
+from support.proxy import Proxy, html
 
 MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+QUICK_POLLS = "const wait = setTimeout; window.setTimeout = (call, ms) => wait(call, Math.min(ms, 100));"
+ONLY_E = {"logit_bias": {70: 100}}
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=15_000)
 
 
 @pytest.fixture(scope="module")
@@ -21,97 +34,404 @@ async def browser():
         yield await playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
 
 
-@pytest.fixture
-async def open_page(browser):
-    """Fails the test if the page throws, or asks another host for anything."""
-    page, problems = await browser.new_page(), []
+@pytest.fixture(scope="module")
+async def tab(browser):
+    """One for all tests, because each new one starts a process."""
+    page = await browser.new_page(ignore_https_errors=True)
+    await page.add_init_script(QUICK_POLLS)
+    return page
 
-    async def open_page(url):
-        page.on("pageerror", problems.append)
-        page.on("request", lambda request: request.url.startswith(url) or problems.append(request.url))
-        page.on(
-            "console", lambda message: "Security Policy" in message.text and problems.append(message.text)
+
+@pytest.fixture
+async def open_page(tab, cluster):
+    """Fails the test if the page throws, or asks for anything outside its own address."""
+    problems, listeners = [], {}
+
+    async def open_page(url, width=1280, **fields):
+        """`fields` are added to each request for an answer."""
+        url = url if isinstance(url, str) else f"http://{url.addresses.http}"
+        own = urlsplit(url).netloc.rpartition("@")[2] + urlsplit(url).path
+        listeners.update(
+            pageerror=problems.append,
+            request=lambda request: own in request.url or problems.append(request.url),
+            console=lambda message: "Security Policy" in message.text and problems.append(message.text),
         )
-        await page.goto(url)
-        return page
+        for event, listener in listeners.items():
+            tab.on(event, listener)
+        if fields:
+            await tab.route(
+                "**/completions",
+                lambda route: route.continue_(post_data=route.request.post_data_json | fields),
+            )
+        await tab.set_viewport_size({"width": width, "height": 844})
+        await tab.goto(url)
+        return tab
 
     yield open_page
-    await page.close()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    await tab.unroute_all()
+    await tab.goto("about:blank")
     assert not problems
+
+
+@pytest.fixture
+async def password_boxes(tab):
+    """The address of each box that the browser would show. Each is cancelled."""
+    boxes, session = [], await tab.context.new_cdp_session(tab)
+
+    async def send(method, event, **more):
+        with contextlib.suppress(Error):  # the request has ended meanwhile
+            await session.send(method, {"requestId": event["requestId"], **more})
+
+    async def cancel(event):
+        boxes.append(event["request"]["url"])
+        await send("Fetch.continueWithAuth", event, authChallengeResponse={"response": "CancelAuth"})
+
+    session.on("Fetch.requestPaused", lambda event: send("Fetch.continueRequest", event))
+    session.on("Fetch.authRequired", cancel)
+    await session.send("Fetch.enable", {"handleAuthRequests": True})
+    yield boxes
+    await session.detach()
 
 
 def fact(page, name):
     return page.locator(f"dt:text-is('{name}') + dd")
 
 
+def button(page, name):
+    return page.get_by_role("button", name=name)
+
+
+async def send(page, prompt="Hi", max_tokens=8):
+    await page.get_by_label("Prompt").fill(prompt)
+    await page.get_by_label("Max tokens").fill(str(max_tokens))
+    await page.get_by_label("Prompt").press("Control+Enter")
+
+
+async def shows(page, **texts):
+    """By the element's id: its whole text, or a pattern in it."""
+    for name, text in texts.items():
+        await expect(page.locator(f"#{name}")).to_have_text(text)
+
+
+async def polls(page, count=2):
+    for _ in range(count):
+        await page.wait_for_event("response", lambda response: response.url.endswith("/page/state"))
+
+
+async def top_of(page, selector):
+    return await page.locator(selector).evaluate("(each) => each.getBoundingClientRect().top + scrollY")
+
+
 async def test_a_prompt_shows_its_answer_its_trace_and_its_latency(open_page, server):
     page = await open_page(server.url())
-    await expect(page.locator("#state")).to_have_text("ready")
-    await expect(page.locator("#pods td:nth-child(2)")).to_have_text(
-        [pod["address"] for pod in server.pods()]
-    )
-    await page.get_by_label("Prompt").fill("Count with me: " + "one two three " * 30 + "one")
-    await page.get_by_label("Max tokens").fill("2")
+    await shows(page, state="ready")
+    await expect(page.locator("#pods .address")).to_have_text([pod["address"] for pod in server.pods()])
     await page.get_by_label("Temperature").fill("0")
     await page.get_by_label("Raw").check()
-    await page.get_by_role("button", name="Send").click()
-    await expect(page.locator("#answer")).to_have_text("two three")
-    await expect(fact(page, "placement")).to_have_text("remote")
-    await expect(fact(page, "completion tokens")).to_have_text("2")
+    await send(page, "Count with me: " + "one two three " * 30 + "one", max_tokens=2)
+    await shows(page, answer="two three", progress=re.compile("Cut off by Max tokens"))
+    await expect(fact(page, "Answer")).to_have_text(re.compile(r"^2 tokens"))
     for plot in ("first_token", "token_gap"):
         await expect(page.locator(f"#{plot} circle.median").first).to_be_visible()
 
-    await page.get_by_label("Max tokens").fill("99999")
-    await page.get_by_label("Prompt").press("Control+Enter")
-    await expect(page.get_by_role("alert")).to_contain_text("max_tokens must be from 0 to")
+    await send(page, max_tokens=99999)
+    await shows(page, error=re.compile("^max_tokens must be from 0 to"), answer="two three")
 
 
-async def test_it_follows_load_and_chunk_size_and_says_when_things_are_gone(open_page, cluster):
-    prefill, _, router = await cluster.pair(kv_cache_tokens=32768)
-    page = await open_page(f"http://{router.addresses.http}")
-    numbers = page.locator("#pods tr:nth-child(2) td.number")
-    await expect(numbers).to_have_text(["0", "0", "0", "2048"])
+async def test_a_frozen_decode_pod_is_not_ready_and_its_answer_says_what_it_waits_for(open_page, server):
+    page = await open_page(server.url(), ignore_eos=True)
+    (decode,) = (child for child in server.children() if "decode" in child.cmdline())
+    await send(page, max_tokens=4000)
+    await shows(page, progress="Answering…")
+    decode.suspend()
+    try:
+        await shows(
+            page,
+            state="not ready",
+            why=re.compile(r"^1 of 2 pods down.* decode pod [\d.:]+ does not answer"),
+            progress=re.compile(r"Waiting for the decode pod, which has sent nothing for \d+ s"),
+        )
+    finally:
+        decode.resume()
+    await page.keyboard.press("Escape")
+    await shows(page, state="ready")
+
+
+async def test_a_trace_has_units_the_reason_for_its_placement_and_a_timeline(open_page, cluster):
+    prefill, decode, router = await cluster.pair(chunk_size=128)
+    page = await open_page(router, prompt=random_prompt(275), **ONLY_E)
+    await page.get_by_label("Raw").check()
+    await send(page, max_tokens=30)
+    await shows(page, progress=re.compile("Cut off"))
+    for name, text in {
+        "Prompt": "275 tokens",
+        "Computed in": "3 chunks of 18 to 128 tokens",
+        "Transferred": "the pages of 274 tokens",
+        "First token": re.compile(r"^after [\d.]+ m?s$"),
+        "Placement": re.compile(f"more than 64 uncached tokens .* That is {prefill.address}: it is the only"),
+        "Drafts": re.compile(r"^\d+ of \d+ guessed tokens right \(100%\)$"),
+    }.items():
+        await expect(fact(page, name)).to_have_text(text)
+    await expect(page.locator("#pods .drafts div")).to_have_text(["–", re.compile(r"^100% of \d+$")])  # noqa: RUF001
+    rows = [("Tokenize", "router"), ("Choose pods", "router"), ("Queue", decode.address)]
+    rows += [(name, prefill.address) for name in ("Queue", "Compute prompt")]
+    rows += [(name, decode.address) for name in ("Transfer pages", "Generate")]
+    await expect(page.locator("#timeline :is(.name, .pod)")).to_have_text(list(itertools.chain(*rows)))
+    bars = [await bar.bounding_box() for bar in await page.locator("#timeline :is(.prefill, .decode)").all()]
+    assert len(bars) == 4
+    assert [bar["x"] for bar in bars] == sorted({bar["x"] for bar in bars})
+
+    await send(page, max_tokens=1)
+    await expect(fact(page, "Prompt")).to_have_text("275 tokens, of which 272 cached")
+    await expect(fact(page, "Computed in")).to_have_text("1 chunk of 2 tokens")
+    await expect(fact(page, "Placement")).to_contain_text("computes the prompt itself: at most 64 uncached")
+
+
+async def test_it_follows_load_and_chunk_size_and_redraws_only_changes(open_page, cluster):
+    _, decode, router = await cluster.pair(kv_cache_tokens=32768)
+    page = await open_page(router)
+    numbers = page.locator("#pods tr:nth-child(2) .number:not(.drafts) div")
+    await expect(numbers).to_have_text(["0", "0", "0", "2,048"])
+    await page.locator("#pods .address").last.select_text()
+    await page.evaluate("""() => {
+        window.changes = 0;
+        const all = {subtree: true, childList: true, attributes: true, characterData: true};
+        new MutationObserver((records) => (changes += records.length)).observe(health, all);
+    }""")
     stream = router.client.stream("A", Sampling(ignore_eos=True, n=2))
     await anext(stream)
     await expect(numbers).to_have_text(["2", "0", "0", "512"])
     await stream.aclose()
-
-    prefill.allow(0)
-    await page.get_by_label("Prompt").fill(ENGLISH)
-    await page.get_by_role("button", name="Send").click()
-    await expect(numbers.first).to_have_text("1")
-    await page.get_by_role("button", name="Stop").click()
     await expect(numbers.first).to_have_text("0")
+    assert await page.evaluate("[getSelection().toString(), changes]") == [decode.address, 0]
 
-    await prefill.stop()
-    await expect(page.locator("#pods td.bad")).to_contain_text("unreachable")
-    await router.stop()
-    await expect(page.locator("#state")).to_contain_text("no answer from the router")
+
+async def test_an_answer_survives_stray_clicks_and_keys_and_esc_stops_it(open_page, cluster):
+    decode = await cluster.pod("decode", draft_tokens=0)
+    router = await cluster.router(decode)
+    page = await open_page(router, **ONLY_E)
+    await page.get_by_label("Prompt").fill("Hi")
+    gate = decode.hold_at(3)
+    await button(page, "Send").dblclick()
+    await shows(page, answer="eee")
+    await page.get_by_label("Max tokens").press("Enter")
+    await page.get_by_label("Prompt").press("Control+Enter")
+    async with page.context.expect_page() as opened:
+        await page.get_by_role("link", name="/metrics").click()
+    await (await opened.value).close()
+    gate, earlier = decode.hold_at(5), gate
+    earlier.set()
+    await shows(page, answer="eeeee")
+    await page.keyboard.press("Escape")
+    await shows(page, progress="Stopped.", answer="eeeee", error="")
+    await expect(fact(page, "Request")).to_have_text(re.compile(r"^\w{12}-\d+$"))
+    await expect(fact(page, "Answer")).to_contain_text("5 tokens")
+    await expect(page.locator("#timeline .name").last).to_have_text("Generate")
+    await until(lambda: not router.router.admission.num_requests)
+
+    gate, earlier = decode.hold_at(2), gate
+    earlier.set()
+    await button(page, "Send").click()
+    await shows(page, answer="ee")
+    await button(page, "Stop").dblclick()
+    await shows(page, progress="Stopped.", answer="ee")
+    gate.set()
+    await cluster.idle()
+    assert (await router.metrics())("kvrelay_router_requests_total") == 2
+
+
+async def test_a_long_prompt_shows_its_progress_and_keeps_its_id_when_stopped(open_page, cluster, caplog):
+    caplog.set_level("INFO")
+    prefill, _, router = await cluster.pair(chunk_size=128)
+    page = await open_page(router, prompt=random_prompt(1001))
+    prefill.allow(2)
+    await page.get_by_label("Raw").check()
+    await send(page)
+    await shows(page, progress="Waiting for the prefill pod to compute the prompt: 256 of 1,000 tokens…")
+    await button(page, "Stop").click()
+    await shows(page, progress="Stopped.")
+    await until(lambda: "Request ended" in caplog.messages)
+    logged = caplog.records[caplog.messages.index("Request ended")].fields
+    await expect(fact(page, "Request")).to_have_text(logged["request_id"])
+
+
+async def test_an_answer_whose_pod_dies_says_so_and_goes_on(open_page, cluster):
+    decode = await cluster.pod("decode", draft_tokens=0)
+    page = await open_page(await cluster.router(decode), **ONLY_E)
+    decode.hold_at(3)
+    await send(page, max_tokens=20)
+    await shows(page, answer="eee")
+    await decode.stop()
+    await shows(page, progress=re.compile("decode pod has gone. Waiting for another"), state="not ready")
+    await cluster.pod("decode", port=decode.port)
+    await shows(page, answer="e" * 20, state="ready")
+    names = await page.locator("#timeline .name").all_inner_texts()
+    assert names[names.index("Generate") :][:4] == ["Generate", "Decode pod failed", "Fail over", "Queue"]
+    await expect(fact(page, "Failovers")).to_have_text(re.compile(r"^1\. The decode pod"))
+
+
+async def test_a_dead_pod_is_counted_in_few_words_and_rows_keep_their_place(open_page, cluster):
+    prefills = sorted([await cluster.pod("prefill") for _ in range(3)], key=lambda pod: pod.port)
+    decode = await cluster.pod("decode")
+    router = await cluster.router(decode, prefills[1], prefills[0])
+    page, addresses = await open_page(router), [pod.address for pod in (*prefills[:2], decode)]
+    await expect(page.locator("#pods .address")).to_have_text(addresses)
+
+    async def places():
+        found = []
+        for width in (390, 800, 1280):
+            await page.set_viewport_size({"width": width, "height": 844})
+            found += [await top_of(page, each) for each in ("#pods tr:last-child", "#reply")]
+        return found
+
+    before = await places()
+    await prefills[0].stop()
+    await expect(page.locator("#pods .state")).to_have_text(["down", "ready", "ready"])
+    why = f"Requests are still served. The prefill pod {addresses[0]} has stopped, or can't be reached."
+    await shows(page, state="1 of 3 pods down", why=why)
+    await expect(page.locator("#state")).to_have_class("badge warn")
+    assert await places() == before
+
+    router.router.fleet.remove(router.view(prefills[0]))  # as `serve` does, whose pod gets a new port
+    router.router.fleet.add("prefill", prefills[2].address)
+    await expect(page.locator("#pods .address")).to_have_text([prefills[2].address, *addresses[1:]])
+    await shows(page, state="ready", why="")
+    await router.router.drain()
+    await shows(page, state="draining", why=re.compile("takes no new requests"))
+
+
+@pytest.mark.parametrize("width", [390, 800])
+async def test_on_a_narrow_screen_all_is_readable_and_nothing_jumps(open_page, cluster, width):
+    _, _, router = await cluster.pair()
+    page = await open_page(router, width, logit_bias={70: 100})
+    await shows(page, state="ready")
+    before = await top_of(page, "#reply"), await top_of(page, "#outcome")
+    await send(page, ENGLISH, max_tokens=900)
+    await shows(page, progress=re.compile("Cut off"))
+    await polls(page)
+    assert (await top_of(page, "#reply"), await top_of(page, "#outcome")) == before
+    assert await top_of(page, "#trace") > before[1]
+    assert await page.evaluate("reply.scrollHeight - reply.scrollTop - reply.clientHeight") < 2
+    boxes = await page.locator("#pods td, .plot text, li > *, dd, button, input").evaluate_all(
+        "(all) => all.map((each) => each.getBoundingClientRect().toJSON()).filter((box) => box.width)"
+    )
+    assert all(box["left"] >= 0 and box["right"] <= width and box["height"] >= 11 for box in boxes)
+    assert await page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+async def test_one_long_gap_flattens_nothing(open_page, cluster):
+    router = await cluster.router()
+    for ago, seconds in [(200, 10), (100, 0.01), (50, 0.1), (20, 0.02)]:
+        router.router.monitor.token_gap.observe(time.monotonic() - ago, seconds)
+    page = await open_page(router)
+    await shows(page, token_gap_now="last 20 ms", first_token_now="no recent tokens")
+    await shows(page, state="not ready", why="No decode pod has been found yet.")
+    dots = await page.locator("#token_gap .median").all()
+    top, low, middle, _ = [float(await dot.get_attribute("cy")) for dot in dots]
+    assert low - middle == pytest.approx((low - top) / 3)
+    assert low - middle > 20
+    router.router.monitor.token_gap.observe(time.monotonic() + 60, 0.03)  # it stays current for the test
+    await shows(page, token_gap_now="now 30 ms")
+
+
+async def test_a_key_that_comes_with_a_restart_is_asked_for_once(open_page, cluster, password_boxes):
+    router = (await cluster.router(await cluster.pod("decode"))).router
+    async with listen(router, "127.0.0.1", 0, 0, Guard()) as addresses:
+        page = await open_page(f"http://{addresses.http}")
+        await shows(page, state="ready")
+    await shows(page, state="no answer", why=re.compile("^The router can't be reached"))
+    await send(page)
+    await shows(page, error=re.compile("^The router can't be reached"))
+    async with listen(router, "127.0.0.1", 0, int(addresses.http.rpartition(":")[2]), Guard(["clé"])):
+        await shows(page, state="locked", why="The router needs its API key.")
+        for key, why in [("wrong", "The router has refused that API key."), ("clé", "")]:
+            await page.get_by_label("API key").fill(key)
+            await button(page, "Use key").click()
+            await shows(page, why=why)
+        await send(page)
+        await shows(page, state="ready", progress=re.compile("Cut off|Finished"))
+        await expect(page.get_by_label("API key")).to_be_hidden()
+    assert not password_boxes
+
+
+async def test_a_cancelled_password_box_leaves_advice(open_page, cluster, password_boxes):
+    router = await cluster.router(guard=Guard(["key"]))
+    page = await open_page(router)
+    await expect(page.locator("section")).to_contain_text("give the key as the password")
+    assert password_boxes == [f"http://{router.addresses.http}/"]
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_it_works_with_the_key_in_its_address(open_page, cluster, tmp_path, scheme):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "pem")
+    guard = Guard(["key"], Tls(pem, pem) if scheme == "https" else None)
+    router = await cluster.router(await cluster.pod("decode"), guard=guard)
+    page = await open_page(f"{scheme}://anyone:key@{router.addresses.http}/", **ONLY_E)
+    await send(page)
+    await shows(page, state="ready", answer="e" * 8)
+
+
+async def test_behind_a_proxy_it_streams_and_puts_the_proxys_answers_in_plain_words(open_page, cluster):
+    decode = await cluster.pod("decode", draft_tokens=0)
+    router = await cluster.router(decode)
+    async with Proxy(router.addresses.http) as proxy:
+        page = await open_page(proxy.url, **ONLY_E)
+        decode.hold_at(3)
+        await send(page)
+        await shows(page, answer="eee")
+        proxy.cut()
+        await shows(page, error="The connection to the router broke before the answer had ended.")
+        await router.stop()
+        for instead, words in [
+            (None, "A proxy answered in the router's place (HTTP 502). The router may be down."),
+            (lambda: html(200, "Sign in"), re.compile(r"\(HTTP 200\)\. Reload the page")),
+        ]:
+            proxy.instead = instead
+            await send(page)
+            await shows(page, state="no answer", why=words, error=words, answer="eee")
+
+
+async def test_a_full_router_says_when_to_try_again(open_page, cluster):
+    decode = await cluster.pod("decode")
+    router = await cluster.router(decode, max_requests=1)
+    page, gate = await open_page(router, **ONLY_E), decode.hold_at(0)
+    other = asyncio.create_task(router.client.generate("A", Sampling(max_tokens=1)))
+    await until(lambda: decode.is_held)
+    await send(page)
+    await shows(page, error="The router has too many requests. Try again in 1 s.", progress="")
+    gate.set()
+    await other
+    await cluster.idle()
+    await send(page)
+    await shows(page, answer="e" * 8, error="")
+
+
+async def test_reasoning_has_a_panel_of_its_own(open_page, cluster, templated):
+    folder = templated["qwen_xml"]
+    router = await cluster.router(await cluster.pod("decode", folder=folder), folder=folder)
+    page = await open_page(router, **ONLY_E)
+    await send(page)
+    await shows(page, reasoning="e" * 8, answer="")
+    await page.get_by_text("Reasoning").click()
+    await expect(page.locator("#reasoning")).to_be_hidden()
+    await page.get_by_label("Raw").check()
+    await send(page)
+    await shows(page, reasoning="", answer="e" * 8)
+    await expect(page.get_by_text("Reasoning")).to_be_hidden()
 
 
 async def test_names_errors_and_the_models_words_stay_text(open_page, cluster, tiny, tmp_path):
     folder = with_template(tiny, tmp_path / MARKUP, "qwen_xml")
     decode = await cluster.pod("decode", folder=folder)
     router = await cluster.router(decode, folder=folder)
-    page = await open_page(f"http://{router.addresses.http}")
+    bias = {served(folder).tokenizer.token_id("</think>"): 100}
+    page = await open_page(router, guided_choice=[MARKUP], logit_bias=bias)
     router.view(decode).address = MARKUP
-
-    async def dictate_the_answer(route):
-        bias = {served(folder).tokenizer.token_id("</think>"): 100}
-        await route.continue_(
-            post_data=route.request.post_data_json | {"guided_choice": [MARKUP], "logit_bias": bias}
-        )
-
-    await page.route("**/v1/chat/completions", dictate_the_answer)
-    await page.get_by_label("Prompt").fill("Hi")
-    await page.get_by_role("button", name="Send").click()
-    for place in (
-        page.locator("#answer"),
-        page.locator("#model"),
-        page.locator("#pods"),
-        fact(page, "decode pod"),
-    ):
-        await expect(place).to_contain_text(MARKUP)
+    await send(page, max_tokens=200)
+    for name in ("answer", "model", "pods", "timeline", "trace"):
+        await expect(page.locator(f"#{name}")).to_contain_text(MARKUP)
     await expect(page.locator("img")).to_have_count(0)
 
 

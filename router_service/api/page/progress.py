@@ -64,8 +64,8 @@ def _event(answer: Answer, origin: Origin, deltas: list[Delta], ended: list[Phas
     return {
         "text": "".join(delta.text for delta in deltas),
         "reasoning": "".join(delta.reasoning for delta in deltas),
-        "ended": [asdict(phase.reported_by("", -origin.arrival)) for phase in ended],
-        "open": [asdict(phase.reported_by("", -origin.arrival)) for phase in answer.timeline.open()],
+        "ended": [asdict(phase.shifted(-origin.arrival)) for phase in ended],
+        "open": [asdict(phase.shifted(-origin.arrival)) for phase in answer.timeline.open()],
         "now_s": time.monotonic() - origin.arrival,
         "first_token_s": origin.first_token_s,
         "trace_id": origin.trace_id,

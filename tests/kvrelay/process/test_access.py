@@ -83,7 +83,7 @@ def test_grpc_needs_tls_and_one_of_the_keys_except_for_health(secured):
 def test_http_needs_a_key_except_for_probes_and_metrics(secured):
     for path in ("/healthz", "/readyz", "/health", "/metrics"):
         assert fetch(secured, path)[0] == 200
-    for path in ("/", "/status", "/page/latency", "/v1/models", "/healthz/../status", "/nothing"):
+    for path in ("/", "/status", "/page/state", "/v1/models", "/healthz/../status", "/nothing"):
         assert fetch(secured, path, Authorization="Bearer \xe9")[0] == fetch(secured, path)[0] == 401
     assert fetch(secured, "/status", Authorization="bearer new-key")[0] == 200
 
@@ -109,8 +109,8 @@ def test_a_browser_logs_in_with_the_key_and_another_sites_form_cannot_use_that(s
         page.goto(secured.url())
         expect(page.locator("#state")).to_have_text("ready", timeout=30_000)
         page.fill("textarea", "Hello")
-        page.click("button")
-        expect(page.locator("#trace")).to_contain_text("completion tokens", timeout=30_000)
+        page.click("button[name=send]")
+        expect(page.locator("#trace")).to_contain_text("First token", timeout=30_000)
     basic = {"Authorization": "Basic eDpuZXcta2V5", "Content-Type": "text/plain"}
     assert fetch(secured, "/v1/completions", b'{"prompt": "a"}', **basic)[0] == 401
 
