@@ -96,7 +96,7 @@ class Monitor:
     @contextlib.contextmanager
     def handling(self, origin: Origin) -> Iterator[None]:
         """Trace a call from start to end, and record it if it is refused."""
-        with self.tracer.trace(origin):
+        with self.tracer.follow(origin):
             try:
                 yield
             except BaseException as error:

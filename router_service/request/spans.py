@@ -17,7 +17,6 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.util.types import AttributeValue
 
-from kvrelay_core.errors import SetupError
 from kvrelay_core.request import Phase
 from router_service.request.answer import Answer
 from router_service.request.origin import Origin
@@ -36,19 +35,15 @@ class OtlpTracer(Tracer):
     def __init__(self, model_name: str, protocol: str) -> None:
         version = metadata.version("kvrelay")
         own = Resource.create({"service.name": "kvrelay", "service.version": version})
-        try:
-            self._provider = TracerProvider(
-                resource=own.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
-            )
-            exporter = GrpcExporter() if protocol == "grpc" else HttpExporter()
-            self._provider.add_span_processor(BatchSpanProcessor(exporter))
-        except (ValueError, OSError) as error:
-            raise SetupError(f"cannot trace with these OTEL_* variables: {error}") from None
+        resource = own.merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        exporter = GrpcExporter() if protocol == "grpc" else HttpExporter()
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("kvrelay", version)
         self._model_name = model_name
 
     @contextlib.contextmanager
-    def trace(self, origin: Origin) -> Iterator[None]:
+    def follow(self, origin: Origin) -> Iterator[None]:
         epoch_ns = time.time_ns() - time.monotonic_ns()
         span = self._tracer.start_span(
             origin.route,

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class Tracer:
     """This one traces nothing."""
 
-    def trace(self, origin: Origin) -> contextlib.AbstractContextManager[None]:
+    def follow(self, origin: Origin) -> contextlib.AbstractContextManager[None]:
         """Around the whole handling of a call. It may set the origin's `trace_id` and `wants_timeline`."""
         return contextlib.nullcontext()
 
@@ -30,10 +30,13 @@ def open_tracer(model_name: str) -> Tracer:
         return Tracer()
     try:
         from router_service.request.spans import OtlpTracer
+
+        tracer = OtlpTracer(model_name, protocol)
     except ModuleNotFoundError:  # it is no error, because a platform sets the variables for every container
         log.warning("Tracing is off: OTEL_* variables ask for it, but it needs pip install 'kvrelay[otel]'")
         return Tracer()
-    tracer = OtlpTracer(model_name, protocol)
+    except (ValueError, OSError) as error:
+        raise SetupError(f"cannot trace with these OTEL_* variables: {error}") from None
     log.info("Sending traces by OTLP over %s", protocol)
     return tracer
 

@@ -66,7 +66,9 @@ async def post(url, body, **headers):
 
 def start_router(processes, tiny, pods, variables):
     flags = [f"--{pod.role}={pod.address}" for pod in pods]
-    return processes.start("router", tiny, *flags, "--chunk-size=64", "--log-format=json", env=variables)
+    return processes.start(
+        "router", tiny, *flags, "--prefill-chunk-size=64", "--log-format=json", env=variables
+    )
 
 
 def fields_of(caplog, message):
@@ -260,7 +262,7 @@ async def test_the_level_debug_logs_each_phase(cluster, caplog):
 
 async def test_a_refusals_log_line_has_its_status_and_field_but_not_its_reason(cluster, caplog):
     caplog.set_level("INFO")
-    router, locked = await cluster.router(), await cluster.router(guard=Guard(["key"]))
+    router, locked = await cluster.router(max_requests=1), await cluster.router(guard=Guard(["key"]))
     messages = [{"role": "user", "content": "Hi"}]
     await router.post("/v1/completions", prompt="A", top_p=7)
     await router.post("/v1/completions", prompt="A", guided_json={"type": SECRET})
@@ -271,7 +273,7 @@ async def test_a_refusals_log_line_has_its_status_and_field_but_not_its_reason(c
     for each in (router, locked):
         with pytest.raises(RequestError):
             await each.client.generate("A", Sampling(top_p=7))
-    with router.router.admission.hold_more(9999):
+    with router.router.admission.hold(is_straggler=False):
         await router.post(CHAT, messages=messages)
     lines = fields_of(caplog, "Request refused")
     assert [(line["status"], line.get("field")) for line in lines] == [
