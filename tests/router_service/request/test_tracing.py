@@ -267,7 +267,7 @@ async def test_a_refusals_log_line_has_its_status_and_field_but_not_its_reason(c
     await router.post("/v1/completions", prompt="A", top_p=7)
     await router.post("/v1/completions", prompt="A", guided_json={"type": SECRET})
     await router.post("/v1/completions", prompt="A", model=SECRET)
-    await router.post(CHAT, messages=[{"role": "user", "content": 5}])
+    await router.post(CHAT, messages=[{"content": "Hi"}])
     await router.post("/v1/messages", messages=messages, max_tokens=-1)
     await locked.post(CHAT, messages=messages)
     for each in (router, locked):
@@ -280,7 +280,7 @@ async def test_a_refusals_log_line_has_its_status_and_field_but_not_its_reason(c
         (400, "top_p"),
         (400, "guided_json"),
         (404, "model"),
-        (400, "messages[0].content"),
+        (400, "messages[0].role"),
         (400, "max_tokens"),
         (401, None),
         ("INVALID_ARGUMENT", "top_p"),
