@@ -41,13 +41,9 @@ class Placement:
     prefill_reason: str = ""
 
     def explain(self) -> str:
-        decode = f"The decode pod {self.decode.address} answers: {self.decode_reason}."
-        if not self.prefill:
-            return f"{decode} It computes the prompt itself: {self.reason}."
-        return (
-            f"{decode} A prefill pod computes the prompt: {self.reason}. "
-            f"That is {self.prefill.address}: {self.prefill_reason}."
-        )
+        way = "goes to a prefill pod" if self.prefill else "stays on the decode pod"
+        prefill = f" The prefill pod {self.prefill.address} {self.prefill_reason}." if self.prefill else ""
+        return f"The prompt {way}: {self.reason}.{prefill} The decode pod {self.decode.address} {self.decode_reason}."
 
 
 def place(
@@ -103,13 +99,13 @@ def place(
 
 def _why(chosen: PodView, pods: list[PodView], uncached: dict[PodView, int]) -> str:
     if len(pods) == 1:
-        return "it is the only one that can"
-    others = min(uncached[pod] for pod in pods if pod is not chosen)
-    if lead := others - uncached[chosen]:
-        if lead > 0:
-            return f"it has {lead} more of the prompt's tokens cached than any other"
-        return f"another has {-lead} more of the prompt's tokens cached, but is too busy"
-    return "of those with the most of the prompt cached, it is the least busy"
+        return "is the only choice"
+    lead = min(uncached[pod] for pod in pods if pod is not chosen) - uncached[chosen]
+    if lead > 0:
+        return f"has {lead} more of its tokens cached than any other"
+    if lead < 0:
+        return f"is less busy than one that has {-lead} more of its tokens cached"
+    return "is the least busy of those that have the most of it cached"
 
 
 def choose_way(settings: RouterSettings, decode: Candidate, prefill: Candidate) -> tuple[bool, str]:

@@ -6,7 +6,7 @@
 | attempt  | router      | The whole stay on one decode pod. It ends after the four below, its parts   |
 | queue    | either pod  | Until the pod has room for it, and turns to it                              |
 | prefill  | either pod  | One forward with a chunk of the prompt                                      |
-| transfer | decode pod  | From when a prefill pod has its first pages until the last have arrived     |
+| transfer | decode pod  | From a prefill pod's last chunk until all pages have arrived                |
 | decode   | router      | From the end of the prompt to the last token                                |
 | failover | router      | As route, after an attempt has lost its pod                                 |
 """

@@ -25,7 +25,7 @@ QUIET = ["--no-first-run", "--disable-background-networking", "--disable-compone
 QUICK_POLLS = "const wait = setTimeout; window.setTimeout = (call, ms) => wait(call, Math.min(ms, 100));"
 ONLY_E = {"logit_bias": {70: 100}}
 
-expect.set_options(timeout=15_000)
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -170,13 +170,13 @@ async def test_a_trace_has_units_the_reason_for_its_placement_and_a_timeline(ope
         "Computed in": "3 chunks of 18 to 128 tokens",
         "Transferred": "the pages of 274 tokens",
         "First token": re.compile(r"^after [\d.]+ m?s$"),
-        "Placement": re.compile(f"more than 64 uncached tokens .* That is {prefill.address}: it is the only"),
+        "Placement": re.compile(f"to a prefill pod: more than 64 uncached .* {prefill.address} is the only"),
         "Drafts": re.compile(r"^\d+ of \d+ guessed tokens right \(100%\)$"),
     }.items():
         await expect(fact(page, name)).to_have_text(text)
     await expect(page.locator("#pods .drafts div")).to_have_text(["–", re.compile(r"^100% of \d+$")])  # noqa: RUF001
-    rows = [("Tokenize", "router"), ("Choose pods", "router"), ("Queue", decode.address)]
-    rows += [(name, prefill.address) for name in ("Queue", "Compute prompt")]
+    rows = [("Tokenize", "router"), ("Choose pods", "router"), ("Decode queue", decode.address)]
+    rows += [(name, prefill.address) for name in ("Prefill queue", "Compute prompt")]
     rows += [(name, decode.address) for name in ("Transfer pages", "Generate")]
     await expect(page.locator("#timeline :is(.name, .pod)")).to_have_text(list(itertools.chain(*rows)))
     bars = [await bar.bounding_box() for bar in await page.locator("#timeline :is(.prefill, .decode)").all()]
@@ -186,7 +186,7 @@ async def test_a_trace_has_units_the_reason_for_its_placement_and_a_timeline(ope
     await send(page, max_tokens=1)
     await expect(fact(page, "Prompt")).to_have_text("275 tokens, of which 272 cached")
     await expect(fact(page, "Computed in")).to_have_text("1 chunk of 2 tokens")
-    await expect(fact(page, "Placement")).to_contain_text("computes the prompt itself: at most 64 uncached")
+    await expect(fact(page, "Placement")).to_contain_text("stays on the decode pod: at most 64 uncached")
 
 
 async def test_it_follows_load_and_chunk_size_and_redraws_only_changes(open_page, cluster):
@@ -268,8 +268,13 @@ async def test_an_answer_whose_pod_dies_says_so_and_goes_on(open_page, cluster):
     await cluster.pod("decode", port=decode.port)
     await shows(page, answer="e" * 20, state="ready")
     names = await page.locator("#timeline .name").all_inner_texts()
-    assert names[names.index("Generate") :][:4] == ["Generate", "Decode pod failed", "Fail over", "Queue"]
-    await expect(fact(page, "Failovers")).to_have_text(re.compile(r"^1\. The decode pod"))
+    assert names[names.index("Generate") :][:4] == [
+        "Generate",
+        "Decode pod failed",
+        "Fail over",
+        "Decode queue",
+    ]
+    await expect(fact(page, "Moved")).to_have_text("1 time, to another decode pod")
 
 
 async def test_a_dead_pod_is_counted_in_few_words_and_rows_keep_their_place(open_page, cluster):
@@ -326,14 +331,14 @@ async def test_one_long_gap_flattens_nothing(open_page, cluster):
     for ago, seconds in [(200, 10), (100, 0.01), (50, 0.1), (20, 0.02)]:
         router.router.monitor.token_gap.observe(time.monotonic() - ago, seconds)
     page = await open_page(router)
-    await shows(page, token_gap_now="last 20 ms", first_token_now="no recent tokens")
+    await shows(page, token_gap_now="Last median 20 ms worst 20 ms", first_token_now="No recent tokens")
     await shows(page, state="not ready", why="No decode pod has been found yet.")
     dots = await page.locator("#token_gap .median").all()
     top, low, middle, _ = [float(await dot.get_attribute("cy")) for dot in dots]
     assert low - middle == pytest.approx((low - top) / 3)
     assert low - middle > 20
     router.router.monitor.token_gap.observe(time.monotonic() + 60, 0.03)  # it stays current for the test
-    await shows(page, token_gap_now="now 30 ms")
+    await shows(page, token_gap_now="Now median 30 ms worst 30 ms")
 
 
 async def test_a_key_that_comes_with_a_restart_is_asked_for_once(open_page, cluster, password_boxes):

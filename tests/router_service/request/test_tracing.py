@@ -256,7 +256,7 @@ async def test_the_level_debug_logs_each_phase(cluster, caplog):
     assert " ".join(each["phase"] for each in phases) == (
         "prepare route queue queue prefill prefill transfer decode attempt"
     )
-    assert f"That is {prefill.address}" in phases[1]["note"]
+    assert f"The prefill pod {prefill.address}" in phases[1]["note"]
     assert len(fields_of(caplog, "Prefill began")) == len(fields_of(caplog, "Decode began")) == 1
 
 

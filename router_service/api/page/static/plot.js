@@ -1,6 +1,6 @@
 // A latency's last minutes, on a log axis so that one outlier doesn't flatten the rest.
 
-import { byId, show, svg } from "./dom.js";
+import { byId, html, show, svg } from "./dom.js";
 import { duration } from "./words.js";
 
 const MARGIN = { left: 56, right: 6, top: 10, bottom: 22 };
@@ -37,7 +37,10 @@ export function drawPlot(name, seconds, span) {
   }
   show(plot, ...marks);
 
-  const [ago, median] = seconds.at(-1) ?? [];
-  const figure = seconds.length ? `${ago <= CURRENT_S ? "now" : "last"} ${duration(median)}` : "no recent tokens";
-  show(byId(`${name}_now`), figure);
+  if (!seconds.length) return show(byId(`${name}_now`), "No recent tokens");
+  const [ago, median, worst] = seconds.at(-1);
+  const keys = Object.entries({ median, worst }).map(([kind, value]) =>
+    html("span", { class: `key ${kind}` }, ` ${kind} ${duration(value)}`),
+  );
+  show(byId(`${name}_now`), ago <= CURRENT_S ? "Now" : "Last", ...keys);
 }

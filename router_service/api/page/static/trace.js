@@ -6,7 +6,7 @@ import { count, duration, number, percent } from "./words.js";
 const LABELS = {
   prepare: "Tokenize",
   route: "Choose pods",
-  queue: "Queue",
+  attempt: "Decode pod failed",
   prefill: "Compute prompt",
   transfer: "Transfer pages",
   decode: "Generate",
@@ -50,13 +50,14 @@ function rowsOf(phases) {
   return rows.sort(([one], [other]) => one.start_s - other.start_s);
 }
 
-function timelineRow(phases, total_s) {
+function timelineRow(phases, total_s, decodePods) {
   const [{ name, pod, failed, note }] = phases;
   const share = (seconds) => `${((100 * seconds) / total_s).toFixed(2)}%`;
   const bars = phases.map(({ start_s, end_s }) =>
     html("span", { class: failed ? "failed" : name, style: `left: ${share(start_s)}; width: ${share(end_s - start_s)}` }),
   );
-  const label = name === "attempt" ? "Decode pod failed" : LABELS[name] + (failed ? " (failed)" : "");
+  const queue = `${decodePods.includes(pod) ? "Decode" : "Prefill"} queue`;
+  const label = name === "transfer" && failed ? "Transfer failed" : (LABELS[name] ?? queue);
   const time = name === "attempt" ? "" : duration(sum(phases.map((each) => each.end_s - each.start_s)));
   return html(
     "li",
@@ -92,7 +93,8 @@ function facts(request, phases) {
     Drafts:
       drafted_tokens &&
       `${number(accepted_tokens)} of ${count(drafted_tokens, "guessed token")} right (${percent(accepted_tokens, drafted_tokens)})`,
-    Failovers: request.migrations && `${request.migrations}. ${placings.length > 1 ? placings.at(-1).note : ""}`,
+    Moved: request.migrations && `${count(request.migrations, "time")}, to another decode pod`,
+    "Last move": placings.length > 1 && placings.at(-1).note,
   };
 }
 
@@ -100,7 +102,8 @@ export function drawRequest(request) {
   const phases = [...request.ended, ...request.open];
   const total_s = phases.reduce((latest, phase) => Math.max(latest, phase.end_s), 0);
   const axis = html("li", { class: "axis" }, html("span", {}, html("span", {}, "0"), html("span", {}, duration(total_s))));
-  show(byId("timeline"), ...rowsOf(phases).map((row) => timelineRow(row, total_s)), axis);
+  const decodePods = phases.filter((phase) => phase.name === "attempt").map((phase) => phase.pod);
+  show(byId("timeline"), ...rowsOf(phases).map((row) => timelineRow(row, total_s, decodePods)), axis);
   const given = Object.entries(facts(request, phases)).filter(([, text]) => text);
   show(byId("trace"), ...given.flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]));
   if (byId("request").hidden) byId("request").hidden = false;
