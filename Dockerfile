@@ -22,6 +22,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 # This build of torch brings the CUDA libraries, and the container runtime brings the driver.
 RUN pip install --no-cache-dir torch==2.13.0
 RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl smg-grpc-proto==0.4.28 \
+    opentelemetry-exporter-otlp-proto-grpc==1.46.2 opentelemetry-exporter-otlp-proto-http==1.46.2 \
     nixl-cu12==1.5.2 nixl-cu13==1.5.2
 # GKE mounts the driver under /usr/local/nvidia, and adds it to no search path.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
@@ -31,5 +32,6 @@ FROM base AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
 RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl smg-grpc-proto==0.4.28 \
+    opentelemetry-exporter-otlp-proto-grpc==1.46.2 opentelemetry-exporter-otlp-proto-http==1.46.2 \
     && pip uninstall --yes triton
 USER 10001:10001

@@ -43,7 +43,8 @@ class Placement:
     def explain(self) -> str:
         way = "goes to a prefill pod" if self.prefill else "stays on the decode pod"
         prefill = f" The prefill pod {self.prefill.address} {self.prefill_reason}." if self.prefill else ""
-        return f"The prompt {way}: {self.reason}.{prefill} The decode pod {self.decode.address} {self.decode_reason}."
+        decode = f" The decode pod {self.decode.address} {self.decode_reason}."
+        return f"The prompt {way}: {self.reason}.{prefill}{decode}"
 
 
 def place(

@@ -160,3 +160,17 @@ def test_on_idle_shared_cores_a_prompt_of_one_forward_waits_for_no_slow_transfer
     add(registry, "prefill", shares_cores=shares_cores, **TIMES | {"transfer_token_ms": transfer_token_ms})
     add(registry, "decode", shares_cores=shares_cores, **TIMES | on_decode)
     assert bool(placed(registry, list(range(length)), local_prefill_tokens=None).prefill) == remote
+
+
+@pytest.mark.parametrize(
+    ("cached", "running", "why"),
+    [
+        (800, 2, "pod:1 has 800 more of its tokens cached than any other."),
+        (800, 9, "pod:0 is less busy than one that has 800 more of its tokens cached."),
+        (0, 2, "pod:0 is the least busy of those that have the most of it cached."),
+    ],
+)
+def test_a_placement_says_why_its_pod_won(registry, cached, running, why):
+    add(registry, "decode")
+    add(registry, "decode", cached, running=running)
+    assert placed(registry).explain().endswith(f"no prefill pod can take it. The decode pod {why}")
