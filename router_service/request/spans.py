@@ -82,8 +82,9 @@ class OtlpTracer(Tracer):
             attributes["kvrelay.refusal.status"] = str(origin.refusal.status)
             attributes["kvrelay.refusal.field"] = origin.refusal.field
         if origin.answers:
-            attributes |= self._gen_ai(origin)
-            span.update_name(f"{attributes['gen_ai.operation.name']} {self._model_name}")
+            operation = "chat" if origin.answers[0].request.is_chat else "text_completion"
+            attributes |= {"gen_ai.operation.name": operation, **self._gen_ai(origin)}
+            span.update_name(f"{operation} {self._model_name}")
         span.set_attributes(_given(attributes))
         if outcome in ("unavailable", "failed"):  # a server span counts only the server's own faults
             span.set_status(trace.StatusCode.ERROR)
@@ -93,7 +94,6 @@ class OtlpTracer(Tracer):
         answers, request = origin.answers, origin.answers[0].request
         usages = [answer.usage() for answer in answers]
         return {
-            "gen_ai.operation.name": "chat" if request.is_chat else "text_completion",
             "gen_ai.provider.name": "kvrelay",
             "gen_ai.request.model": self._model_name,
             **{f"gen_ai.request.{name}": getattr(request.params, name) for name in _PARAMS},
