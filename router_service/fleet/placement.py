@@ -37,6 +37,14 @@ class Placement:
     identity: Identity | None  # the decode pod's, which it loses with its connection
     reason: str = ""
     pages: Sequence[bytes] = ()  # the hashes of the prompt's pages that a cache could serve
+    decode_reason: str = ""  # why that pod, among those of its role
+    prefill_reason: str = ""
+
+    def explain(self) -> str:
+        way = "goes to a prefill pod" if self.prefill else "stays on the decode pod"
+        prefill = f" The prefill pod {self.prefill.address} {self.prefill_reason}." if self.prefill else ""
+        decode = f" The decode pod {self.decode.address} {self.decode_reason}."
+        return f"The prompt {way}: {self.reason}.{prefill}{decode}"
 
 
 def place(
@@ -86,7 +94,19 @@ def place(
     else:
         prefill = spare = None
     num_prefill = uncached[prefill or decode] - 1
-    return Placement(decode, prefill, spare, num_prefill, num_cached, decode.identity, reason, hashes)
+    whys = _why(decode, decode_pods, uncached), _why(prefill, prefill_pods, uncached) if prefill else ""
+    return Placement(decode, prefill, spare, num_prefill, num_cached, decode.identity, reason, hashes, *whys)
+
+
+def _why(chosen: PodView, pods: list[PodView], uncached: dict[PodView, int]) -> str:
+    if len(pods) == 1:
+        return "is the only choice"
+    lead = min(uncached[pod] for pod in pods if pod is not chosen) - uncached[chosen]
+    if lead > 0:
+        return f"has {lead} more of its tokens cached than any other"
+    if lead < 0:
+        return f"is less busy than one that has {-lead} more of its tokens cached"
+    return "is the least busy of those that have the most of it cached"
 
 
 def choose_way(settings: RouterSettings, decode: Candidate, prefill: Candidate) -> tuple[bool, str]:
