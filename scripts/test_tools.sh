@@ -30,6 +30,13 @@ if ! have promtool && have apt-get; then
   ln -sf ../tools/prometheus/usr/bin/promtool .venv/bin/
 fi
 
+# Validators that are generated from the schemas of the Prometheus operator, the Gateway API and cert-manager.
+from_conda_forge node nodejs
+if [ ! -d .venv/crd-schemas/node_modules ] && have node; then
+  PATH=$PATH:$PWD/.venv/tools/node/bin npm install --prefix .venv/crd-schemas --ignore-scripts --no-audit --no-fund --loglevel=error \
+    @kubernetes-models/{prometheus-operator@6.0.0,gateway-api@2.0.0,cert-manager@6.0.0}
+fi
+
 # The kernels must also compile with the oldest Triton that they support.
 [ -d .venv/triton-3.6 ] || .venv/bin/pip install --quiet --no-deps --target .venv/triton-3.6 triton==3.6.0
 

@@ -15,12 +15,31 @@ returnRoutedExperts: false
 # The origins of web pages that may call the API, such as https://example.com, or "*" for all.
 corsOrigins: []
 
-# No image is published. docs/kubernetes.md says how to build one.
+# No image is published. docs/kubernetes.md says how to build one. Each role's `image` can replace these fields.
 image:
   repository: kvrelay
-  tag: "" # the chart's appVersion
+  tag: "" # the chart's appVersion. TAG@sha256:DIGEST pins a digest
   pullPolicy: IfNotPresent
   pullSecrets: []
+
+# An umbrella chart may also set these. They have no default, which would win over its own `tags` and conditions.
+#   enabled: false                        renders nothing
+#   global.imageRegistry: HOST[/PATH]     replaces the registry in each repository, or goes before it
+#   global.imagePullSecrets: [NAME]       joins pullSecrets. An entry may also be {name: NAME}
+
+# Objects are named RELEASE-NAME, where NAME is kvrelay, or the chart's alias. The first replaces NAME, which is also
+# in the selectors, and the second the whole.
+nameOverride: ""
+fullnameOverride: ""
+# For every object and pod.
+commonLabels: {}
+commonAnnotations: {}
+
+# For the roles that have no serviceAccountName. With no name, one that is created is named as the other objects are.
+# kvrelay itself needs no token.
+serviceAccount: { create: false, name: "", labels: {}, annotations: {}, automount: false }
+# Pods run as user and group 10001. false leaves the choice to the cluster, as OpenShift demands.
+fixedUser: true
 
 # Any volume source, such as {persistentVolumeClaim: {claimName: models}}. It is mounted read-only at /models.
 modelVolume: {}
@@ -57,8 +76,12 @@ itlTargetMs: 0
 
 router:
   replicas: 2
+  # Any fields of `image` above.
+  image: {}
   args: []
+  # A variable here replaces the chart's own of that name.
   env: []
+  envFrom: []
   startupSeconds: 300
   # The pause lets Services drop it first. It must drain for at least as long as the pods.
   preStopSeconds: 10
@@ -75,7 +98,19 @@ router:
   podAnnotations: {}
   priorityClassName: ""
   runtimeClassName: ""
+  schedulerName: ""
   serviceAccountName: ""
+  # One without a labelSelector gets the role's own. With none, pods prefer different nodes.
+  topologySpreadConstraints: []
+  # The pod's and the container's. Each field replaces the chart's own, which meet the `restricted` level.
+  podSecurityContext: {}
+  securityContext: {}
+  # They run before copyToCache's, and may mount the chart's volumes `cache` and `models`.
+  initContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  # The target is a share of the CPU request. For any role, `metrics` and `behavior` replace the chart's own.
+  autoscaling: { enabled: false, minReplicas: 2, maxReplicas: 8, targetCPUUtilizationPercentage: 80 }
 
 prefill:
   # 0, without autoscaling, has the decode pods compute every prompt.
@@ -83,8 +118,10 @@ prefill:
   # The processes of each pod, for tensor parallelism, and its NVIDIA GPUs: none, or one for each rank.
   ranks: 1
   gpus: 0
+  image: {}
   args: []
   env: []
+  envFrom: []
   # To download and load the model.
   startupSeconds: 3600
   preStopSeconds: 3
@@ -101,7 +138,14 @@ prefill:
   podAnnotations: {}
   priorityClassName: ""
   runtimeClassName: ""
+  schedulerName: ""
   serviceAccountName: ""
+  topologySpreadConstraints: []
+  podSecurityContext: {}
+  securityContext: {}
+  initContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
   # It follows `load`, through the custom metrics API, or `desiredPods`, through the external one. The target is for
   # `load`: the tokens that a pod has yet to compute.
   autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, follow: load, target: 4096 }
@@ -110,8 +154,10 @@ decode:
   replicas: 1
   ranks: 1
   gpus: 0
+  image: {}
   args: []
   env: []
+  envFrom: []
   startupSeconds: 3600
   preStopSeconds: 3
   drainSeconds: 60
@@ -126,14 +172,28 @@ decode:
   podAnnotations: {}
   priorityClassName: ""
   runtimeClassName: ""
+  schedulerName: ""
   serviceAccountName: ""
+  topologySpreadConstraints: []
+  podSecurityContext: {}
+  securityContext: {}
+  initContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
   # The target is the share of a pod's pages that requests hold.
   autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, follow: load, target: 0.7 }
 
+# The routers' Service. It also takes clusterIP, externalIPs, ipFamilies, ipFamilyPolicy, sessionAffinity,
+# sessionAffinityConfig, externalTrafficPolicy, internalTrafficPolicy, trafficDistribution, loadBalancerClass,
+# loadBalancerIP and loadBalancerSourceRanges.
 service:
   type: ClusterIP
   grpcPort: 50051
   httpPort: 8000
+  # 0 lets the cluster choose.
+  grpcNodePort: 0
+  httpNodePort: 0
+  labels: {}
   annotations: {}
 
 disruptionBudget: { enabled: true }
@@ -151,7 +211,13 @@ alerts: { enabled: false, firstTokenSeconds: 10, tokenGapSeconds: 0.5, labels: {
 # A ConfigMap for Grafana's sidecar.
 dashboard: { enabled: false, labels: { grafana_dashboard: "1" } }
 
-# Gateway API routes. Each is made if it has parentRefs. The two kinds can't share a hostname.
+# Gateway API routes. Each is made if it has parentRefs. The two kinds can't share a hostname. Unless `matches` and
+# `timeouts` say otherwise, the HTTP one passes only /v1, with no time limit.
 routes:
-  http: { parentRefs: [], hostnames: [] }
-  grpc: { parentRefs: [], hostnames: [] }
+  http: { parentRefs: [], hostnames: [], matches: [], filters: [], timeouts: {}, labels: {}, annotations: {} }
+  grpc: { parentRefs: [], hostnames: [], matches: [], filters: [], labels: {}, annotations: {} }
+
+# An Ingress for each port, as controllers need other annotations for gRPC. An entry of `hosts` is
+# {host: NAME, paths: [{path: PATH, pathType: Prefix}]}. The default path is /v1 for HTTP, and / for gRPC.
+ingress: { enabled: false, className: "", hosts: [], tls: [], labels: {}, annotations: {} }
+grpcIngress: { enabled: false, className: "", hosts: [], tls: [], labels: {}, annotations: {} }

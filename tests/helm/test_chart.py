@@ -29,7 +29,7 @@ def test_every_example_passes_lint(example):
         ({"decode": {"resources": {"limits": {"memory": "8GB"}}}}, "memory"),
         ({"decode": {"autoscaling": {"target": 70}}}, "/decode/autoscaling/target"),
         ({"decode": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above its maxReplicas"),
-        ({"router": {"autoscaling": {"enabled": True}}}, "autoscaling"),
+        ({"router": {"autoscaling": {"target": 0.7}}}, "router.autoscaling takes no target"),
         ({"router": {"drainSeconds": 5}}, "at least that of the pods"),
         ({"podArgs": ["--dtype", "float32"]}, "/podArgs/1"),
         ({"podArgs": ["--drain-seconds=500"]}, "the chart's own to set"),

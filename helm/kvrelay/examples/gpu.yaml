@@ -1,6 +1,5 @@
-# A GPU for each pod, a gated model, an API key and TLS. The image is the Dockerfile's cuda target.
+# A GPU for each pod, a gated model, an API key and TLS. Only pods get the Dockerfile's cuda target.
 model: meta-llama/Llama-3.1-8B-Instruct
-image: { tag: 0.1.0-cuda }
 
 hubToken: { secret: hugging-face }
 apiKey: { secret: kvrelay-api-key }
@@ -8,6 +7,7 @@ tls: { secret: kvrelay-tls }
 
 prefill: &gpu
   replicas: 2
+  image: { tag: 0.1.0-cuda }
   gpus: 1
   resources:
     limits: { cpu: 4, memory: 32Gi, ephemeral-storage: 41Gi }

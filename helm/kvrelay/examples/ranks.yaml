@@ -3,11 +3,11 @@ model: /models/Qwen3.8-Flash-Next-NVFP4
 modelVolume:
   persistentVolumeClaim: { claimName: models }
 copyToCache: true
-image: { tag: 0.1.0-cuda }
 transfer: nixl
 
 prefill: &pod
   replicas: 2
+  image: { tag: 0.1.0-cuda }
   ranks: 2
   gpus: 2
   # NIXL needs RDMA between GPU pods: add your device plugin's resource to the limits, or else set transfer: grpc.

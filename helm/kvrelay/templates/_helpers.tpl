@@ -1,55 +1,84 @@
-{{/* Fit for a Service, also with "-prefill" after it. */}}
-{{- define "kvrelay.name" -}}
-{{- $name := contains "kvrelay" .Release.Name | ternary .Release.Name (printf "%s-kvrelay" .Release.Name) -}}
-{{- $name = regexMatch "^[0-9]" $name | ternary (printf "kvrelay-%s" .Release.Name) $name -}}
-{{- $name | replace "." "-" | trunc 55 | trimSuffix "-" -}}
-{{- end -}}
+{{/*
+`helm upgrade --reuse-values` gives these templates the values of the installed chart, without any newer default. So
+every value that the first release lacked may be missing, and its default is here as well as in values.yaml.
+*/}}
 
 {{/* The roles that have pods, with spaces between. */}}
 {{- define "kvrelay.podRoles" -}}
 {{- if or .Values.prefill.replicas .Values.prefill.autoscaling.enabled }}prefill {{ end }}decode
 {{- end -}}
 
-{{/* These two take a list of the root and a component. */}}
-{{- define "kvrelay.selector" -}}
-app.kubernetes.io/name: kvrelay
-app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
-app.kubernetes.io/component: {{ last . }}
+{{/* Takes a list of an indent, a map and keys, and writes those of its fields that aren't empty. */}}
+{{- define "kvrelay.fields" -}}
+{{- range $key := slice . 2 -}}
+{{- with get (index $ 1) $key -}}
+{{- dict $key . | toYaml | nindent (first $) -}}
+{{- end -}}
+{{- end -}}
 {{- end -}}
 
-{{- define "kvrelay.labels" -}}
-{{ include "kvrelay.selector" . }}
-app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{/* Takes a list of two maps. Each field of the second replaces that of the first, even with false or 0. Null removes it. */}}
+{{- define "kvrelay.overlay" -}}
+{{- $fields := first . -}}
+{{- range $key, $value := last . -}}
+{{- $_ := set $fields $key $value -}}
+{{- if kindIs "invalid" $value }}{{ $_ = unset $fields $key }}{{ end -}}
+{{- end -}}
+{{- toJson $fields -}}
 {{- end -}}
 
-{{/* What every pod's spec has, for the `restricted` level. */}}
+{{/* The account that the chart's pods share, if any. */}}
+{{- define "kvrelay.serviceAccount" -}}
+{{- with .Values.serviceAccount -}}
+{{- .name | default (empty .create | ternary "" (include "kvrelay.name" $)) -}}
+{{- end -}}
+{{- end -}}
+
+{{/* What every pod's spec has, for the `restricted` level. This and the next two take a list of the root and a role's values. */}}
 {{- define "kvrelay.podBasics" -}}
-automountServiceAccountToken: false
+{{- $values := (first .).Values -}}
+{{- $own := last . -}}
+{{- $context := fromYaml "{ runAsNonRoot: true, fsGroupChangePolicy: OnRootMismatch, seccompProfile: { type: RuntimeDefault } }" -}}
+{{- if ne (toString $values.fixedUser) "false" -}}
+{{- $context = merge $context (fromYaml "{ runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001 }") -}}
+{{- end -}}
+{{- $secrets := list -}}
+{{- range $list := list ($values.global).imagePullSecrets $values.image.pullSecrets ($own.image).pullSecrets -}}
+{{- range $list -}}
+{{- $secrets = append $secrets (kindIs "string" . | ternary (dict "name" .) .) -}}
+{{- end -}}
+{{- end -}}
+automountServiceAccountToken: {{ ($values.serviceAccount).automount | default false }}
 # A Service named kvrelay would give every container KVRELAY_PORT=tcp://...
 enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 10001
-  runAsGroup: 10001
-  fsGroup: 10001
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: { type: RuntimeDefault }
-{{- with .Values.image.pullSecrets }}
-imagePullSecrets:
-  {{- range . }}
-  - name: {{ . | quote }}
-  {{- end }}
+securityContext: {{ include "kvrelay.overlay" (list $context $own.podSecurityContext) }}
+{{- with $own.serviceAccountName | default (include "kvrelay.serviceAccount" (first .)) }}
+serviceAccountName: {{ quote . }}
+{{- end }}
+{{- with uniq $secrets }}
+imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end -}}
 
 {{- define "kvrelay.containerBasics" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: { drop: [ALL] }
+{{- $context := fromYaml "{ allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: { drop: [ALL] } }" -}}
+image: {{ include "kvrelay.image" . | quote }}
+imagePullPolicy: {{ ((last .).image).pullPolicy | default (first .).Values.image.pullPolicy }}
+securityContext: {{ include "kvrelay.overlay" (list $context (last .).securityContext) }}
+{{- end -}}
+
+{{- define "kvrelay.image" -}}
+{{- $root := first . -}}
+{{- $image := merge dict ((last .).image | default dict) $root.Values.image -}}
+{{- $repository := $image.repository -}}
+{{- with ($root.Values.global).imageRegistry -}}
+{{- $registry := printf "%s/" (trimSuffix "/" .) -}}
+{{- if not (hasPrefix $registry $repository) -}}
+{{- /* As for Docker, the first part is a registry if it has a dot or a port, or is localhost. */ -}}
+{{- $repository = print $registry (regexReplaceAll "^([^/]*[.:][^/]*|localhost)/" $repository "") -}}
+{{- end -}}
+{{- end -}}
+{{- printf "%s:%s" $repository ($image.tag | default $root.Chart.AppVersion) -}}
 {{- end -}}
 
 {{/* Takes a list of a variable's name and a {secret, key}. */}}
@@ -80,44 +109,5 @@ securityContext:
 {{- end -}}
 {{- else }}
 - {{ quote . }}
-{{- end -}}
-{{- end -}}
-
-{{/* What values.schema.json can't say. */}}
-{{- define "kvrelay.checks" -}}
-{{- $fromVolume := or (hasPrefix "/models" .Values.model) .Values.ngramTable -}}
-{{- $needsVolume := or $fromVolume (hasPrefix "/models" (.Values.tokenizer | default "")) -}}
-{{- if not .Values.model -}}
-{{- fail "model is required: a Hugging Face id, or a folder or GGUF file under /models" -}}
-{{- else if and $needsVolume (not .Values.modelVolume) -}}
-{{- fail "a path under /models needs modelVolume" -}}
-{{- else if or (and .Values.modelVolume (not $needsVolume)) (and .Values.copyToCache (not $fromVolume)) -}}
-{{- fail "modelVolume and copyToCache need model or ngramTable to be a path under /models" -}}
-{{- else if and .Values.revision (hasPrefix "/models" .Values.model) -}}
-{{- fail "revision needs model to be a Hugging Face id" -}}
-{{- else if lt (int .Values.router.drainSeconds) (max .Values.prefill.drainSeconds .Values.decode.drainSeconds) -}}
-{{- fail "router.drainSeconds must be at least that of the pods, whose streams pass through it" -}}
-{{- else if and .Values.podSecret.secret (not .Values.podSecret.enabled) -}}
-{{- fail "podSecret.secret is set, but podSecret.enabled is false" -}}
-{{- else if eq (int .Values.service.grpcPort) (int .Values.service.httpPort) -}}
-{{- fail "service.grpcPort and service.httpPort must differ" -}}
-{{- end -}}
-{{- range $role := list "router" "prefill" "decode" -}}
-{{- $own := index $.Values $role -}}
-{{- if regexMatch "^0%? 0%?$" (printf "%v %v" $own.maxSurge $own.maxUnavailable) -}}
-{{- fail (printf "%s.maxSurge and %s.maxUnavailable can't both be 0" $role $role) -}}
-{{- end -}}
-{{- if and $own.gpus (ne (int $own.gpus) (int $own.ranks)) -}}
-{{- fail (printf "%s.gpus must be 0, or equal %s.ranks: each rank takes one GPU" $role $role) -}}
-{{- else if hasKey (merge dict ($own.resources.limits | default dict) ($own.resources.requests | default dict)) "nvidia.com/gpu" -}}
-{{- fail (printf "%s.gpus sets the limit of nvidia.com/gpu" $role) -}}
-{{- end -}}
-{{- range concat $own.args $.Values.podArgs -}}
-{{- if regexMatch "^--(host|port|http-port|drain-seconds|tensor-parallel(-size)?|transfer)(=|$)" (replace "_" "-" .) -}}
-{{- fail (printf "%s is the chart's own to set" .) -}}
-{{- else if and $own.gpus (regexMatch "^--device(=|$)" .) -}}
-{{- fail (printf "%s.gpus sets --device" $role) -}}
-{{- end -}}
-{{- end -}}
 {{- end -}}
 {{- end -}}

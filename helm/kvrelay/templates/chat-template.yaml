@@ -1,9 +1,7 @@
-{{- with .Values.chatTemplate }}
+{{- with and (include "kvrelay.enabled" .) .Values.chatTemplate }}
 apiVersion: v1
 kind: ConfigMap
-metadata:
-  name: {{ include "kvrelay.name" $ }}-template
-  labels: {{- include "kvrelay.labels" (list $ "router") | nindent 4 }}
+metadata: {{- include "kvrelay.metadata" (list $ "router" "-template") | nindent 2 }}
 data:
   chat_template.jinja: {{ toJson . }}
 {{- end }}

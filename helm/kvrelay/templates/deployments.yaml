@@ -1,23 +1,19 @@
+{{- if include "kvrelay.enabled" . }}
 {{- include "kvrelay.checks" . }}
-{{- $name := include "kvrelay.name" . }}
-{{- $podRoles := include "kvrelay.podRoles" . | splitList " " }}
-{{- $podSecret := dict "secret" (.Values.podSecret.secret | default (printf "%s-pods" $name)) "key" .Values.podSecret.key }}
-{{- range $role := prepend $podRoles "router" }}
+{{- range $role := prepend (include "kvrelay.podRoles" . | splitList " ") "router" }}
 {{- $own := index $.Values $role }}
 {{- $isRouter := eq $role "router" }}
-{{- $hasTls := and $isRouter $.Values.tls.secret }}
-{{- $hasTemplate := and $isRouter $.Values.chatTemplate }}
+{{- $selector := dict "matchLabels" (include "kvrelay.selector" (list $ $role) | fromYaml) }}
+{{- $volumes := include "kvrelay.volumes" (list $ $role) | fromYamlArray }}
+{{- $copies := and $.Values.copyToCache (not $isRouter) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata:
-  name: {{ $name }}-{{ $role }}
-  labels: {{- include "kvrelay.labels" (list $ $role) | nindent 4 }}
+metadata: {{- include "kvrelay.metadata" (list $ $role (print "-" $role)) | nindent 2 }}
 spec:
   {{- if ($own.autoscaling).enabled }}
   {{- /* Left out, it would fall to 1 in the upgrade that turns autoscaling on. */}}
-  {{- $installed := lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s" $name $role) }}
-  {{- with $installed }}
+  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s" (include "kvrelay.name" $) $role) }}
   replicas: {{ .spec.replicas }}
   {{- end }}
   {{- else }}
@@ -31,34 +27,38 @@ spec:
   {{- end }}
   strategy:
     rollingUpdate: { maxSurge: {{ $own.maxSurge | toJson }}, maxUnavailable: {{ $own.maxUnavailable | toJson }} }
-  selector:
-    matchLabels: {{- include "kvrelay.selector" (list $ $role) | nindent 6 }}
+  selector: {{- toYaml $selector | nindent 4 }}
   template:
     metadata:
-      labels: {{- merge (include "kvrelay.labels" (list $ $role) | fromYaml) $own.podLabels | toYaml | nindent 8 }}
+      {{- $labels := include "kvrelay.labels" (list $ $role) | fromYaml }}
+      labels: {{- merge dict $selector.matchLabels $own.podLabels $labels | toYaml | nindent 8 }}
+      {{- $annotations := merge dict $own.podAnnotations ($.Values.commonAnnotations | default dict) }}
       {{- /* Routers read the template as they start, so another one must replace them. */}}
-      {{- $checksum := empty $hasTemplate | ternary dict (dict "checksum/chat-template" (sha256sum (toString $hasTemplate))) }}
-      {{- with merge $checksum $own.podAnnotations }}
+      {{- if and $isRouter $.Values.chatTemplate }}
+      {{- $_ := set $annotations "checksum/chat-template" (sha256sum $.Values.chatTemplate) }}
+      {{- end }}
+      {{- with $annotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      {{- include "kvrelay.podBasics" $ | nindent 6 }}
+      {{- include "kvrelay.podBasics" (list $ $own) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $own.preStopSeconds $own.drainSeconds 10 }}
+      {{- $overNodes := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway" }}
       topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {{- include "kvrelay.selector" (list $ $role) | nindent 14 }}
-      {{- range $key := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "serviceAccountName" }}
-      {{- with index $own $key }}
-      {{ $key }}: {{ toJson . }}
-      {{- end }}
-      {{- end }}
-      {{- if and $.Values.copyToCache (not $isRouter) }}
+        {{- range $own.topologySpreadConstraints | default (list $overNodes) }}
+        - {{ include "kvrelay.overlay" (list (dict "labelSelector" $selector) .) }}
+        {{- end }}
+      {{- include "kvrelay.fields" (list 6 $own
+        "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "schedulerName") }}
+      {{- if or $own.initContainers $copies }}
       initContainers:
+        {{- /* These come first, so that one can fetch what is then copied. */}}
+        {{- range $own.initContainers }}
+        - {{ toJson . }}
+        {{- end }}
+        {{- if $copies }}
         - name: copy
-          {{- include "kvrelay.containerBasics" $ | nindent 10 }}
+          {{- include "kvrelay.containerBasics" (list $ $own) | nindent 10 }}
           command: [cp, --recursive, --dereference, --no-preserve=mode]
           args:
             {{- range list $.Values.model $.Values.ngramTable }}
@@ -71,121 +71,32 @@ spec:
           volumeMounts:
             - { name: models, mountPath: /models, readOnly: true }
             - { name: cache, mountPath: /cache }
+        {{- end }}
       {{- end }}
       containers:
         - name: {{ $role }}
-          {{- include "kvrelay.containerBasics" $ | nindent 10 }}
+          {{- include "kvrelay.containerBasics" (list $ $own) | nindent 10 }}
           command: [kvrelay, {{ $role }}]
-          args:
-            {{- if $isRouter }}
-            - {{ quote $.Values.model }}
-            {{- range $podRoles }}
-            - --{{ . }}=dns:///{{ $name }}-{{ . }}.{{ $.Release.Namespace }}.svc:50051
-            {{- end }}
-            {{- with $.Values.ttftTargetMs }}
-            - --ttft-target-ms={{ . }}
-            {{- end }}
-            {{- with $.Values.itlTargetMs }}
-            - --itl-target-ms={{ . }}
-            {{- end }}
-            {{- range $.Values.servedModelNames }}
-            - {{ printf "--served-model-name=%s" . | quote }}
-            {{- end }}
-            {{- range $.Values.corsOrigins }}
-            - {{ printf "--cors-origin=%s" . | quote }}
-            {{- end }}
-            {{- if $hasTemplate }}
-            - --chat-template=/template/chat_template.jinja
-            {{- end }}
-            {{- else }}
-            - {{ include "kvrelay.localPath" (list $ $.Values.model) | quote }}
-            {{- with $.Values.ngramTable }}
-            - {{ printf "--ngram-table=%s" (include "kvrelay.localPath" (list $ .)) | quote }}
-            {{- end }}
-            - --tensor-parallel={{ $own.ranks }}
-            - --transfer={{ $.Values.transfer }}
-            {{- /* A default is left out, or it would win over a variable in `env`. */}}
-            {{- with without (list $.Values.quantize) "none" | first }}
-            - --quantize={{ . }}
-            {{- end }}
-            {{- with without (list $.Values.kvCacheDtype) "auto" | first }}
-            - --kv-cache-dtype={{ . }}
-            {{- end }}
-            {{- if $own.gpus }}
-            - --device=cuda
-            {{- end }}
-            {{- end }}
-            {{- with $.Values.tokenizer }}
-            - {{ printf "--tokenizer=%s" . | quote }}
-            {{- end }}
-            {{- with $.Values.revision }}
-            - {{ printf "--revision=%s" . | quote }}
-            {{- end }}
-            {{- with $.Values.maxModelLen }}
-            - --max-model-len={{ kindIs "string" . | ternary . (int64 .) }}
-            {{- end }}
-            {{- if $.Values.returnRoutedExperts }}
-            - --return-routed-experts
-            {{- end }}
-            - --port=50051
-            - --http-port=8000
-            - --drain-seconds={{ $own.drainSeconds }}
-            - --log-format={{ $.Values.logFormat }}
-            {{- if $hasTls }}
-            - --tls-cert=/tls/tls.crt
-            - --tls-key=/tls/tls.key
-            {{- end }}
-            {{- range concat ($isRouter | ternary list $.Values.podArgs) $own.args }}
-            - {{ quote . }}
-            {{- end }}
+          args: {{- include "kvrelay.args" (list $ $role) | trim | nindent 12 }}
+          {{- /* The role's variable replaces the chart's, because server-side apply refuses a name that comes twice. */}}
+          {{- $replaced := list }}
+          {{- range $own.env }}
+          {{- $replaced = append $replaced .name }}
+          {{- end }}
           env:
-            - name: KVRELAY_HOST
-              {{- if $isRouter }}
-              # Every address, because `kubectl port-forward` comes in on loopback.
-              value: "::"
-              {{- else }}
-              valueFrom:
-                fieldRef: { fieldPath: status.podIP }
-              {{- end }}
-            - { name: HOME, value: /cache }
-            - { name: HF_HUB_DISABLE_PROGRESS_BARS, value: "1" }
-            {{- include "kvrelay.fromSecret" (list "HF_TOKEN" $.Values.hubToken) | nindent 12 }}
-            {{- if $.Values.podSecret.enabled }}
-            {{- include "kvrelay.fromSecret" (list "KVRELAY_POD_SECRET" $podSecret) | nindent 12 }}
+            {{- range include "kvrelay.env" (list $ $role) | fromYamlArray }}
+            {{- if not (has .name $replaced) }}
+            - {{ toJson . }}
             {{- end }}
-            {{- if $isRouter }}
-            {{- include "kvrelay.fromSecret" (list "KVRELAY_API_KEY" $.Values.apiKey) | nindent 12 }}
             {{- end }}
-            {{- with $own.env }}
-            {{- toYaml . | nindent 12 }}
+            {{- range $own.env }}
+            - {{ toJson . }}
             {{- end }}
+          {{- include "kvrelay.fields" (list 10 $own "envFrom") }}
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: http, containerPort: 8000 }
-          {{- $alive := dict "grpc" (dict "port" 50051 "service" "liveness") }}
-          {{- $ready := dict "grpc" (dict "port" 50051) }}
-          {{- if $isRouter }}
-          {{- /* The kubelet's gRPC probes can't speak TLS. */}}
-          {{- $scheme := empty $hasTls | ternary "HTTP" "HTTPS" }}
-          {{- $alive = dict "httpGet" (dict "port" 8000 "path" "/healthz" "scheme" $scheme) }}
-          {{- $ready = dict "httpGet" (dict "port" 8000 "path" "/readyz" "scheme" $scheme) }}
-          {{- end }}
-          startupProbe:
-            {{- toYaml $alive | nindent 12 }}
-            periodSeconds: 2
-            timeoutSeconds: 5
-            failureThreshold: {{ div (add $own.startupSeconds 1) 2 }}
-          livenessProbe:
-            {{- toYaml $alive | nindent 12 }}
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 3
-          readinessProbe:
-            {{- toYaml $ready | nindent 12 }}
-            periodSeconds: 5
-            timeoutSeconds: 5
-            # A router holds requests for a minute while a decode pod restarts, so it stays in its Service.
-            failureThreshold: {{ $isRouter | ternary 12 2 }}
+          {{- include "kvrelay.probes" (list $ $role) | trim | nindent 10 }}
           {{- with $own.preStopSeconds }}
           lifecycle:
             preStop:
@@ -194,34 +105,15 @@ spec:
           {{- $gpus := empty $own.gpus | ternary dict (dict "limits" (dict "nvidia.com/gpu" $own.gpus)) }}
           resources: {{- merge $gpus (deepCopy $own.resources) | toYaml | nindent 12 }}
           volumeMounts:
-            - { name: cache, mountPath: /cache }
-            - { name: tmp, mountPath: /tmp }
-            - { name: shm, mountPath: /dev/shm }
-            {{- if $.Values.modelVolume }}
-            - { name: models, mountPath: /models, readOnly: true }
-            {{- end }}
-            {{- if $hasTls }}
-            - { name: tls, mountPath: /tls, readOnly: true }
-            {{- end }}
-            {{- if $hasTemplate }}
-            - { name: template, mountPath: /template, readOnly: true }
+            {{- range concat $volumes ($own.extraVolumeMounts | default list) }}
+            - {{ omit . "source" | toJson }}
             {{- end }}
       volumes:
-        - name: cache
-          {{- $isRouter | ternary dict $.Values.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
-        - { name: tmp, emptyDir: {} }
-        - name: shm
-          emptyDir: { medium: Memory, sizeLimit: {{ $.Values.sharedMemory | quote }} }
-        {{- with $.Values.modelVolume }}
-        - name: models
-          {{- toYaml . | nindent 10 }}
+        {{- range $volumes }}
+        - {{ set .source "name" .name | toJson }}
         {{- end }}
-        {{- if $hasTls }}
-        - name: tls
-          secret: { secretName: {{ $.Values.tls.secret | quote }} }
+        {{- range $own.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}
-        {{- if $hasTemplate }}
-        - name: template
-          configMap: { name: {{ $name }}-template }
-        {{- end }}
+{{- end }}
 {{- end }}

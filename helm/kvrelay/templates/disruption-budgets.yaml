@@ -1,11 +1,9 @@
-{{- if .Values.disruptionBudget.enabled }}
+{{- if and (include "kvrelay.enabled" .) .Values.disruptionBudget.enabled }}
 {{- range $role := prepend (include "kvrelay.podRoles" . | splitList " ") "router" }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
-metadata:
-  name: {{ include "kvrelay.name" $ }}-{{ $role }}
-  labels: {{- include "kvrelay.labels" (list $ $role) | nindent 4 }}
+metadata: {{- include "kvrelay.metadata" (list $ $role (print "-" $role)) | nindent 2 }}
 spec:
   # Not minAvailable, which at one replica would block a node's drain for ever.
   maxUnavailable: 1

@@ -1,19 +1,19 @@
+{{- if include "kvrelay.enabled" . }}
 {{- $name := include "kvrelay.name" . }}
-{{- $labels := include "kvrelay.labels" (list . "monitoring") }}
+{{- $job := include "kvrelay.job" . }}
+{{- $ours := printf "namespace=%q, job=%q" .Release.Namespace $job }}
 {{- if .Values.serviceMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata:
-  name: {{ $name }}
-  labels: {{- merge (fromYaml $labels) .Values.serviceMonitor.labels | toYaml | nindent 4 }}
+metadata: {{- include "kvrelay.metadata" (list . "monitoring" "" .Values.serviceMonitor) | nindent 2 }}
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: kvrelay
+      app.kubernetes.io/name: {{ include "kvrelay.app" . | quote }}
       app.kubernetes.io/instance: {{ .Release.Name | quote }}
-  # So `job` is the release's name for the router and the pods alike.
-  jobLabel: app.kubernetes.io/instance
+  # So `job` is the same for the router and the pods.
+  jobLabel: kvrelay-job
   endpoints:
     - port: metrics
       interval: {{ .Values.serviceMonitor.interval }}
@@ -36,19 +36,16 @@ spec:
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
-metadata:
-  name: {{ $name }}
-  labels: {{- merge (fromYaml $labels) .Values.alerts.labels | toYaml | nindent 4 }}
+metadata: {{- include "kvrelay.metadata" (list . "monitoring" "" .Values.alerts) | nindent 2 }}
 spec:
   {{- .Files.Get "files/alerts.yaml"
-    | replace "OURS" (printf "namespace=%q, job=%q" .Release.Namespace .Release.Name)
-    | replace "WHOSE" (printf "namespace: %q, release: %q" .Release.Namespace .Release.Name)
+    | replace "OURS" $ours
+    | replace "WHOSE" (printf "namespace: %q, release: %q, job: %q" .Release.Namespace .Release.Name $job)
     | replace "FIRST_TOKEN_SECONDS" (toString .Values.alerts.firstTokenSeconds)
     | replace "TOKEN_GAP_SECONDS" (toString .Values.alerts.tokenGapSeconds)
     | nindent 2 }}
 {{- end }}
 {{- if .Values.dashboard.enabled }}
-{{- $ours := printf "namespace=%q, job=%q" .Release.Namespace .Release.Name }}
 {{- $panels := list }}
 {{- range $index, $panel := (.Files.Get "files/panels.yaml" | replace "OURS" $ours | fromYaml).panels }}
 {{- $targets := list }}
@@ -61,17 +58,16 @@ spec:
   "fieldConfig" (dict "defaults" (dict "unit" $panel.unit "min" 0) "overrides" list)
   "gridPos" (dict "w" 8 "h" 8 "x" (mul 8 (mod $index 3)) "y" (mul 8 (div $index 3)))) }}
 {{- end }}
-{{- $title := printf "kvrelay: %s/%s" .Release.Namespace .Release.Name }}
+{{- $title := printf "kvrelay: %s/%s" .Release.Namespace $job }}
 {{- $source := dict "name" "source" "label" "Source" "type" "datasource" "query" "prometheus" }}
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata:
-  name: {{ $name }}-dashboard
-  labels: {{- merge (fromYaml $labels) .Values.dashboard.labels | toYaml | nindent 4 }}
+metadata: {{- include "kvrelay.metadata" (list . "monitoring" "-dashboard" .Values.dashboard) | nindent 2 }}
 data:
   {{ .Release.Namespace }}-{{ $name }}.json: {{ dict
     "title" $title "uid" (sha256sum $title | trunc 20) "schemaVersion" 39 "refresh" "30s" "panels" $panels
     "time" (dict "from" "now-1h" "to" "now") "templating" (dict "list" (list $source))
     | toJson | quote }}
+{{- end }}
 {{- end }}

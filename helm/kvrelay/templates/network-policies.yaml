@@ -1,11 +1,9 @@
-{{- if .Values.networkPolicy.enabled }}
+{{- if and (include "kvrelay.enabled" .) .Values.networkPolicy.enabled }}
 {{- range $role := include "kvrelay.podRoles" . | splitList " " }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata:
-  name: {{ include "kvrelay.name" $ }}-{{ $role }}
-  labels: {{- include "kvrelay.labels" (list $ $role) | nindent 4 }}
+metadata: {{- include "kvrelay.metadata" (list $ $role (print "-" $role)) | nindent 2 }}
 spec:
   podSelector:
     matchLabels: {{- include "kvrelay.selector" (list $ $role) | nindent 6 }}

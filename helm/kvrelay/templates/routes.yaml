@@ -1,27 +1,23 @@
+{{- if include "kvrelay.enabled" . }}
 {{- range $protocol, $route := .Values.routes }}
 {{- if $route.parentRefs }}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: {{ upper $protocol }}Route
-metadata:
-  name: {{ include "kvrelay.name" $ }}
-  labels: {{- include "kvrelay.labels" (list $ "router") | nindent 4 }}
+metadata: {{- include "kvrelay.metadata" (list $ "router" "" $route) | nindent 2 }}
 spec:
-  parentRefs: {{- toYaml $route.parentRefs | nindent 4 }}
-  {{- with $route.hostnames }}
-  hostnames: {{- toYaml . | nindent 4 }}
+  {{- include "kvrelay.fields" (list 2 $route "parentRefs" "hostnames") }}
+  {{- $rule := deepCopy $route }}
+  {{- if eq $protocol "http" }}
+  {{- /* Only the API, because /metrics needs no key. And a gateway's usual limit would cut long answers off. */}}
+  {{- $rule = merge $rule (fromYaml "{ matches: [{ path: { type: PathPrefix, value: /v1 } }], timeouts: { request: 0s } }") }}
   {{- end }}
   rules:
     - backendRefs:
-        - { name: {{ include "kvrelay.name" $ }}, port: {{ index $.Values.service (printf "%sPort" $protocol) }} }
-      {{- if eq $protocol "http" }}
-      # Only the API: /metrics needs no key.
-      matches:
-        - path: { type: PathPrefix, value: /v1 }
-      # A gateway's usual limit would cut long answers off.
-      timeouts: { request: 0s }
-      {{- end }}
+        - { name: {{ include "kvrelay.name" $ | quote }}, port: {{ index $.Values.service (printf "%sPort" $protocol) }} }
+      {{- include "kvrelay.fields" (list 6 $rule "matches" "filters" "timeouts") }}
 {{- else if $route.hostnames }}
 {{- fail (printf "routes.%s has hostnames, but no parentRefs" $protocol) }}
+{{- end }}
 {{- end }}
 {{- end }}

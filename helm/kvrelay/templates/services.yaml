@@ -1,32 +1,32 @@
-{{- $name := include "kvrelay.name" . }}
+{{- if include "kvrelay.enabled" . }}
+{{- $service := .Values.service }}
 {{- $plain := empty .Values.tls.secret }}
+{{- /* The ServiceMonitor makes `job` of this label. */}}
+{{- $job := dict "labels" (dict "kvrelay-job" (include "kvrelay.job" .)) }}
 apiVersion: v1
 kind: Service
-metadata:
-  name: {{ $name }}
-  labels: {{- include "kvrelay.labels" (list . "router") | nindent 4 }}
-  {{- with .Values.service.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
+metadata: {{- include "kvrelay.metadata" (list . "router" "" $job $service) | nindent 2 }}
 spec:
-  type: {{ .Values.service.type }}
+  {{- include "kvrelay.fields" (list 2 $service
+    "type" "clusterIP" "externalIPs" "ipFamilies" "ipFamilyPolicy" "sessionAffinity" "sessionAffinityConfig"
+    "externalTrafficPolicy" "internalTrafficPolicy" "trafficDistribution"
+    "loadBalancerClass" "loadBalancerIP" "loadBalancerSourceRanges") }}
   selector: {{- include "kvrelay.selector" (list . "router") | nindent 4 }}
   ports:
-    - name: grpc
-      port: {{ .Values.service.grpcPort }}
-      targetPort: grpc
-      appProtocol: {{ $plain | ternary "kubernetes.io/h2c" "https" }}
-    - name: http
-      port: {{ .Values.service.httpPort }}
-      targetPort: http
-      appProtocol: {{ $plain | ternary "http" "https" }}
+    {{- range $port, $protocol := dict "grpc" "kubernetes.io/h2c" "http" "http" }}
+    - name: {{ $port }}
+      port: {{ get $service (print $port "Port") }}
+      targetPort: {{ $port }}
+      appProtocol: {{ $plain | ternary $protocol "https" }}
+      {{- with get $service (print $port "NodePort") }}
+      nodePort: {{ . }}
+      {{- end }}
+    {{- end }}
 {{- range $role := include "kvrelay.podRoles" . | splitList " " }}
 ---
 apiVersion: v1
 kind: Service
-metadata:
-  name: {{ $name }}-{{ $role }}
-  labels: {{- include "kvrelay.labels" (list $ $role) | nindent 4 }}
+metadata: {{- include "kvrelay.metadata" (list $ $role (print "-" $role) $job) | nindent 2 }}
 spec:
   clusterIP: None
   # Routers ask each pod whether it is ready. Listed early, it is known to them by the time that it is.
@@ -35,4 +35,5 @@ spec:
   ports:
     - { name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c }
     - { name: metrics, port: 8000, targetPort: http, appProtocol: http }
+{{- end }}
 {{- end }}

@@ -1,18 +1,16 @@
+{{- if include "kvrelay.enabled" . }}
 {{- $name := include "kvrelay.name" . }}
 {{- $hasCa := and .Values.tls.secret .Values.tls.caKey }}
 apiVersion: v1
 kind: Pod
-metadata:
-  name: {{ $name }}-test
-  labels: {{- include "kvrelay.labels" (list . "test") | nindent 4 }}
-  annotations:
-    helm.sh/hook: test
+{{- $hook := dict "annotations" (dict "helm.sh/hook" "test") }}
+metadata: {{- include "kvrelay.metadata" (list . "test" "-test" $hook) | nindent 2 }}
 spec:
-  {{- include "kvrelay.podBasics" . | nindent 2 }}
+  {{- include "kvrelay.podBasics" (list . .Values.router) | nindent 2 }}
   restartPolicy: Never
   containers:
     - name: generate
-      {{- include "kvrelay.containerBasics" . | nindent 6 }}
+      {{- include "kvrelay.containerBasics" (list . .Values.router) | nindent 6 }}
       command: [kvrelay, generate]
       args:
         - Once upon a time
@@ -37,3 +35,4 @@ spec:
         secretName: {{ .Values.tls.secret | quote }}
         items: [{ key: {{ .Values.tls.caKey | quote }}, path: ca.crt }]
       {{- end }}
+{{- end }}
