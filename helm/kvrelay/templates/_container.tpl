@@ -22,6 +22,9 @@
 - --http-port=8000
 - --drain-seconds={{ $own.drainSeconds }}
 - --log-format={{ $values.logFormat }}
+{{- with without (list $values.logLevel) "info" | first }}
+- --log-level={{ . }}
+{{- end }}
 {{- if and $isRouter $values.tls.secret }}
 - --tls-cert=/tls/tls.crt
 - --tls-key=/tls/tls.key
@@ -96,6 +99,9 @@
 {{- end }}
 {{- if eq (last .) "router" }}
 {{ include "kvrelay.fromSecret" (list "KVRELAY_API_KEY" $values.apiKey) }}
+{{- end }}
+{{- if ($values.tracing).endpoint }}
+{{- include "kvrelay.tracingEnv" . }}
 {{- end }}
 {{- end -}}
 
