@@ -60,6 +60,9 @@ podSecret: { enabled: true, secret: "", key: pod-secret }
 # A kubernetes.io/tls Secret for the router's ports. `helm test` and Prometheus trust its caKey, or with "" the
 # usual authorities, and expect it to name NAME.NAMESPACE.svc.
 tls: { secret: "", caKey: ca.crt }
+# Mutual TLS on every call to a pod. Give a Secret with tls.crt, tls.key and ca.crt, or else a cert-manager issuer,
+# such as {name: kvrelay, kind: Issuer}, and perhaps the duration and renewBefore of its certificate.
+podTls: { secret: "", issuerRef: {}, duration: "", renewBefore: "" }
 
 logFormat: json
 # debug, info, warning, error or critical.

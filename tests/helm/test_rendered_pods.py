@@ -25,6 +25,7 @@ def test_the_rendered_pods_serve_scale_and_export_every_metric_that_the_chart_na
             "apiKey": {"secret": "keys"},
             "hubToken": {"secret": "keys"},
             "tls": {"secret": "tls"},
+            "podTls": {"secret": "tls"},
             "podArgs": ["--threads=1"],
             "transfer": "nixl",
             "servedModelNames": ["tuned"],
@@ -38,7 +39,7 @@ def test_the_rendered_pods_serve_scale_and_export_every_metric_that_the_chart_na
         }
     )
     authority = trustme.CA()
-    certificate = authority.issue_cert("127.77.0.1")
+    certificate = authority.issue_cert("127.77.0.1", "kvrelay-pod")
     tls = {
         "tls.crt": certificate.cert_chain_pems[0],
         "tls.key": certificate.private_key_pem,

@@ -14,6 +14,10 @@
 {{- fail "router.drainSeconds must be at least that of the pods, whose streams pass through it" -}}
 {{- else if and .Values.podSecret.secret (not .Values.podSecret.enabled) -}}
 {{- fail "podSecret.secret is set, but podSecret.enabled is false" -}}
+{{- else if and (.Values.podTls).secret (.Values.podTls).issuerRef -}}
+{{- fail "podTls takes a secret or an issuerRef, not both" -}}
+{{- else if and (or (.Values.podTls).duration (.Values.podTls).renewBefore) (not .Values.podTls.issuerRef) -}}
+{{- fail "podTls.duration and podTls.renewBefore need podTls.issuerRef" -}}
 {{- else if eq (int .Values.service.grpcPort) (int .Values.service.httpPort) -}}
 {{- fail "service.grpcPort and service.httpPort must differ" -}}
 {{- end -}}
@@ -61,6 +65,8 @@
 {{- $flag := splitList "=" . | first | replace "_" "-" -}}
 {{- if regexMatch "^--(host|port|http-port|drain-seconds|tensor-parallel(-size)?|transfer)$" $flag -}}
 {{- fail (printf "%s: %s is the chart's own to set" $where .) -}}
+{{- else if regexMatch "^--pod-tls-(cert|key|ca)$" $flag -}}
+{{- fail (printf "%s: set podTls in place of %s, so that the probes keep working" $where $flag) -}}
 {{- else if and $own.gpus (eq $flag "--device") -}}
 {{- fail (printf "%s.gpus sets --device" $role) -}}
 {{- end -}}

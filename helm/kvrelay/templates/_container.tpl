@@ -29,6 +29,11 @@
 - --tls-cert=/tls/tls.crt
 - --tls-key=/tls/tls.key
 {{- end }}
+{{- if include "kvrelay.podTlsSecret" $root }}
+- --pod-tls-cert=/podtls/tls.crt
+- --pod-tls-key=/podtls/tls.key
+- --pod-tls-ca=/podtls/ca.crt
+{{- end }}
 {{- range concat ($isRouter | ternary list $values.podArgs) $own.args }}
 - {{ quote . }}
 {{- end }}
@@ -115,6 +120,9 @@
 {{- $scheme := empty $values.tls.secret | ternary "HTTP" "HTTPS" }}
 {{- $alive = dict "httpGet" (dict "port" 8000 "path" "/healthz" "scheme" $scheme) }}
 {{- $ready = dict "httpGet" (dict "port" 8000 "path" "/readyz" "scheme" $scheme) }}
+{{- else if include "kvrelay.podTlsSecret" (first .) }}
+{{- $alive = dict "httpGet" (dict "port" 8000 "path" "/health" "scheme" "HTTP") }}
+{{- $ready = dict "httpGet" (dict "port" 8000 "path" "/ready" "scheme" "HTTP") }}
 {{- end }}
 startupProbe:
   {{- toYaml $alive | nindent 2 }}
@@ -151,6 +159,15 @@ never refreshes a subPath.
 {{- end }}
 {{- if and $isRouter $values.tls.secret }}
 - { name: tls, mountPath: /tls, readOnly: true, source: { secret: { secretName: {{ quote $values.tls.secret }} } } }
+{{- end }}
+{{- with include "kvrelay.podTlsSecret" $root }}
+- name: pod-tls
+  mountPath: /podtls
+  readOnly: true
+  source:
+    secret:
+      secretName: {{ quote . }}
+      items: [{ key: tls.crt, path: tls.crt }, { key: tls.key, path: tls.key }, { key: ca.crt, path: ca.crt }]
 {{- end }}
 {{- if and $isRouter $values.chatTemplate }}
 - { name: template, mountPath: /template, readOnly: true, source: { configMap: { name: {{ include "kvrelay.name" $root }}-template } } }

@@ -27,6 +27,13 @@ every value that the first release lacked may be missing, and its default is her
 {{- toJson $fields -}}
 {{- end -}}
 
+{{/* The Secret for mutual TLS, if that is on. */}}
+{{- define "kvrelay.podTlsSecret" -}}
+{{- with .Values.podTls -}}
+{{- .secret | default (empty .issuerRef | ternary "" (printf "%s-pod-tls" (include "kvrelay.name" $))) -}}
+{{- end -}}
+{{- end -}}
+
 {{/* The account that the chart's pods share, if any. */}}
 {{- define "kvrelay.serviceAccount" -}}
 {{- with .Values.serviceAccount -}}

@@ -33,7 +33,8 @@ spec:
   publishNotReadyAddresses: true
   selector: {{- include "kvrelay.selector" (list $ $role) | nindent 4 }}
   ports:
-    - { name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c }
+    {{- $protocol := include "kvrelay.podTlsSecret" $ | empty | ternary "kubernetes.io/h2c" "https" }}
+    - { name: grpc, port: 50051, targetPort: grpc, appProtocol: {{ $protocol }} }
     - { name: metrics, port: 8000, targetPort: http, appProtocol: http }
 {{- end }}
 {{- end }}
