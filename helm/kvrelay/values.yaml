@@ -76,6 +76,11 @@ podArgs: []
 # --quantize (none, int8 or int4) and --kv-cache-dtype (auto or int8), for both kinds of pod.
 quantize: none
 kvCacheDtype: auto
+# Guess tokens ahead with the model's own multi-token prediction layer, or with a smaller model, which is named as
+# `model` is. draftQuantize (none, int8 or int4) is the latter's `quantize`. Both kinds of pod get these.
+mtp: false
+draftModel: ""
+draftQuantize: ""
 # How pages travel: grpc, or nixl, which needs the image's cuda target and lets pods reach all of each other's ports.
 # auto comes to grpc between pods that share no memory.
 transfer: grpc

@@ -2,6 +2,7 @@
 {{- define "kvrelay.checks" -}}
 {{- $fromVolume := or (hasPrefix "/models" .Values.model) .Values.ngramTable -}}
 {{- $needsVolume := or $fromVolume (hasPrefix "/models" (.Values.tokenizer | default "")) -}}
+{{- $needsVolume = or $needsVolume (hasPrefix "/models" (.Values.draftModel | default "")) -}}
 {{- if not .Values.model -}}
 {{- fail "model is required: a Hugging Face id, or a folder or GGUF file under /models" -}}
 {{- else if and $needsVolume (not .Values.modelVolume) -}}
@@ -10,6 +11,10 @@
 {{- fail "modelVolume and copyToCache need model or ngramTable to be a path under /models" -}}
 {{- else if and .Values.revision (hasPrefix "/models" .Values.model) -}}
 {{- fail "revision needs model to be a Hugging Face id" -}}
+{{- else if and .Values.mtp .Values.draftModel -}}
+{{- fail "set mtp or draftModel, not both" -}}
+{{- else if and .Values.draftQuantize (not .Values.draftModel) -}}
+{{- fail "draftQuantize needs draftModel" -}}
 {{- else if lt (int .Values.router.drainSeconds) (max .Values.prefill.drainSeconds .Values.decode.drainSeconds) -}}
 {{- fail "router.drainSeconds must be at least that of the pods, whose streams pass through it" -}}
 {{- else if and .Values.podSecret.secret (not .Values.podSecret.enabled) -}}
@@ -69,6 +74,8 @@
 {{- fail (printf "%s: set podTls in place of %s, so that the probes keep working" $where $flag) -}}
 {{- else if and $own.gpus (eq $flag "--device") -}}
 {{- fail (printf "%s.gpus sets --device" $role) -}}
+{{- else if and (ne $where "podArgs") (regexMatch "^--(mtp|draft-model|model-draft|draft-quantize)$" $flag) -}}
+{{- fail (printf "%s: both kinds of pod need the same %s, so set mtp, draftModel or draftQuantize" $where $flag) -}}
 {{- end -}}
 {{- end -}}
 {{- end -}}

@@ -71,6 +71,15 @@
 {{- with $values.ngramTable }}
 - {{ printf "--ngram-table=%s" (include "kvrelay.localPath" (list $root .)) | quote }}
 {{- end }}
+{{- if $values.mtp }}
+- --mtp
+{{- end }}
+{{- with $values.draftModel }}
+- {{ printf "--draft-model=%s" . | quote }}
+{{- end }}
+{{- with $values.draftQuantize }}
+- --draft-quantize={{ . }}
+{{- end }}
 - --tensor-parallel={{ $own.ranks }}
 - --transfer={{ $values.transfer }}
 {{- /* A default is left out, or it would win over a variable in `env`. */}}
