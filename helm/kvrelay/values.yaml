@@ -140,6 +140,12 @@ prefill:
   startupSeconds: 3600
   preStopSeconds: 3
   drainSeconds: 30
+  # Where a pod keeps the prefixes that leave its KV pool. Host memory counts toward its memory limit.
+  hostCacheMib: 0
+  # The volume is any volume source, by default an emptyDir. A size of 0 is --disk-cache-mib's default.
+  diskCache: { enabled: false, sizeMib: 0, volume: {} }
+  # Pods that have this fetch prefixes from each other, and so may reach each other's gRPC port.
+  peerCache: false
   # The CPU limit sets the number of kernel threads.
   resources:
     limits: { cpu: 2, memory: 8Gi }
@@ -175,6 +181,9 @@ decode:
   startupSeconds: 3600
   preStopSeconds: 3
   drainSeconds: 60
+  hostCacheMib: 0
+  diskCache: { enabled: false, sizeMib: 0, volume: {} }
+  peerCache: false
   resources:
     limits: { cpu: 2, memory: 8Gi }
   maxSurge: 1

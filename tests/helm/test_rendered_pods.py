@@ -33,7 +33,7 @@ def test_the_rendered_pods_serve_scale_and_export_every_metric_that_the_chart_na
             "maxModelLen": "1K",
             "router": {"args": ["--local-prefill-tokens=64"]},
             # Pods of different sizes would differ in their last bits, and so in some long answers.
-            "prefill": {"autoscaling": ON, "ranks": 2},
+            "prefill": {"autoscaling": ON, "ranks": 2, "hostCacheMib": 8, "diskCache": ON | {"sizeMib": 64}},
             "decode": {"autoscaling": ON, "ranks": 2, "drainSeconds": 0},
             **dict.fromkeys(("serviceMonitor", "alerts", "dashboard"), ON),
         }

@@ -58,3 +58,11 @@ panels:
       migrations: sum(rate(kvrelay_router_migrations_total{OURS}[5m]))
       failed transfers: sum(rate(kvrelay_pod_transfer_failures_total{OURS}[5m]))
       pauses: sum(rate(kvrelay_pod_pauses_total{OURS}[5m]))
+  - title: Cache tiers
+    unit: bytes
+    queries:
+      "{{tier}}, {{pod}}": sum by (tier, pod) (kvrelay_pod_tier_bytes{OURS})
+  - title: Tokens a second from cache tiers
+    unit: short
+    queries:
+      "{{tier}}": sum by (tier) (rate(kvrelay_pod_tier_hit_tokens_total{OURS}[5m]))

@@ -32,7 +32,7 @@
 {{- end -}}
 {{- end -}}
 {{- range $where, $misplaced := dict
-  "router" (pick .Values.router "ranks" "gpus")
+  "router" (pick .Values.router "ranks" "gpus" "hostCacheMib" "diskCache" "peerCache")
   "router.autoscaling" (pick (.Values.router.autoscaling | default dict) "follow" "target")
   "prefill.autoscaling" (pick .Values.prefill.autoscaling "targetCPUUtilizationPercentage")
   "decode.autoscaling" (pick .Values.decode.autoscaling "targetCPUUtilizationPercentage")
@@ -68,6 +68,9 @@
 {{- range $where, $args := dict (print $role ".args") $own.args "podArgs" (first .).Values.podArgs -}}
 {{- range $args -}}
 {{- $flag := splitList "=" . | first | replace "_" "-" -}}
+{{- if eq $flag "--peer-cache" -}}
+{{- fail (printf "%s: set the role's peerCache in place of %s, so that the network policies allow it" $where $flag) -}}
+{{- end -}}
 {{- if regexMatch "^--(host|port|http-port|drain-seconds|tensor-parallel(-size)?|transfer)$" $flag -}}
 {{- fail (printf "%s: %s is the chart's own to set" $where .) -}}
 {{- else if regexMatch "^--pod-tls-(cert|key|ca)$" $flag -}}

@@ -89,6 +89,18 @@
 {{- with without (list $values.kvCacheDtype) "auto" | first }}
 - --kv-cache-dtype={{ . }}
 {{- end }}
+{{- with $own.hostCacheMib }}
+- --host-cache-mib={{ int64 . }}
+{{- end }}
+{{- if ($own.diskCache).enabled }}
+- --disk-cache=/prefixes
+{{- with $own.diskCache.sizeMib }}
+- --disk-cache-mib={{ int64 . }}
+{{- end }}
+{{- end }}
+{{- if $own.peerCache }}
+- --peer-cache=on
+{{- end }}
 {{- if $own.gpus }}
 - --device=cuda
 {{- end }}
@@ -163,6 +175,10 @@ never refreshes a subPath.
 - { name: cache, mountPath: /cache, source: {{ $isRouter | ternary dict $values.cacheVolume | default $emptyDir | toJson }} }
 - { name: tmp, mountPath: /tmp, source: { emptyDir: {} } }
 - { name: shm, mountPath: /dev/shm, source: { emptyDir: { medium: Memory, sizeLimit: {{ quote $values.sharedMemory }} } } }
+{{- $diskCache := (index $values (last .)).diskCache }}
+{{- if ($diskCache).enabled }}
+- { name: disk-cache, mountPath: /prefixes, source: {{ $diskCache.volume | default $emptyDir | toJson }} }
+{{- end }}
 {{- with $values.modelVolume }}
 - { name: models, mountPath: /models, readOnly: true, source: {{ toJson . }} }
 {{- end }}

@@ -11,7 +11,11 @@ spec:
   ingress:
     - ports: [{ port: 50051 }]
       from:
-        {{- range eq $role "prefill" | ternary (list "router" "decode") (list "router") }}
+        {{- $callers := eq $role "prefill" | ternary (list "router" "decode") (list "router") }}
+        {{- if or $.Values.prefill.peerCache $.Values.decode.peerCache }}
+        {{- $callers = list "router" "prefill" "decode" }}
+        {{- end }}
+        {{- range $callers }}
         - podSelector:
             matchLabels: {{- include "kvrelay.selector" (list $ .) | nindent 14 }}
         {{- end }}
