@@ -1,11 +1,9 @@
-{{- if .Values.networkPolicy.enabled }}
+{{- if and (include "kvrelay.enabled" .) .Values.networkPolicy.enabled }}
 {{- range $role := include "kvrelay.podRoles" . | splitList " " }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata:
-  name: {{ include "kvrelay.name" $ }}-{{ $role }}
-  labels: {{- include "kvrelay.labels" (list $ $role) | nindent 4 }}
+metadata: {{- include "kvrelay.metadata" (list $ $role (print "-" $role)) | nindent 2 }}
 spec:
   podSelector:
     matchLabels: {{- include "kvrelay.selector" (list $ $role) | nindent 6 }}
@@ -13,7 +11,11 @@ spec:
   ingress:
     - ports: [{ port: 50051 }]
       from:
-        {{- range eq $role "prefill" | ternary (list "router" "decode") (list "router") }}
+        {{- $callers := eq $role "prefill" | ternary (list "router" "decode") (list "router") }}
+        {{- if or $.Values.prefill.peerCache $.Values.decode.peerCache }}
+        {{- $callers = list "router" "prefill" "decode" }}
+        {{- end }}
+        {{- range $callers }}
         - podSelector:
             matchLabels: {{- include "kvrelay.selector" (list $ .) | nindent 14 }}
         {{- end }}
