@@ -161,6 +161,7 @@ class Request:
             grammar=grammar,
             resumed={each.choice: each.token_ids for each in start.resumed},
             batch_id=start.batch_id,
+            peer=start.peer,
         )
 
     def _submit(self, job: Job) -> None:
@@ -225,6 +226,7 @@ class Request:
             cache_salt=self._start.params.cache_salt,
             priority=self._start.params.priority,
             batch_id=self._start.batch_id,
+            peer=self._start.peer,
         )
 
     async def _receive(self, transfer: Transfer) -> None:
@@ -277,4 +279,5 @@ class Request:
             transferred_tokens=transfer.num_received,
             remote=transfer.is_whole,
             prefill_pod=self._prefill_pod,
+            cache_tier=local.cache_tier or (transfer.cache_tier if transfer.num_cached else ""),
         )

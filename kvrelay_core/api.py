@@ -117,6 +117,7 @@ class Trace:
     request_id: str = ""
     placement_reason: str = ""
     unenforced_keywords: tuple[str, ...] = ()
+    cache_tier: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,13 @@ _GAUGES = {
     "waiting": "Sequences that wait for pages.",
     "backlog_tokens": "Prefill tokens yet to compute.",
 }
+_TIER_METRICS = (
+    ("bytes", "used_bytes", 1, "What a cache tier holds."),
+    ("budget_bytes", "budget_bytes", 1, "The most that it may hold."),
+    ("hit_tokens_total", "hit_tokens", 1, "Tokens that came back from it."),
+    ("errors_total", "errors", 1, "Its reads and writes that failed, and its entries that were damaged."),
+    ("token_seconds", "token_ms", 1e-3, "The time to read one token's pages from it."),
+)
 TOTALS = {
     "prompt_tokens": "Tokens of the prompts that the pod has finished.",
     "prefix_hit_tokens": "Those of them that it found in its own prefix cache.",
@@ -74,6 +81,14 @@ def load_metrics(pods: Sequence[tuple[dict[str, str], Load]]) -> Iterator[Metric
     for name, description in TOTALS.items():
         values = [(own, load.totals[name]) for own, load in pods if name in load.totals]
         yield family(f"kvrelay_pod_{name}_total", description, values)
+    for name, field, scale, description in _TIER_METRICS:
+        values = [
+            (own | {"tier": tier.name}, scale * getattr(tier, field))
+            for own, load in pods
+            for tier in load.tiers
+        ]
+        if values:
+            yield family(f"kvrelay_pod_tier_{name}", description, values)
     for counter in sorted({counter for _, load in pods for counter in load.lane}):
         name, scale = _lane_metric(counter)
         values = [(own, load.lane[counter] / scale) for own, load in pods if counter in load.lane]

@@ -23,6 +23,9 @@ class PageHashes:
             hashes.append(blake2b((hashes[-1] if hashes else self._root) + tokens, digest_size=20).digest())
         return hashes[page]
 
+    def first(self, num_pages: int) -> list[bytes]:
+        return [self[page] for page in range(num_pages)]
+
 
 def longest_prefix(is_cached: Callable[[int], bool], lookback: int, least: int, most: int) -> int:
     """In pages: the longest one whose last `lookback` pages are all cached, or else `least`."""

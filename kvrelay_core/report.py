@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
+from kvrelay_core.tiers import TierLoad, TierReport
+
 TRAFFIC_WINDOW_MS = 60_000
 
 
@@ -42,6 +44,7 @@ class PodInfo:
     # A prefix is a hit if the entries of its last so many pages are cached, with any gaps before. 0 is all.
     lookback: int = 0
     shares_cores: bool = False  # with the other pods of its `serve`
+    peer_namespace: str = ""  # with --peer-cache. Pods that have the same one can fetch each other's prefixes
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Load:
     request_ids: tuple[str, ...] = ()
     lane: Mapping[str, int] = field(default_factory=dict)
     totals: Mapping[str, float] = field(default_factory=dict)
+    tiers: tuple[TierLoad, ...] = ()
     traffic: Traffic | None = None  # has to be asked for by name
 
     def step_ms(self, num_rows: float) -> float:
@@ -98,3 +102,4 @@ class Report:
     # The requests that `load` now counts and no longer counts. A router adds those still on their way.
     joined: tuple[str, ...] = ()
     left: tuple[str, ...] = ()
+    tiers: tuple[TierReport, ...] = ()

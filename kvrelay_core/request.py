@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.errors import ContextLengthError, InvalidRequestError
+from kvrelay_core.tiers import Peer
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -68,6 +69,7 @@ class Start:
     resumed: tuple[ResumedChoice, ...] = ()  # if there are any, only these choices run
     timeout_s: float | None = None
     batch_id: str = ""  # the same for all prompts of one client request, which share one turn in a queue
+    peer: Peer | None = None  # for whichever pod computes the prompt
 
     @property
     def known_tokens(self) -> tuple[int, ...]:
@@ -126,6 +128,7 @@ class PromptReport:
     transferred_tokens: int = 0
     remote: bool = False
     prefill_pod: str = ""  # the last one that brought anything
+    cache_tier: str = ""  # the slowest that any cached token came from
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ class PodSettings:
     ngram_table: Path | None = None
     ngram_cache_mib: int | None = None
     state_cache_mib: int | None = None
+    host_cache_mib: int = 0
+    disk_cache: Path | None = None
+    disk_cache_mib: int | None = None
+    peer_cache: Switch = "off"
     gpu_memory_share: float | None = None
     cuda_graphs: Switch = "on"
     tensor_parallel: int = 1

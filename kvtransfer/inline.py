@@ -43,27 +43,35 @@ class InlineTransport(Transport):
         arguments = [
             (frame.group, places, _spans(runs), _take(frame.data, len(places), runs)) for runs in by_rank
         ]
-        self._shards.call_each("write", arguments)
+        self.shards.call_each("write", arguments)
+
+    def write_in_steps(self, region: Region, data: bytes) -> Iterator[None]:
+        """Write all the bytes of a region, a frame's worth for each item that is taken."""
+        unwritten = memoryview(data)
+        for frame, places, size in self._cut(region):
+            own, unwritten = unwritten[: len(places) * size], unwritten[len(places) * size :]
+            yield self.store(replace(frame, data=bytes(own)), places, lambda push: None)
 
     def _start_frames(self, region: Region) -> Iterator[_Pending]:
-        """A frame is several places, or a piece of one."""
+        return itertools.starmap(self._read, self._cut(region))
+
+    def _cut(self, region: Region) -> Iterator[tuple[Frame, Slots, int]]:
+        """A frame is several places, or a piece of one. Each comes with its places, and its bytes of each."""
         (group, start, places), size = region, self.place_bytes[region.group]
         count, piece = (
             (1, _FRAME_BYTES) if self.stores[group].in_pieces else (max(1, _FRAME_BYTES // size), size)
         )
         for at, offset in itertools.product(range(0, len(places), count), range(0, size, piece)):
-            yield self._read(
-                Frame(start + at, group, offset), places[at : at + count], min(piece, size - offset)
-            )
+            yield Frame(start + at, group, offset), places[at : at + count], min(piece, size - offset)
 
     def _read(self, frame: Frame, places: Slots, size: int) -> _Pending:
         """So many bytes of each place."""
         by_rank = self._runs_of(frame.group, frame.offset, size)
         arguments = [(frame.group, places, _spans(runs)) for runs in by_rank]
-        if self._shards.count == 1:
-            data = self._shards.own.read(*arguments[0])
+        if self.shards.count == 1:
+            data = self.shards.own.read(*arguments[0])
             return lambda: replace(frame, data=data())
-        parts = self._shards.call_each("read", arguments)
+        parts = self.shards.call_each("read", arguments)
         return lambda: replace(frame, data=_join(parts, by_rank, len(places), size))
 
     def _runs_of(self, group: int, offset: int, size: int) -> list[list[Run]]:

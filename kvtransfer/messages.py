@@ -7,6 +7,7 @@ import xxhash
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.report import Identity
 from kvrelay_core.request import ChunkPolicy
+from kvrelay_core.tiers import Peer
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class LeaseStart:
     priority: int = 0
     batch_id: str = ""
     memory_name: str = ""  # see `Transport.memory_name`
+    peer: Peer | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Frame:
     logprobs: tuple[TokenLogprobs, ...] = ()
     chunks: tuple[int, ...] = ()  # the forwards since the last frame with places
     cached_tokens: int = 0  # the prefill pod's hits so far, beyond `num_cached`
+    cache_tier: str = ""  # where they came from
     checksum: int = 0
 
     def sealed(self) -> "Frame":

@@ -47,7 +47,7 @@ class OfferingTransport(Transport):
             raise TransferError(f"what came for position {frame.start} is damaged: its checksum differs")
 
     def _checksums(self, group: int, blocks: Sequence[int]) -> Iterator[tuple[int, int]]:
-        return itertools.chain(*self._shards.call("checksums", group, blocks))
+        return itertools.chain(*self.shards.call("checksums", group, blocks))
 
     def _blocks(self, group: int, places: Slots) -> list[int]:
         size = self.stores[group].block_places

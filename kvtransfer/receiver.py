@@ -22,6 +22,10 @@ _MAX_IDLE_CHANNELS = 64
 LeaseMethod = Callable[..., Any]
 
 
+def _lease(channel: grpc.aio.Channel) -> LeaseMethod:
+    return pod_pb2_grpc.PrefillStub(channel).Lease
+
+
 class Channels:
     """Lends each transfer a connection of its own, so that none queues behind another's frames."""
 
@@ -30,11 +34,13 @@ class Channels:
         self._idle: list[tuple[str, grpc.aio.Channel]] = []  # oldest first, so those of pods that left go
 
     @contextlib.asynccontextmanager
-    async def borrow(self, address: str) -> AsyncIterator[LeaseMethod]:
+    async def borrow(
+        self, address: str, method: Callable[[grpc.aio.Channel], Any] = _lease
+    ) -> AsyncIterator[LeaseMethod]:
         index = next((index for index, (own, _) in enumerate(self._idle) if own == address), None)
         channel = self._dialer.open(address) if index is None else self._idle.pop(index)[1]
         try:
-            yield partial(pod_pb2_grpc.PrefillStub(channel).Lease, metadata=self._dialer.metadata)
+            yield partial(method(channel), metadata=self._dialer.metadata)
         except BaseException:
             await channel.close()  # or its wait to reconnect would fail the next transfer too
             raise
@@ -61,6 +67,7 @@ class Transfer:
         self.num_bytes = 0
         self.num_scored = 0
         self.chunks: tuple[int, ...] = ()
+        self.cache_tier = ""
         self._num_hits = 0  # of the first lease that brought anything
         self._transport = transport
         self._regions = reserved.regions
@@ -155,7 +162,8 @@ class Transfer:
                     on_scores(Scores(frame.logprobs))
                 else:
                     await self._store(frame, call)
-                    self._num_hits = frame.cached_tokens if is_first else self._num_hits
+                    if is_first:
+                        self._num_hits, self.cache_tier = frame.cached_tokens, frame.cache_tier
                     self.chunks += frame.chunks
                 if self.is_whole:
                     return

@@ -14,7 +14,10 @@ _FRAME_SCORES = 256  # each is built on the event loop
 def region_frames(transport: Transport, computed: Computed, lease: Hashable) -> Iterator[Frame]:
     for index, frame in enumerate(transport.frames(computed.regions, lease)):
         yield replace(
-            frame, chunks=() if index else computed.chunks, cached_tokens=computed.cached_tokens
+            frame,
+            chunks=() if index else computed.chunks,
+            cached_tokens=computed.cached_tokens,
+            cache_tier=computed.cache_tier,
         ).sealed()
 
 

@@ -86,7 +86,7 @@ class SharedMemoryTransport(OfferingTransport):
 
     @functools.cached_property
     def _sources(self) -> bytes:
-        return json.dumps(self._shards.call("card"), separators=(",", ":")).encode()
+        return json.dumps(self.shards.call("card"), separators=(",", ":")).encode()
 
     def towards(self, memory_name: str) -> Transport:
         """If this pod can open the decode pod's memory, that one can most likely open this one's."""
@@ -118,12 +118,12 @@ class SharedMemoryTransport(OfferingTransport):
 
     async def _fetch(self, frame: Frame, offer: Offer, blocks: list[int]) -> None:
         """Memory's first touch can take tens of milliseconds, so streams must not wait for the copy."""
-        own = self._shards.own
+        own = self.shards.own
         assert isinstance(own, SharedMemoryShard)
         arguments = json.loads(offer.sources), frame.group, offer.blocks, blocks
         copying = asyncio.get_running_loop().run_in_executor(self._copier, own.fetch, *arguments)
         try:
-            failures = [*self._shards.call_others("fetch", *arguments), await asyncio.shield(copying)]
+            failures = [*self.shards.call_others("fetch", *arguments), await asyncio.shield(copying)]
         finally:
             await asyncio.wait([copying])
         for is_refused, reason in filter(None, failures):

@@ -25,7 +25,7 @@ class Transport(ABC):
     def __init__(self, shards: Shards) -> None:
         self.stores = shards.own.stores  # by cache group
         self.place_bytes = [store.sharding.whole_bytes for store in self.stores]
-        self._shards = shards
+        self.shards = shards
 
     def towards(self, memory_name: str) -> "Transport":
         """The transport with which a prefill pod serves the decode pod that has named this memory."""
@@ -59,4 +59,4 @@ class Transport(ABC):
 
     def fence(self) -> None:
         """Put the model's work from now on behind the writes that have ended."""
-        self._shards.call("fence")
+        self.shards.call("fence")

@@ -131,7 +131,15 @@ def _export_job(start: LeaseStart, num_groups: int) -> Job:
         priority=start.priority,
     )
     destination = Destination(held, cached, start.num_scored)
-    return Job(start.request_id, start.token_ids, params, "export", destination, batch_id=start.batch_id)
+    return Job(
+        start.request_id,
+        start.token_ids,
+        params,
+        "export",
+        destination,
+        batch_id=start.batch_id,
+        peer=start.peer,
+    )
 
 
 def add_service(pod: Pod, server: grpc.aio.Server, transport: Transport) -> str:

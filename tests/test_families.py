@@ -28,6 +28,7 @@ from support.forked import forked_pod
 from support.oracle import Oracle
 from support.ranks import threaded_ranks
 from support.sides import DEVICE_NAME
+from support.tiers import empty_pools
 
 # EOS cuts n-grams short.
 PROMPT = (*random_prompt(49), EOS, 7, EOS, EOS, *random_prompt(118, seed=1))
@@ -98,6 +99,29 @@ async def test_real_pods_give_transformers_tokens_with_the_same_bits_cached_batc
         doomed.kill()
         resumed = join_deltas(deltas + [delta async for delta in stream])
         assert (resumed.choices, resumed.trace.decode_pod) == (cold.choices, decode.address)
+
+
+@pytest.mark.parametrize("family", SHAPES)
+async def test_each_cache_tier_gives_the_bits_of_a_cold_run(tmp_path, family):
+    folder, _ = make_shape(tmp_path, family, 0)
+    routes = bool(outline(open_checkpoint(str(folder), weights=False)).cache.routes)
+    sampling = Sampling(**GREEDY | {"max_tokens": 4}, ignore_eos=True)
+    async with Cluster(folder) as cluster:
+        cluster.settings, disk = {"return_routed_experts": routes, "kv_cache_tokens": 512}, tmp_path / "cache"
+        prefill = await cluster.pod("prefill", host_cache_mib=32, disk_cache=disk, peer_cache="on")
+        decode = await cluster.pod("decode", peer_cache="on")
+        routers = {
+            "host": await cluster.router(prefill, decode, local_prefill_tokens=0),
+            "peer": await cluster.router(prefill, decode, local_prefill_tokens=999),
+            "disk": await cluster.router(await cluster.pod("decode", disk_cache=disk)),
+        }
+        cold, size = await routers["host"].client.generate(PROMPT, sampling), decode.cache.page_size
+        for tier, router in routers.items():
+            await empty_pools(cluster)
+            warm = await router.client.generate(PROMPT, sampling)
+            assert (warm.trace.cache_tier, warm.usage.cached_tokens) == (tier, 170 // size * size)
+            assert warm.choices == cold.choices
+            assert not routes or (warm.routed_experts == cold.routed_experts).all()
 
 
 @pytest.mark.parametrize(("dtype", "page_size", "chunk"), [("float32", 4, 37), ("bfloat16", 16, 7)])

@@ -19,7 +19,7 @@ class Device:
     is_gpu = False
 
     def __init__(self) -> None:
-        self.name = "the CPU"
+        self.name = self.kind = "the CPU"
         self.torch = torch.device("cpu")
 
     def attach(self) -> None:
@@ -66,7 +66,8 @@ class Gpu(Device):
     def __init__(self, index: int) -> None:
         self.torch = torch.device("cuda", index)
         self.attach()
-        self.name = f"GPU {index} ({torch.cuda.get_device_name(index)})"
+        self.kind = torch.cuda.get_device_name(index)
+        self.name = f"GPU {index} ({self.kind})"
         self._model_stream = torch.cuda.default_stream(self.torch)
         # Its few small kernels go ahead of a long forward's.
         self._side_stream = torch.cuda.Stream(self.torch, priority=-1)  # type: ignore[no-untyped-call]

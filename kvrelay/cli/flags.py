@@ -238,6 +238,37 @@ StateCacheMib = Annotated[
         rich_help_panel=_POD,
     ),
 ]
+HostCacheMib = Annotated[
+    int,
+    count(
+        "--host-cache-mib",
+        "Each pod's host memory for prefixes that leave its pool.",
+        0,
+        rich_help_panel=_POD,
+    ),
+]
+DiskCache = Annotated[
+    Path | None,
+    option(
+        "--disk-cache",
+        "Keep prefixes in this folder, across restarts. Pods on one machine may share it.",
+        metavar="DIR",
+        rich_help_panel=_POD,
+    ),
+]
+DiskCacheMib = Annotated[
+    int | None,
+    count(
+        "--disk-cache-mib",
+        "The most that --disk-cache takes. Default: 10240, or a quarter of a smaller disk.",
+        1,
+        rich_help_panel=_POD,
+    ),
+]
+PeerCache = Annotated[
+    settings.Switch,
+    option("--peer-cache", "on has pods fetch prefixes from each other.", rich_help_panel=_POD),
+]
 GpuMemoryShare = Annotated[
     float | None,
     option(

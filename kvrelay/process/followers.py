@@ -66,6 +66,7 @@ def start_followers(
         Ranks(0, settings.tensor_parallel, links, transfer_links), processes, threading.Event()
     )
     given = asdict(settings) | {"ngram_table": settings.ngram_table and str(settings.ngram_table)}
+    del given["disk_cache"]  # only rank 0 opens it
     try:
         for rank in range(1, settings.tensor_parallel):
             ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)

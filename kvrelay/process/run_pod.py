@@ -19,6 +19,7 @@ from kvrelay_core import http, output
 from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Ranks
+from kvrelay_core.rpc import Dialer
 from kvrelay_core.settings import LogSettings, PodSettings, Role
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,12 @@ def run_pod(
         _confine_ucx(ports.host)
     # These take seconds to import, so they come after the quick checks.
     from kvtransfer.opening import check_transport
+    from kvtransfer.tiers.opening import check_tiers
     from pod_engine.loading.loader import check_settings
 
     check_settings(checkpoint, settings)
     check_transport(settings)
+    check_tiers(settings)
     with start_followers(role, checkpoint, settings, logs) as followers:
         followers.exit_if_one_ends()
         _load_and_serve(role, checkpoint, settings, ports, followers.ranks, on_ready)
@@ -70,6 +73,7 @@ def _load_and_serve(
 ) -> None:
     from decode_service import servicer as decode
     from kvtransfer.opening import open_transport
+    from kvtransfer.tiers.opening import open_tiers
     from pod_engine.loading.loader import load_model
     from pod_engine.serving.loop_watch import exit_if_loop_hangs
     from pod_engine.serving.pod import Pod
@@ -79,6 +83,7 @@ def _load_and_serve(
     loaded = load_model(checkpoint, settings, ranks, exports=role == "prefill")
     pod = Pod(role, loaded)
     transport = open_transport(role, settings, loaded.stores, pod.context.device, ranks)
+    open_tiers(pod, loaded, settings, transport, Dialer(ports.pod_secret))
 
     def announce(address: str) -> None:
         log.info("Listening on %s: %s", address, loaded.description)

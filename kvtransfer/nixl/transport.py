@@ -37,7 +37,7 @@ class NixlTransport(OfferingTransport):
             for at in range(0, len(places), step):
                 offer = self._offer(self._sources, group, places[at : at + step])
                 if bay := self._take_bay(lease, group, offer.blocks):
-                    self._shards.call("gather", group, offer.blocks, bay[0])
+                    self.shards.call("gather", group, offer.blocks, bay[0])
                     offer = replace(offer, blocks=tuple(bay))
                 yield Frame(start + at, group, offer=offer)
 
@@ -74,7 +74,7 @@ class NixlTransport(OfferingTransport):
             if not await self._read(offer, group, bay or blocks):
                 await self._receive(offer, group, bay or blocks, ask)
             if bay:
-                self._shards.call("scatter", group, blocks, bay[0])
+                self.shards.call("scatter", group, blocks, bay[0])
         finally:
             self._bays[group].free(holder)
 
@@ -122,7 +122,7 @@ class NixlTransport(OfferingTransport):
 
     @functools.cached_property
     def _sources(self) -> bytes:
-        return _json(self._shards.call("card"))
+        return _json(self.shards.call("card"))
 
 
 def _json(cards: object) -> bytes:

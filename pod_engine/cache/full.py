@@ -34,6 +34,9 @@ class FullGroup(PagedGroup):
             range(limit), True, lo=known, key=lambda page: not self.cache.find(hashes[page])
         )
 
+    def find(self, page_hash: bytes) -> Node | None:
+        return self.cache.find(page_hash)
+
     def has_room(self, demand: Demand) -> bool:
         path = self._cached_path(demand)
         num_locked = sum(node.locks > 0 for node in path)  # the others count as available, and won't be

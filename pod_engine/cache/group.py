@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kvrelay_core.page_hash import PageHashes
 from pod_engine.cache.allocator import Slots
@@ -22,6 +22,12 @@ class Region(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.places)
+
+
+class Cached(Protocol):
+    """A page or a snapshot in the prefix cache. Its memory stays as it is while `find` gives it."""
+
+    start: int  # its first place
 
 
 class Copy(NamedTuple):
@@ -85,6 +91,10 @@ class CacheGroup(ABC):
     @abstractmethod
     def longest_hit(self, hashes: PageHashes, known: int, limit: int) -> int:
         """The longest prefix that it can serve, up to `limit`. The sequence holds the first `known` pages."""
+
+    @abstractmethod
+    def find(self, page_hash: bytes) -> Cached | None:
+        """It changes nothing, so any thread may call it."""
 
     def fits_with_hit(self, demand: Demand) -> bool:
         """Whether the whole pool would do, if the sequence began by holding its cached prefix."""

@@ -92,7 +92,7 @@ class CacheManager:
         limit = demand.num_readable // self.page_size
         num_seen = self.page_size * max(group.longest_hit(demand.hashes, 0, limit) for group in self.paged)
         demand = replace(demand, num_seen=num_seen)
-        hit = replace(demand, num_cached=self._longest_hit(demand.hashes, 0, demand.num_readable))
+        hit = replace(demand, num_cached=self.longest_hit(demand.hashes, 0, demand.num_readable))
         return hit if all(group.fits_with_hit(hit) for group in self.groups) else demand
 
     def acquire(self, demand: Demand) -> Allocation | None:
@@ -105,13 +105,13 @@ class CacheManager:
         self, allocation: Allocation, hashes: PageHashes, num_computed: int, num_readable: int
     ) -> int:
         """After a commit: skip what others have computed meanwhile. Return how far the sequence now is."""
-        if (num_cached := self._longest_hit(hashes, num_computed, num_readable)) <= num_computed:
+        if (num_cached := self.longest_hit(hashes, num_computed, num_readable)) <= num_computed:
             return num_computed
         for part in allocation.parts:
             part.skip_to(num_cached)
         return num_cached
 
-    def _longest_hit(self, hashes: PageHashes, num_computed: int, num_readable: int) -> int:
+    def longest_hit(self, hashes: PageHashes, num_computed: int, num_readable: int) -> int:
         """One group's answer may be a length that another can't serve, so they are asked until all agree."""
         known, length, agreed = num_computed // self.page_size, num_readable // self.page_size, None
         while known < length != agreed:

@@ -1,6 +1,7 @@
 """The cache group of a hybrid model's recurrent states. A prefix is usable where it has a snapshot."""
 
 from collections import OrderedDict
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +10,12 @@ from pod_engine.cache.changes import Changes
 from pod_engine.cache.group import CacheGroup, Demand, GroupAllocation, Region
 
 NO_STATE = 0  # never handed out. It stands for the empty past, and padded rows name it
+
+
+@dataclass(eq=False, slots=True)
+class Snapshot:
+    start: int  # its state
+    was_hit: bool = False
 
 
 class StateGroup(CacheGroup):
@@ -25,8 +32,7 @@ class StateGroup(CacheGroup):
         self.page_size = page_size
         self._free = list(range(num_states, NO_STATE, -1))
         self._holders = [0] * (num_states + 1)
-        self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # by the hash of the prefix's last page
-        self._never_hit: set[bytes] = set()
+        self._snapshots: OrderedDict[bytes, Snapshot] = OrderedDict()  # by the hash of the prefix's last page
 
     def longest_hit(self, hashes: PageHashes, known: int, limit: int) -> int:
         return longest_prefix(lambda page: hashes[page] in self._snapshots, 1, known, limit)
@@ -49,7 +55,7 @@ class StateGroup(CacheGroup):
 
     def alloc(self) -> int | None:
         if not self._free:
-            unused = (name for name, state in self._snapshots.items() if self._holders[state] == 1)
+            unused = (name for name, each in self._snapshots.items() if self._holders[each.start] == 1)
             if (oldest := next(unused, None)) is None:
                 return None
             self.forget(oldest)
@@ -65,30 +71,32 @@ class StateGroup(CacheGroup):
             if not self._holders[state]:
                 self._free.append(state)
 
-    def find(self, page_hash: bytes) -> int | None:
-        if page_hash in self._snapshots:
-            self._snapshots.move_to_end(page_hash)
-            self._never_hit.discard(page_hash)
+    def find(self, page_hash: bytes) -> Snapshot | None:
         return self._snapshots.get(page_hash)
+
+    def use(self, page_hash: bytes) -> int:
+        """The state of a snapshot, which is then the last to go."""
+        self._snapshots.move_to_end(page_hash)
+        self._snapshots[page_hash].was_hit = True
+        return self._snapshots[page_hash].start
 
     def snapshot(self, page_hash: bytes, state: int) -> bool:
         """Return whether the prefix had none yet."""
         if self.find(page_hash):
+            self.use(page_hash)
             return False
-        self._snapshots[page_hash] = self.hold(state)
-        self._never_hit.add(page_hash)
+        self._snapshots[page_hash] = Snapshot(self.hold(state))
         self.changes.note(page_hash, stored=True)
         return True
 
     def demote(self, page_hash: bytes) -> None:
         """Make a snapshot the first to go, unless it has been of use."""
-        if page_hash in self._never_hit:
+        if (snapshot := self.find(page_hash)) and not snapshot.was_hit:
             self._snapshots.move_to_end(page_hash, last=False)
 
     def forget(self, page_hash: bytes) -> None:
-        if state := self._snapshots.pop(page_hash, None):
-            self.drop(state)
-            self._never_hit.discard(page_hash)
+        if snapshot := self._snapshots.pop(page_hash, None):
+            self.drop(snapshot.start)
             self.changes.note(page_hash, stored=False)
 
 
@@ -107,9 +115,7 @@ class StateAllocation(GroupAllocation):
         """The scheduler's `Recurrence` decides which states to keep."""
 
     def skip_to(self, num_tokens: int) -> None:
-        state = self._group.find(self._hashes[num_tokens // self._group.page_size - 1])
-        assert state
-        self.switch(state)
+        self.switch(self._group.use(self._hashes[num_tokens // self._group.page_size - 1]))
 
     def expect(self, prefill_end: int) -> Region:
         self.incoming = self._group.alloc_reserved()

@@ -57,6 +57,9 @@ class WindowGroup(PagedGroup):
     def longest_hit(self, hashes: PageHashes, known: int, limit: int) -> int:
         return longest_prefix(lambda page: hashes[page] in self.pages, self.lookback, known, limit)
 
+    def find(self, page_hash: bytes) -> CachedPage | None:
+        return self.pages.get(page_hash)
+
     def fits_with_hit(self, demand: Demand) -> bool:
         _, hits, num_own = self._plan(demand)
         return len(hits) + num_own <= self.allocator.num_pages

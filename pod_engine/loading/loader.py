@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from kvrelay_core.checkpoint import Checkpoint, lacks_experts
 from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.report import Identity
 from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.host_backend import HostBackend
+from kvrelay_kernels.native.backend import NativeBackend
 from pod_engine.cache.manager import CacheManager
 from pod_engine.cache.spec import CacheSpec
 from pod_engine.execution.engine_thread import StallLimits
@@ -24,6 +27,8 @@ from pod_engine.scheduler.routes import RouteReader
 from pod_engine.scheduler.scheduler import Scheduler
 
 _ALONE = Ranks()
+# Raise it with any change to the bits that kernels or layers write to a cache. Disk caches then miss.
+_ARITHMETIC_REVISION = 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class LoadedModel:
     stall_limits: StallLimits
     description: str
     shares_cores: bool
+    arithmetic: str  # all that the bits of its pages depend on, beside its identity
 
 
 def load_model(
@@ -98,6 +104,7 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
         stall_limits=StallLimits.of(on_gpu=context.device.is_gpu, has_lane=bool(side_input.description)),
         description=", ".join(notes),
         shares_cores=hardware.shares_cores,
+        arithmetic=_arithmetic(own, ranks),
     )
 
 
@@ -114,6 +121,13 @@ def check_settings(checkpoint: Checkpoint, settings: PodSettings) -> None:
     if settings.return_routed_experts and not sketch.cache.routes:
         raise lacks_experts(checkpoint)
     sketch.side_input.check(settings)
+
+
+def _arithmetic(own: LoadedRank, ranks: Ranks) -> str:
+    backend = own.hardware.backend
+    libraries = "" if isinstance(backend, NativeBackend) else f", torch {torch.__version__}"
+    kernels = backend.description.replace(backend.device.name, backend.device.kind)
+    return f"revision {_ARITHMETIC_REVISION}, {kernels}{libraries}, {ranks.count} ranks"
 
 
 def _route_reader(own: LoadedRank) -> RouteReader | None:

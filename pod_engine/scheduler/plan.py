@@ -91,6 +91,7 @@ class Computed:
     chunks: tuple[int, ...]  # since the last such event
     cached_tokens: int  # in all
     last: bool
+    cache_tier: str = ""
 
 
 Event = Reserved | Recalled | Computed | Scores | PromptRoutes | PromptReport | Token | Failure

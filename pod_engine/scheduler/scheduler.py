@@ -8,7 +8,7 @@ from operator import attrgetter
 from kvrelay_core.report import Load
 from kvrelay_core.request import Failure, PromptReport, Scores, Token
 from pod_engine.cache.changes import Changes
-from pod_engine.cache.group import Copy
+from pod_engine.cache.group import Copy, Demand
 from pod_engine.cache.manager import Allocation, CacheManager
 from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.scheduler import fairness
@@ -18,6 +18,7 @@ from pod_engine.scheduler.plan import Computed, Event, Plan, Recalled, Reserved,
 from pod_engine.scheduler.recurrence import Recurrence
 from pod_engine.scheduler.routes import RouteReader
 from pod_engine.scheduler.sequence import Job, Sequence, SharedPolicy, State
+from pod_engine.scheduler.tiering import Restore, Save, Tiering
 
 # Short prompts go first, but one prefill forward in so many is in arrival order, so none waits for ever.
 _ARRIVAL_ORDER_PERIOD = 4
@@ -36,6 +37,7 @@ class Scheduler:
         self._max_chunk = max_chunk
         self.drafting = drafting
         self._recurrence = Recurrence(cache.states) if cache.states else None
+        self.tiering = Tiering(cache)
         self._jobs: dict[str, list[Sequence]] = {}  # the unfinished choices of each
         self.job_changes = Changes[str]()
         self._waiting = fairness.WaitingQueue()
@@ -64,6 +66,18 @@ class Scheduler:
             self._settle(sequence, {num_tokens: state.incoming} if state else None)
             if state:
                 state.stop_expecting()
+
+    def end_restore(self, restore: Restore, num_pages: int, tier: str) -> None:
+        """So many pages are now usable, with the help of `tier`. Its sequence keeps its place."""
+        sequence = self.tiering.end_restore(restore, num_pages)
+        if sequence.state is State.RESTORING:
+            sequence.cache_tier, sequence.has_tried_tiers = tier, True
+            self._requeue(sequence)
+            if self._start(sequence, self.cache.match(sequence.demand(self._max_chunk)), None) is None:
+                self._waiting.promise(sequence)
+
+    def end_save(self, save: Save) -> None:
+        self.tiering.end_save(save)
 
     def cancel(self, job_id: str, choice: int | None = None) -> None:
         """End a job or one of its choices. No transfer may touch its slots from here on."""
@@ -198,47 +212,67 @@ class Scheduler:
         """Give each decode row its slot, oldest first, preempting other sequences if pages run out."""
         for sequence in list(self._running):
             while sequence.has_pages and not sequence.allocation.grow(sequence.num_slots_needed):
+                if self.tiering.reclaim():
+                    continue
                 victim = fairness.least_entitled(self._running)
-                if victim.state is State.RECEIVING:
-                    # Its pages are ours once its transfer has stopped. Until then this row sits out.
-                    if not victim.recalled:
-                        self._emit(victim, Recalled())
-                    victim.recalled = True
+                if victim.state in (State.RECEIVING, State.RESTORING):
+                    self._recall(victim)  # this row sits out until its pages are ours
                     break
                 self._preempt(victim)
+
+    def _recall(self, sequence: Sequence) -> None:
+        if sequence.state is State.RESTORING:
+            self.tiering.recall(sequence)
+        elif not sequence.recalled:
+            self._emit(sequence, Recalled())
+            sequence.recalled = True
 
     def _admit(self) -> list[Copy]:
         """A prompt's room is reserved at once, so none gets stuck half done."""
         copies: list[Copy] = []
         while sequence := self._waiting.next():
-            end, demand = sequence.prefill_end, self.cache.match(sequence.demand(self._max_chunk))
-            receives = demand.num_cached < end and sequence.expects_transfer
-            sibling = self._sibling_to_fork(sequence) if demand.num_cached < end else None
-            allocation = self.cache.acquire(replace(demand, is_filled=receives or bool(sibling)))
-            if allocation is None:
-                num_lacking = len(sequence.token_ids) - demand.num_cached - self.cache.num_spare_tokens()
-                victim = fairness.displaced_by(sequence, self._running, num_lacking, self.cache.page_size)
-                if (
-                    copies or not victim
-                ):  # the pages of a copy that is still to be made must stay where they are
-                    break
-                self._preempt(victim)
-                self._waiting.promise(sequence)  # or the victim might take its room back
+            demand = self.cache.match(sequence.demand(self._max_chunk))
+            sibling = self._sibling_to_fork(sequence) if demand.num_cached < sequence.prefill_end else None
+            if (own := self._start(sequence, demand, sibling)) is not None:
+                copies += own
                 continue
-            self._waiting.admit(sequence)
-            bisect.insort(self._running, sequence, key=_seniority)
-            sequence.move_to(State.RECEIVING if receives else State.RUNNING, allocation)
-            sequence.advance_to(demand.num_cached, cached=True)
-            if receives:
-                regions = tuple(part.expect(end) for part in allocation.parts)
-                self._emit(sequence, Reserved(regions, demand.num_cached))
-            elif sibling:
-                pairs = zip(allocation.parts, sibling.parts, strict=True)
-                copies += filter(None, (ours.fork(theirs, end) for ours, theirs in pairs))
-                sequence.advance_to(end)
-            else:
-                self._settle(sequence)
+            num_lacking = len(sequence.token_ids) - demand.num_cached - self.cache.num_spare_tokens()
+            victim = fairness.displaced_by(sequence, self._running, num_lacking, self.cache.page_size)
+            # The pages of a copy that is still to be made must stay in place. Lent ones return soon.
+            if copies or self.tiering.has_lent or not victim:
+                break
+            self._preempt(victim)
+            self._waiting.promise(sequence)  # or the victim might take its room back
         return copies
+
+    def _start(self, sequence: Sequence, demand: Demand, sibling: Allocation | None) -> list[Copy] | None:
+        """The copies that it needs before its first forward, or None if there is no room for it."""
+        end = sequence.prefill_end
+        receives = demand.num_cached < end and sequence.expects_transfer
+        is_filled = receives or bool(sibling)
+        if not is_filled and (allocation := self.tiering.begin_restore(sequence, demand)):
+            self._enter(sequence, State.RESTORING, allocation)
+            return []
+        if (allocation := self.cache.acquire(replace(demand, is_filled=is_filled))) is None:
+            return None
+        self._enter(sequence, State.RECEIVING if receives else State.RUNNING, allocation)
+        sequence.advance_to(demand.num_cached, cached=True)
+        sequence.num_seen, sequence.has_tried_tiers = demand.num_seen, False
+        if receives:
+            regions = tuple(part.expect(end) for part in allocation.parts)
+            self._emit(sequence, Reserved(regions, demand.num_cached))
+        elif sibling:
+            sequence.advance_to(end)
+            pairs = zip(allocation.parts, sibling.parts, strict=True)
+            return list(filter(None, (ours.fork(theirs, end) for ours, theirs in pairs)))
+        else:
+            self._settle(sequence)
+        return []
+
+    def _enter(self, sequence: Sequence, state: State, allocation: Allocation) -> None:
+        self._waiting.admit(sequence)
+        bisect.insort(self._running, sequence, key=_seniority)
+        sequence.move_to(state, allocation)
 
     def _sibling_to_fork(self, sequence: Sequence) -> Allocation | None:
         """Another choice that has the whole prompt. With a window or a state, it must not have gone past it.
@@ -298,12 +332,19 @@ class Scheduler:
         if sequence.prompt_done:
             return
         sequence.prompt_done = sequence.num_computed >= sequence.prefill_end
+        if sequence.prompt_done:
+            self.tiering.save(sequence)
         if sequence.job.kind == "export":
             self._export(sequence)
         elif sequence.prompt_done:
             for piece in self.routes.of_prompt(sequence) if self.routes else ():
                 self._emit(sequence, piece)
-            self._emit(sequence, PromptReport(sequence.num_cached_tokens, tuple(sequence.chunks)))
+            self._emit(
+                sequence,
+                PromptReport(
+                    sequence.num_cached_tokens, tuple(sequence.chunks), cache_tier=sequence.cache_tier
+                ),
+            )
             job, policy = sequence.job, sequence.policy
             if not job.params.max_tokens:
                 self._finish(sequence)
@@ -318,7 +359,8 @@ class Scheduler:
         parts = zip(allocation.parts, sequence.num_exported, strict=True)
         sendable = (part.sendable(start, sequence.prefill_end, is_done=last) for part, start in parts)
         if (regions := tuple(region for region in sendable if len(region.places))) or last:
-            self._emit(sequence, Computed(regions, tuple(sequence.chunks), sequence.num_cached_tokens, last))
+            chunks, num_cached = tuple(sequence.chunks), sequence.num_cached_tokens
+            self._emit(sequence, Computed(regions, chunks, num_cached, last, sequence.cache_tier))
             sequence.chunks = []
         for region in regions:
             sequence.num_exported[region.group] = region.end
@@ -352,7 +394,7 @@ class Scheduler:
             self.job_changes.note(sequence.job.id, stored=False)
 
     def _release(self, sequence: Sequence, state: State) -> None:
-        sequence.allocation.release()
+        self.tiering.release(sequence, has_ended=state is State.FINISHED)
         self._running.remove(sequence)
         sequence.move_to(state, None)
 

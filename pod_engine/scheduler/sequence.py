@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.request import ChunkPolicy, SamplingParams
+from kvrelay_core.tiers import Peer
 from pod_engine.cache.group import Demand
 from pod_engine.cache.manager import Allocation
 from pod_engine.sampling.remote_grammar import RemoteGrammar
@@ -38,6 +39,7 @@ class Job:
     # Each choice's tokens from another pod. If there are any, only these choices run.
     resumed: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     batch_id: str = ""  # jobs with the same one take turns with others as if they were one
+    peer: Peer | None = None
 
     @property
     def choices(self) -> list[int]:
@@ -63,6 +65,7 @@ class Drafter(Protocol):
 
 class State(Enum):
     WAITING = auto()
+    RESTORING = auto()  # a cache tier is writing to its pages
     RECEIVING = auto()  # a transfer is writing to its pages
     RUNNING = auto()
     SENDING = auto()  # computed, and a transfer is still reading its pages
@@ -71,11 +74,12 @@ class State(Enum):
 
 
 _NEXT_STATES = {
-    State.WAITING: {State.RECEIVING, State.RUNNING, State.FINISHED},
+    State.WAITING: {State.RESTORING, State.RECEIVING, State.RUNNING, State.FINISHED},
+    State.RESTORING: {State.PREEMPTED, State.FINISHED},
     State.RECEIVING: {State.RUNNING, State.PREEMPTED, State.FINISHED},
     State.RUNNING: {State.SENDING, State.PREEMPTED, State.FINISHED},
     State.SENDING: {State.FINISHED},
-    State.PREEMPTED: {State.RUNNING, State.FINISHED},
+    State.PREEMPTED: {State.RESTORING, State.RUNNING, State.FINISHED},
     State.FINISHED: set(),
 }
 
@@ -108,6 +112,9 @@ class Sequence:
         self.num_exported = list(job.destination.num_held)  # by cache group
         self.chunks: list[int] = []  # not yet reported
         self.num_cached_tokens = 0
+        self.num_seen = 0  # an earlier prompt began with so many of its tokens
+        self.cache_tier = ""  # the last that gave it anything
+        self.has_tried_tiers = False  # since it last ran
         self._num_reached = job.destination.num_cached  # tokens below this are already counted
 
     @property

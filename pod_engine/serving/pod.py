@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ from kvrelay_core.errors import InvalidRequestError
 from kvrelay_core.report import Load, PodInfo, Report
 from kvrelay_core.request import check_request
 from kvrelay_core.settings import Role
+from kvrelay_core.tiers import TierReport, TierView
 from pod_engine.execution.engine import Engine, Update
 from pod_engine.execution.engine_thread import EngineThread
 from pod_engine.execution.meters import Meters
@@ -20,6 +21,8 @@ from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.scheduler.plan import Event
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.scheduler.sequence import Job, SharedPolicy
+from pod_engine.scheduler.tiering import Restore, Save
+from pod_engine.serving.tiers import PodTiers
 
 # A watcher that falls this far behind is dropped, and starts again from a snapshot.
 _MAX_UNREAD_REPORTS = 4096
@@ -44,6 +47,9 @@ class Pod:
         self.engine = Engine(model.scheduler, model.runner, self.meters, self._publish)
         self.thread = EngineThread(self.engine, model.warm_up_rows, model.stall_limits)
         self.draining = asyncio.Event()
+        self.tiers: PodTiers | None = None
+        self.tier_views = defaultdict[str, TierView](TierView)
+        self._tiering = model.scheduler.tiering
         self._loop: asyncio.AbstractEventLoop
         self._listeners: dict[str, Callable[[Event], None]] = {}
         self._cached: set[bytes] = set()
@@ -55,6 +61,11 @@ class Pod:
         self._progress = asyncio.Event()
         self._callbacks = deque[tuple[int, Callable[[], object]]]()  # each is due after so many commands
         self._has_stopped = False
+
+    def use_tiers(self, tiers: PodTiers, peer_namespace: str) -> None:
+        """Before `run`."""
+        self.tiers = self._tiering.tiers = tiers
+        self.info = replace(self.info, peer_namespace=peer_namespace)
 
     async def run(self) -> None:
         """Run the engine until cancelled. An error or a stall ends the pod, whose pages can't be trusted."""
@@ -72,6 +83,8 @@ class Pod:
         while self._listeners:
             self._progress.clear()
             await self._progress.wait()
+        if self.tiers:
+            await self.tiers.flush()
 
     def submit(self, job: Job, policy: SharedPolicy, listener: Callable[[Event], None]) -> None:
         """`listener` gets the job's events until `release`, which every submitted job needs."""
@@ -91,6 +104,16 @@ class Pod:
 
     def end_transfer(self, job_id: str, num_tokens: int, num_scored: int) -> None:
         self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens, num_scored))
+
+    def end_restore(self, restore: Restore, num_pages: int, tier: str) -> None:
+        self._send(lambda scheduler: scheduler.end_restore(restore, num_pages, tier))
+
+    def end_save(self, save: Save) -> None:
+        self._send(lambda scheduler: scheduler.end_save(save))
+
+    def report_tier(self, report: TierReport) -> None:
+        self.tier_views[report.name].apply(report)
+        self._report(tiers=(report,))
 
     def stop_choice(self, job_id: str, choice: int) -> None:
         self._send(lambda scheduler: scheduler.cancel(job_id, choice))
@@ -127,6 +150,7 @@ class Pod:
             request_ids=tuple(self._job_ids),
             lane=lane | vars(self._draft_counts),
             totals=dict(self.meters.totals),
+            tiers=self.tiers.loads() if self.tiers else (),
             traffic=self.meters.jobs.traffic() if with_traffic else None,
         )
 
@@ -149,6 +173,10 @@ class Pod:
                 self.info,
                 self.draining.is_set(),
                 joined=tuple(self._job_ids),
+                tiers=tuple(
+                    TierReport(name, view.token_ms, tuple(view.marks))
+                    for name, view in self.tier_views.items()
+                ),
             )
         )
         self._watchers.append(unread)

@@ -11,7 +11,8 @@ from aiohttp import web
 from kvrelay_core import metrics, output, rpc
 from kvrelay_core.access import Guard
 from kvrelay_core.report import Load
-from kvrelay_core.wire import to_proto
+from kvrelay_core.tiers import FetchRequest
+from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from pod_engine.serving.pod import Pod
 
@@ -33,6 +34,15 @@ class PodServicer(pod_pb2_grpc.PodServicer):
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._pod.caught_up(), _LOAD_WAIT_S)
         return to_proto(pod_pb2.Load, _current_load(self._pod, with_traffic=request.with_traffic))
+
+    async def Fetch(self, request: pod_pb2.FetchRequest, context: rpc.Context) -> None:  # type: ignore[override]
+        fetch, tiers = from_proto(FetchRequest, request), self._pod.tiers
+        if not tiers or not fetch.namespace or fetch.namespace != self._pod.info.peer_namespace:
+            reason = "it runs without --peer-cache, or with another model, settings or kernels"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
+        async for piece in tiers.pieces(fetch.keys):
+            if not await rpc.try_write(context, to_proto(pod_pb2.Piece, piece)):
+                return
 
 
 def _current_load(pod: Pod, *, with_traffic: bool = False) -> Load:
@@ -72,6 +82,9 @@ async def serve_pod(
     pod_pb2_grpc.add_PodServicer_to_server(PodServicer(pod), server.grpc)
     services = [pod_pb2.DESCRIPTOR.services_by_name["Pod"].full_name, add_service(pod, server.grpc)]
     async with asyncio.TaskGroup() as tasks:
+        if pod.tiers:
+            await pod.tiers.start()
+            tasks.create_task(pod.tiers.run())
         tasks.create_task(pod.run())
         await pod.caught_up()
         await server.start(services, ready=True)

@@ -25,6 +25,9 @@ class Candidate:
     num_sequences: int = 0
     num_streams: int = 0  # those of them that decode
     shares_cores: bool = False
+    # The tokens that a cache tier would bring if it computed the prompt. They are not among the uncached.
+    num_restored: int = 0
+    restore_ms: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ def predict_local(settings: RouterSettings, decode: Candidate) -> Prediction:
     has_streams = num_rows or (decode.num_sequences and num_tokens > IDLE_CHUNK)
     return Prediction(
         first_token_ms=_half_step_ms(decode)
+        + decode.restore_ms
         + prefill_ms(load, _tokens_ahead(decode, chunk) + decode.num_uncached, chunk, num_rows),
         work_ms=decode.num_uncached * load.prefill_token_ms * (1 + _STREAM_DELAY_WEIGHT * num_rows),
         keeps_gap=not has_streams or num_tokens <= harmless_tokens(settings, load),
@@ -79,10 +83,12 @@ def predict_remote(settings: RouterSettings, decode: Candidate, prefill: Candida
     """The decode pod has two turns: it reserves the pages, and it computes the last token."""
     load, chunk = prefill.load, remote_chunk_size(settings, decode.load, contended=bool(decode.num_streams))
     # Pages travel while the next chunk computes, so a quick link delays only the last chunk's.
-    compute_ms = prefill_ms(load, _tokens_ahead(prefill, chunk) + prefill.num_uncached, chunk)
+    compute_ms = prefill.restore_ms + prefill_ms(
+        load, _tokens_ahead(prefill, chunk) + prefill.num_uncached, chunk
+    )
+    num_sent = decode.num_uncached + decode.num_restored
     arrival_ms = max(
-        compute_ms + min(decode.num_uncached, chunk) * load.transfer_token_ms,
-        decode.num_uncached * load.transfer_token_ms,
+        compute_ms + min(num_sent, chunk) * load.transfer_token_ms, num_sent * load.transfer_token_ms
     )
     own_chunk = chunk_size(settings, decode.load, contended=bool(decode.num_streams))
     own_chunk_ms = min(decode.backlog_tokens, own_chunk) * decode.load.prefill_token_ms

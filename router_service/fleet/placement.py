@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.report import Identity
 from kvrelay_core.settings import RouterSettings
+from kvrelay_core.tiers import Peer
 from router_service.fleet.chunk_policy import CONTENDED_CHUNK, IDLE_CHUNK
 from router_service.fleet.cost import (
     SHORT_PROMPT_TOKENS,
@@ -15,6 +16,7 @@ from router_service.fleet.cost import (
     predict_local,
     predict_remote,
 )
+from router_service.fleet.hits import Hit, find_hits
 from router_service.fleet.registry import PodView
 
 # Pods of one role are compared in prefill tokens. Sharing a pod with one more sequence counts as this many,
@@ -37,6 +39,7 @@ class Placement:
     identity: Identity | None  # the decode pod's, which it loses with its connection
     reason: str = ""
     pages: Sequence[bytes] = ()  # the hashes of the prompt's pages that a cache could serve
+    peer: Peer | None = None  # for the pod that computes the prompt
 
 
 def place(
@@ -52,26 +55,23 @@ def place(
     prefill_pods = [pod for pod in prefill_pods if len(token_ids) <= pod.max_tokens]
     size = decode_pods[0].page_size
     chain, num_readable = PageHashes(token_ids, size, cache_salt), len(token_ids) - 1 if reads_cache else 0
-    hashes = [chain[page] for page in range(num_readable // size)]
+    hashes = chain.first(num_readable // size)
     depths = {page: depth for depth, page in enumerate(hashes, 1)}
-    uncached = {
-        pod: len(token_ids) - size * pod.num_cached_pages(depths, hashes, or_coming=True)
-        for pod in decode_pods + prefill_pods
-    }
+    hits = find_hits(decode_pods + prefill_pods, depths, hashes)
 
     # Among equals, the pod that has had the fewest: then a light load still fills every pod's cache.
-    def prefill_cost(pod: PodView) -> tuple[int, int]:
-        return uncached[pod] + pod.backlog_tokens, pod.num_assigned
+    def prefill_cost(pod: PodView) -> tuple[float, int]:
+        return pod.backlog_tokens - hits[pod].saved_tokens, pod.num_assigned
 
-    def decode_cost(pod: PodView) -> tuple[bool, int, int]:
-        tokens = uncached[pod] + pod.backlog_tokens + _TOKENS_PER_SEQUENCE * pod.num_sequences
+    def decode_cost(pod: PodView) -> tuple[bool, float, int]:
+        tokens = pod.backlog_tokens + _TOKENS_PER_SEQUENCE * pod.num_sequences - hits[pod].saved_tokens
         target = settings.itl_target_ms
         return bool(target and pod.load.step_ms(pod.num_sequences + 1) > target), tokens, pod.num_assigned
 
     decode = min(decode_pods, key=decode_cost)
     quickest = iter(heapq.nsmallest(2, prefill_pods, key=prefill_cost))
     prefill, spare = next(quickest, None), next(quickest, None)
-    num_cached = size * decode.num_cached_pages(depths, hashes)
+    num_cached = size * decode.num_cached_pages(depths, hashes) + hits[decode].num_restored
     if prefill is None:
         is_remote, reason = False, "no prefill pod can take it"
     elif (limit := settings.local_prefill_tokens) is not None:
@@ -79,19 +79,24 @@ def place(
         reason = f"{'more than' if is_remote else 'at most'} {limit} uncached tokens (--local-prefill-tokens)"
     else:
         is_remote, reason = choose_way(
-            settings, *(_candidate(pod, uncached[pod]) for pod in (decode, prefill))
+            settings, *(_candidate(pod, len(token_ids), hits[pod]) for pod in (decode, prefill))
         )
     if prefill and is_remote:
-        num_cached = max(num_cached, size * prefill.num_cached_pages(depths, hashes))
+        num_cached = max(
+            num_cached, size * prefill.num_cached_pages(depths, hashes) + hits[prefill].num_restored
+        )
     else:
         prefill = spare = None
-    num_prefill = uncached[prefill or decode] - 1
-    return Placement(decode, prefill, spare, num_prefill, num_cached, decode.identity, reason, hashes)
+    hit = hits[prefill or decode]
+    num_prefill = len(token_ids) - 1 - hit.num_pooled - hit.num_restored
+    return Placement(
+        decode, prefill, spare, num_prefill, num_cached, decode.identity, reason, hashes, hit.peer
+    )
 
 
 def choose_way(settings: RouterSettings, decode: Candidate, prefill: Candidate) -> tuple[bool, str]:
     """Whether the prefill pod should compute the prompt, and why."""
-    if decode.num_uncached == 1:
+    if decode.num_uncached == 1 and not decode.num_restored:
         return False, "the decode pod has the whole prompt"
     shares_cores = decode.shares_cores and prefill.shares_cores
     if shares_cores and _joins_burst(decode):
@@ -152,8 +157,14 @@ def _at_best(idle: Candidate, other: Candidate) -> Candidate:
     return replace(idle, load=load)
 
 
-def _candidate(pod: PodView, num_uncached: int) -> Candidate:
-    shares_cores = bool(pod.info and pod.info.shares_cores)
+def _candidate(pod: PodView, num_tokens: int, hit: Hit) -> Candidate:
     return Candidate(
-        pod.load, num_uncached, pod.backlog_tokens, pod.num_sequences, pod.num_streams, shares_cores
+        pod.load,
+        num_tokens - hit.num_pooled - hit.num_restored,
+        pod.backlog_tokens,
+        pod.num_sequences,
+        pod.num_streams,
+        shares_cores=bool(pod.info and pod.info.shares_cores),
+        num_restored=hit.num_restored,
+        restore_ms=hit.num_restored * hit.share * pod.load.prefill_token_ms,
     )

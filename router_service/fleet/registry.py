@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from kvrelay_core.page_hash import longest_prefix
 from kvrelay_core.report import Identity, Load, PodInfo, Report
 from kvrelay_core.settings import Role
+from kvrelay_core.tiers import TierView
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class PodView:
     load: Load = field(default_factory=Load)
     report_number: int = 0
     cached: set[bytes] = field(default_factory=set)
+    tiers: dict[str, TierView] = field(default_factory=dict)
     _coming: Counter[bytes] = field(default_factory=Counter)  # the `pages` of its assignments
     assignments: dict[str, Assignment] = field(default_factory=dict)
     # Assignments that have sent a token, which can arrive before the pod's report of them.
@@ -191,7 +193,7 @@ class Registry:
                 and self._absent.identity != report.info.identity
             ):
                 self._absent = None  # it was replaced on purpose
-            pod.info, pod.cached = report.info, set()
+            pod.info, pod.cached, pod.tiers = report.info, set(), {}
             pod.forget_load()
             if pod not in self._connected:
                 self._connected.append(pod)
@@ -202,6 +204,8 @@ class Registry:
         pod.take_load(report.load, report.joined, report.left)
         pod.cached.difference_update(report.evicted)
         pod.cached.update(report.stored)
+        for tier in report.tiers:
+            pod.tiers.setdefault(tier.name, TierView()).apply(tier)
         return True
 
     def disconnect(self, pod: PodView, reason: str) -> None:
@@ -218,7 +222,7 @@ class Registry:
     def _forget(self, pod: PodView, problem: str) -> None:
         if pod.info and self._ready["decode"] == [pod]:
             self._absent = _Standard(pod.role, pod.address, pod.info.identity)
-        pod.info, pod.cached, pod.draining, pod.problem = None, set(), False, problem
+        pod.info, pod.cached, pod.tiers, pod.draining, pod.problem = None, set(), {}, False, problem
         pod.forget_load()
         if pod in self._connected:
             self._connected.remove(pod)

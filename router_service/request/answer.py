@@ -139,6 +139,7 @@ class Answer:
             request_id=self.id,
             placement_reason=self._placement_reason,
             unenforced_keywords=self.request.reply_format.unenforced_keywords,
+            cache_tier=prompt.cache_tier if prompt.cached_tokens else "",
         )
 
     def _take_routes(self, choice: int) -> bytes:

@@ -79,6 +79,7 @@ class Dispatcher:
             start,
             chunk_policy=self._chunk_policies.begin_prompt(decode, stream, attempt_id),
             prefill_pods=tuple(pod.address for pod in (placement.prefill, placement.spare) if pod),
+            peer=placement.peer,
             timeout_s=None if origin.deadline is None else origin.deadline - time.monotonic(),
         )
         attempt = Attempt(attempt_id, placement, stream, start, self._on_progress)

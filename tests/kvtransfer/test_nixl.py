@@ -116,7 +116,7 @@ async def test_a_pod_that_is_written_to_shares_no_memory(cluster, monkeypatch):
     assert (await router.client.generate(PROMPT, SAMPLING)).trace.placement == "remote"
 
     async def read(cards):
-        with (own := moves.Moves(decode.transport._shards)).begin(Way("read", cards), 0, [1], [1]) as ticket:
+        with (own := moves.Moves(decode.transport.shards)).begin(Way("read", cards), 0, [1], [1]) as ticket:
             await own.wait("poll", ticket)
 
     await read(prefill.transport._sources)
@@ -181,7 +181,7 @@ async def test_the_connections_that_were_used_longest_ago_are_closed(
     for seed, prefill in enumerate([*prefills, prefills[0]]):
         router = await cluster.router(decode, prefill)
         assert (await router.client.generate(random_prompt(99, seed), SAMPLING)).trace.placement == "remote"
-    assert len(decode.transport._shards.own._peers) == num_left
+    assert len(decode.transport.shards.own._peers) == num_left
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ class SlowSideStream(Device):
 
 async def test_the_model_waits_for_uploads_when_a_transfer_ends_or_is_cancelled_and_not_before(cluster):
     prefill, decode, router = await cluster.pair(chunk_size=96, transfer="grpc")
-    decode.transport._shards.own.device = device = SlowSideStream()
+    decode.transport.shards.own.device = device = SlowSideStream()
     prefill.allow(1)
     cancelled = asyncio.create_task(router.client.generate(random_prompt(300), SAMPLING))
     await until(lambda: device.pending)

@@ -18,6 +18,7 @@ from kvrelay_core.wire import from_proto
 from kvrelay_protos.v1 import pod_pb2_grpc
 from kvtransfer.messages import Frame
 from kvtransfer.opening import open_transport
+from kvtransfer.tiers.opening import open_tiers
 from pod_engine.execution.engine_thread import StallLimits
 from pod_engine.serving.pod import Pod
 from pod_engine.serving.server import serve_pod
@@ -41,7 +42,7 @@ async def until(condition):
 
 class RunningPod:
     def __init__(self, role, model, settings, ranks):
-        self.role = role
+        self.role, self._model, self._settings = role, model, settings
         self.pod = Pod(role, model)
         self.transport = open_transport(role, settings, model.stores, self.pod.context.device, ranks)
         self.pod.thread.stall_limits = StallLimits(looks=999)  # a test may hold the engine
@@ -88,6 +89,7 @@ class RunningPod:
 
     async def start(self, host, port, secret):
         address = asyncio.Future()
+        open_tiers(self.pod, self._model, self._settings, self.transport, rpc.Dialer(secret))
         add_service = (
             partial(
                 decode.add_service,

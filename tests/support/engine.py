@@ -61,7 +61,8 @@ def _on_state_free(states, callback):
 
 def assert_only_snapshots_hold_states(cache):
     if states := cache.states:
-        assert sorted(states._free + list(states._snapshots.values())) == list(range(1, len(states._holders)))
+        kept = [each.start for each in states._snapshots.values()]
+        assert sorted(states._free + kept) == list(range(1, len(states._holders)))
     for full in (group for group in cache.paged if not group.lookback):  # no entry outlives its full page
         assert all(map(full.cache.find, states._snapshots if states else ()))
         assert all(full.cache.find(name) for group in cache.paged if group.lookback for name in group.pages)

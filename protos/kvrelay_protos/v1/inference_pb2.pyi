@@ -680,6 +680,7 @@ class Trace(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PLACEMENT_REASON_FIELD_NUMBER: _builtins.int
     UNENFORCED_KEYWORDS_FIELD_NUMBER: _builtins.int
+    CACHE_TIER_FIELD_NUMBER: _builtins.int
     placement: _builtins.str
     """"remote" if a prefill pod computed the prompt, "local" if the decode pod computed any of it."""
     prefill_pod: _builtins.str
@@ -695,6 +696,8 @@ class Trace(_message.Message):
     """Names the request in the logs of the router and its pods."""
     placement_reason: _builtins.str
     """Why the router sent the prompt where it did, in words."""
+    cache_tier: _builtins.str
+    """"host", "disk" or "peer" if cached tokens came from outside a pod's pool. Of several, the last of these."""
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """This request's tokens in each prefill forward. Leaves out cached tokens and the last prompt token."""
@@ -717,10 +720,11 @@ class Trace(_message.Message):
         request_id: _builtins.str = ...,
         placement_reason: _builtins.str = ...,
         unenforced_keywords: _abc.Iterable[_builtins.str] | None = ...,
+        cache_tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "chunks", b"chunks", "decode_pod", b"decode_pod", "drafted_tokens", b"drafted_tokens", "migrations", b"migrations", "placement", b"placement", "placement_reason", b"placement_reason", "prefill_pod", b"prefill_pod", "request_id", b"request_id", "transferred_tokens", b"transferred_tokens", "unenforced_keywords", b"unenforced_keywords"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cache_tier", b"cache_tier", "chunks", b"chunks", "decode_pod", b"decode_pod", "drafted_tokens", b"drafted_tokens", "migrations", b"migrations", "placement", b"placement", "placement_reason", b"placement_reason", "prefill_pod", b"prefill_pod", "request_id", b"request_id", "transferred_tokens", b"transferred_tokens", "unenforced_keywords", b"unenforced_keywords"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

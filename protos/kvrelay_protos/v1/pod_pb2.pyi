@@ -108,11 +108,13 @@ class PodInfo(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     LOOKBACK_FIELD_NUMBER: _builtins.int
     SHARES_CORES_FIELD_NUMBER: _builtins.int
+    PEER_NAMESPACE_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     boot_id: _builtins.str
     max_tokens: _builtins.int
     lookback: _builtins.int
     shares_cores: _builtins.bool
+    peer_namespace: _builtins.str
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     def __init__(
@@ -124,10 +126,11 @@ class PodInfo(_message.Message):
         max_tokens: _builtins.int = ...,
         lookback: _builtins.int = ...,
         shares_cores: _builtins.bool = ...,
+        peer_namespace: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "identity", b"identity", "lookback", b"lookback", "max_tokens", b"max_tokens", "role", b"role", "shares_cores", b"shares_cores"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "identity", b"identity", "lookback", b"lookback", "max_tokens", b"max_tokens", "peer_namespace", b"peer_namespace", "role", b"role", "shares_cores", b"shares_cores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -252,6 +255,7 @@ class Load(_message.Message):
     TRANSFER_TOKEN_MS_FIELD_NUMBER: _builtins.int
     TRAFFIC_FIELD_NUMBER: _builtins.int
     DECODE_ROWS_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     backlog_tokens: _builtins.int
@@ -273,6 +277,8 @@ class Load(_message.Message):
     def totals(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
     def traffic(self) -> Global___Traffic: ...
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierLoad]: ...
     def __init__(
         self,
         *,
@@ -291,10 +297,11 @@ class Load(_message.Message):
         transfer_token_ms: _builtins.float = ...,
         traffic: Global___Traffic | None = ...,
         decode_rows: _builtins.int = ...,
+        tiers: _abc.Iterable[Global___TierLoad] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "decode_row_ms", b"decode_row_ms", "decode_rows", b"decode_rows", "decode_step_ms", b"decode_step_ms", "decoding_ids", b"decoding_ids", "lane", b"lane", "pages", b"pages", "pauses", b"pauses", "prefill_token_ms", b"prefill_token_ms", "request_ids", b"request_ids", "running", b"running", "totals", b"totals", "traffic", b"traffic", "transfer_token_ms", b"transfer_token_ms", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "decode_row_ms", b"decode_row_ms", "decode_rows", b"decode_rows", "decode_step_ms", b"decode_step_ms", "decoding_ids", b"decoding_ids", "lane", b"lane", "pages", b"pages", "pauses", b"pauses", "prefill_token_ms", b"prefill_token_ms", "request_ids", b"request_ids", "running", b"running", "tiers", b"tiers", "totals", b"totals", "traffic", b"traffic", "transfer_token_ms", b"transfer_token_ms", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -312,6 +319,7 @@ class Report(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     JOINED_FIELD_NUMBER: _builtins.int
     LEFT_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     draining: _builtins.bool
     @_builtins.property
@@ -326,6 +334,8 @@ class Report(_message.Message):
     def joined(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def left(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierReport]: ...
     def __init__(
         self,
         *,
@@ -337,10 +347,11 @@ class Report(_message.Message):
         draining: _builtins.bool = ...,
         joined: _abc.Iterable[_builtins.str] | None = ...,
         left: _abc.Iterable[_builtins.str] | None = ...,
+        tiers: _abc.Iterable[Global___TierReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "evicted", b"evicted", "info", b"info", "joined", b"joined", "left", b"left", "load", b"load", "number", b"number", "stored", b"stored"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "evicted", b"evicted", "info", b"info", "joined", b"joined", "left", b"left", "load", b"load", "number", b"number", "stored", b"stored", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -511,6 +522,7 @@ class Start(_message.Message):
     RESUMED_FIELD_NUMBER: _builtins.int
     TIMEOUT_S_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
     timeout_s: _builtins.float
     batch_id: _builtins.str
     @_builtins.property
@@ -523,6 +535,8 @@ class Start(_message.Message):
     def prefill_pods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def resumed(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResumedChoice]: ...
+    @_builtins.property
+    def peer(self) -> Global___Peer: ...
     def __init__(
         self,
         *,
@@ -533,10 +547,11 @@ class Start(_message.Message):
         resumed: _abc.Iterable[Global___ResumedChoice] | None = ...,
         timeout_s: _builtins.float | None = ...,
         batch_id: _builtins.str = ...,
+        peer: Global___Peer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "chunk_policy", b"chunk_policy", "params", b"params", "timeout_s", b"timeout_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "chunk_policy", b"chunk_policy", "params", b"params", "peer", b"peer", "timeout_s", b"timeout_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "batch_id", b"batch_id", "chunk_policy", b"chunk_policy", "params", b"params", "prefill_pods", b"prefill_pods", "resumed", b"resumed", "timeout_s", b"timeout_s", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "batch_id", b"batch_id", "chunk_policy", b"chunk_policy", "params", b"params", "peer", b"peer", "prefill_pods", b"prefill_pods", "resumed", b"resumed", "timeout_s", b"timeout_s", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
     _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015
@@ -676,10 +691,12 @@ class PromptReport(_message.Message):
     TRANSFERRED_TOKENS_FIELD_NUMBER: _builtins.int
     REMOTE_FIELD_NUMBER: _builtins.int
     PREFILL_POD_FIELD_NUMBER: _builtins.int
+    CACHE_TIER_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
     remote: _builtins.bool
     prefill_pod: _builtins.str
+    cache_tier: _builtins.str
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -690,10 +707,11 @@ class PromptReport(_message.Message):
         transferred_tokens: _builtins.int = ...,
         remote: _builtins.bool = ...,
         prefill_pod: _builtins.str = ...,
+        cache_tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "prefill_pod", b"prefill_pod", "remote", b"remote", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tier", b"cache_tier", "cached_tokens", b"cached_tokens", "chunks", b"chunks", "prefill_pod", b"prefill_pod", "remote", b"remote", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -800,6 +818,7 @@ class LeaseStart(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
     MEMORY_NAME_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     prompt_logprobs: _builtins.int
     num_cached: _builtins.int
@@ -814,6 +833,8 @@ class LeaseStart(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def num_held(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def peer(self) -> Global___Peer: ...
     def __init__(
         self,
         *,
@@ -828,10 +849,11 @@ class LeaseStart(_message.Message):
         priority: _builtins.int = ...,
         batch_id: _builtins.str = ...,
         memory_name: _builtins.str = ...,
+        peer: Global___Peer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "peer", b"peer", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "batch_id", b"batch_id", "cache_salt", b"cache_salt", "identity", b"identity", "memory_name", b"memory_name", "num_cached", b"num_cached", "num_held", b"num_held", "num_scored", b"num_scored", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "batch_id", b"batch_id", "cache_salt", b"cache_salt", "identity", b"identity", "memory_name", b"memory_name", "num_cached", b"num_cached", "num_held", b"num_held", "num_scored", b"num_scored", "peer", b"peer", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
@@ -945,12 +967,14 @@ class Frame(_message.Message):
     OFFER_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    CACHE_TIER_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     data: _builtins.bytes
     cached_tokens: _builtins.int
     checksum: _builtins.int
     group: _builtins.int
     offset: _builtins.int
+    cache_tier: _builtins.str
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]: ...
     @_builtins.property
@@ -969,11 +993,171 @@ class Frame(_message.Message):
         offer: Global___Offer | None = ...,
         group: _builtins.int = ...,
         offset: _builtins.int = ...,
+        cache_tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["offer", b"offer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "checksum", b"checksum", "chunks", b"chunks", "data", b"data", "group", b"group", "logprobs", b"logprobs", "offer", b"offer", "offset", b"offset", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tier", b"cache_tier", "cached_tokens", b"cached_tokens", "checksum", b"checksum", "chunks", b"chunks", "data", b"data", "group", b"group", "logprobs", b"logprobs", "offer", b"offer", "offset", b"offset", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
+
+@_typing.final
+class TierLoad(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    BUDGET_BYTES_FIELD_NUMBER: _builtins.int
+    HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    TOKEN_MS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    used_bytes: _builtins.int
+    budget_bytes: _builtins.int
+    hit_tokens: _builtins.int
+    errors: _builtins.int
+    token_ms: _builtins.float
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        used_bytes: _builtins.int = ...,
+        budget_bytes: _builtins.int = ...,
+        hit_tokens: _builtins.int = ...,
+        errors: _builtins.int = ...,
+        token_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "errors", b"errors", "hit_tokens", b"hit_tokens", "name", b"name", "token_ms", b"token_ms", "used_bytes", b"used_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierLoad: _TypeAlias = TierLoad  # noqa: Y015
+
+@_typing.final
+class TierReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TOKEN_MS_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    token_ms: _builtins.float
+    @_builtins.property
+    def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        token_ms: _builtins.float = ...,
+        stored: _abc.Iterable[_builtins.bytes] | None = ...,
+        evicted: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "name", b"name", "stored", b"stored", "token_ms", b"token_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierReport: _TypeAlias = TierReport  # noqa: Y015
+
+@_typing.final
+class Peer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    NUM_PAGES_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    num_pages: _builtins.int
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        num_pages: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "num_pages", b"num_pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Peer: _TypeAlias = Peer  # noqa: Y015
+
+@_typing.final
+class Key(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    PAGE_HASH_FIELD_NUMBER: _builtins.int
+    page: _builtins.int
+    group: _builtins.int
+    page_hash: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        page: _builtins.int = ...,
+        group: _builtins.int = ...,
+        page_hash: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "page", b"page", "page_hash", b"page_hash"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Key: _TypeAlias = Key  # noqa: Y015
+
+@_typing.final
+class FetchRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___Key]: ...
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        keys: _abc.Iterable[Global___Key] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "namespace", b"namespace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FetchRequest: _TypeAlias = FetchRequest  # noqa: Y015
+
+@_typing.final
+class Piece(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    data: _builtins.bytes
+    checksum: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+        checksum: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data", "index", b"index"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Piece: _TypeAlias = Piece  # noqa: Y015

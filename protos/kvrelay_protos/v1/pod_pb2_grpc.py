@@ -45,6 +45,11 @@ class PodStub:
                 request_serializer=kvrelay__protos_dot_v1_dot_pod__pb2.GetLoadRequest.SerializeToString,
                 response_deserializer=kvrelay__protos_dot_v1_dot_pod__pb2.Load.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_stream(
+                '/kvrelay.internal.v1.Pod/Fetch',
+                request_serializer=kvrelay__protos_dot_v1_dot_pod__pb2.FetchRequest.SerializeToString,
+                response_deserializer=kvrelay__protos_dot_v1_dot_pod__pb2.Piece.FromString,
+                _registered_method=True)
 
 
 class PodServicer:
@@ -65,6 +70,13 @@ class PodServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fetch(self, request, context):
+        """From another pod, with --peer-cache: the blocks that this one has. It computes nothing for them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PodServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_PodServicer_to_server(servicer, server):
                     servicer.GetLoad,
                     request_deserializer=kvrelay__protos_dot_v1_dot_pod__pb2.GetLoadRequest.FromString,
                     response_serializer=kvrelay__protos_dot_v1_dot_pod__pb2.Load.SerializeToString,
+            ),
+            'Fetch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=kvrelay__protos_dot_v1_dot_pod__pb2.FetchRequest.FromString,
+                    response_serializer=kvrelay__protos_dot_v1_dot_pod__pb2.Piece.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class Pod:
             '/kvrelay.internal.v1.Pod/GetLoad',
             kvrelay__protos_dot_v1_dot_pod__pb2.GetLoadRequest.SerializeToString,
             kvrelay__protos_dot_v1_dot_pod__pb2.Load.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.internal.v1.Pod/Fetch',
+            kvrelay__protos_dot_v1_dot_pod__pb2.FetchRequest.SerializeToString,
+            kvrelay__protos_dot_v1_dot_pod__pb2.Piece.FromString,
             options,
             channel_credentials,
             insecure,

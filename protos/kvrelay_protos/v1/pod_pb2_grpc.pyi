@@ -39,6 +39,8 @@ class PodStub:
     """The first report has the pod's info and its whole cache. Each later one has what changed."""
     GetLoad: _grpc.UnaryUnaryMultiCallable[_pod_pb2.GetLoadRequest, _pod_pb2.Load]
     """The load after every command that the pod has received so far."""
+    Fetch: _grpc.UnaryStreamMultiCallable[_pod_pb2.FetchRequest, _pod_pb2.Piece]
+    """From another pod, with --peer-cache: the blocks that this one has. It computes nothing for them."""
 
 @_typing.type_check_only
 class PodAsyncStub(PodStub):
@@ -49,6 +51,8 @@ class PodAsyncStub(PodStub):
     """The first report has the pod's info and its whole cache. Each later one has what changed."""
     GetLoad: _aio.UnaryUnaryMultiCallable[_pod_pb2.GetLoadRequest, _pod_pb2.Load]  # type: ignore[assignment]
     """The load after every command that the pod has received so far."""
+    Fetch: _aio.UnaryStreamMultiCallable[_pod_pb2.FetchRequest, _pod_pb2.Piece]  # type: ignore[assignment]
+    """From another pod, with --peer-cache: the blocks that this one has. It computes nothing for them."""
 
 class PodServicer(metaclass=_abc_1.ABCMeta):
     """On every pod."""
@@ -68,6 +72,14 @@ class PodServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_pod_pb2.Load, _abc.Awaitable[_pod_pb2.Load]]:
         """The load after every command that the pod has received so far."""
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _pod_pb2.FetchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_pod_pb2.Piece], _abc.AsyncIterator[_pod_pb2.Piece]]:
+        """From another pod, with --peer-cache: the blocks that this one has. It computes nothing for them."""
 
 def add_PodServicer_to_server(servicer: PodServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

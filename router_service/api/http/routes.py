@@ -112,5 +112,6 @@ def _pod_status(router: Router, reading: Reading) -> dict[str, Any]:
         "chunk_size": _chunk_size(router, reading),
         "pauses": load.pauses,
         "pages": asdict(load.pages),
+        "tiers": list(map(asdict, load.tiers)),
         "lane": dict(sorted(load.lane.items())),
     }

@@ -1,4 +1,4 @@
-"""Random mixes of jobs, transfers and cancels in a small pool, checked after every move."""
+"""Random mixes of jobs, transfers, tiers and cancels in a small pool, checked after every move."""
 
 import itertools
 
@@ -10,6 +10,7 @@ from kvrelay_core.request import ChunkPolicy, PromptReport
 from pod_engine.scheduler.plan import Computed, Reserved
 from support.engine import Driver, fake_answer, scripted_drafting
 from support.grammars import AllowAll
+from support.tiers import FakeTiers
 
 POOL_TOKENS = 48
 # Few stems and few token values, so that prompts share prefixes and answers collide.
@@ -32,15 +33,17 @@ class RandomRun(RuleBasedStateMachine):
             [(None,), (None,), (1,), (5,), (16,), (7, None), (None, 2, 9), (5, None, None)]
         ),
         lateness=st.lists(st.booleans(), min_size=1, max_size=5),
+        has_tiers=st.booleans(),
     )
-    def start(self, size, mode, num_states, drafts, max_steps, windows, lateness):
+    def start(self, size, mode, num_states, drafts, max_steps, windows, lateness, has_tiers):
         drafting = scripted_drafting(lambda prompt: fake_answer(prompt, 20)) if drafts else None
         self.driver = Driver.fake(POOL_TOKENS, size, mode, 5, num_states, drafting, windows)
         self.driver.runner.runs_beside_host, self.driver.max_steps = max_steps > 1, max_steps
         self.driver.is_late = itertools.cycle(lateness).__next__
+        self.tiers = FakeTiers(self.driver) if has_tiers else None
         self.slides = all(windows)
         self.scheduler, self.size = self.driver.scheduler, size
-        self.jobs, self.cancelled, self.received = {}, set(), set()
+        self.jobs, self.cancelled, self.received, self.prompts = {}, set(), set(), []
 
     @rule(
         prompt=PROMPTS,
@@ -55,6 +58,7 @@ class RandomRun(RuleBasedStateMachine):
     )
     def submit(self, prompt, kind, length, n, chunk, scoring, held, batch, matcher):
         job_id = str(len(self.jobs))
+        self.prompts.append(prompt)
         prompt = prompt * (3 if self.slides and len(prompt) % 2 else 1)  # longer than the pool
         exports = kind == "export"
         job = {"kind": kind, "max_tokens": length, "n": 1 if exports else n, "prompt_logprobs": scoring}
@@ -72,6 +76,25 @@ class RandomRun(RuleBasedStateMachine):
     @rule()
     def wake(self):
         self.driver.wake()
+
+    @rule(order=st.lists(st.integers(0, 3), max_size=4), num_missing=st.sampled_from([0, 0, 1]))
+    def finish_tier_work(self, order, num_missing):
+        for at in order:
+            if self.tiers and self.tiers.pending:
+                self.tiers.finish(at, num_missing)
+
+    @rule(job=st.integers(0, 9))
+    def repeat_after_eviction(self, job):
+        if self.tiers and str(job) in self.jobs:
+            self.run_out()
+            for group in self.scheduler.cache.paged:
+                group.allocator.free(group.alloc(group.num_available_pages))
+            for n in (1, 2):
+                self.submit(self.prompts[job], "generate", 18, n, 5, None, 0, ("", 0), None)
+
+    def run_out(self):
+        while self.driver.step() or self.driver.wake() or (self.tiers and self.tiers.pending):
+            self.finish_tier_work([0], 0)
 
     @rule(job=st.integers(0, 9))
     def cancel(self, job):
@@ -99,10 +122,15 @@ class RandomRun(RuleBasedStateMachine):
 
     @invariant()
     def each_page_has_one_owner(self):
+        tiering = self.scheduler.tiering
+        allocations = {sequence.allocation for sequence in self.scheduler._running}
+        allocations.update(
+            tiering._lent.values(), (allocation for _, allocation in tiering._restores.values())
+        )
         for group in self.scheduler.cache.paged:
             own, held = [], set()
-            for sequence in self.scheduler._running:
-                pages = sequence.allocation.pages[group.number]
+            for allocation in allocations:
+                pages = allocation.pages[group.number]
                 starts = pages.index.read(0, pages.index.num_slots)[:: self.size].tolist()
                 if group.lookback:
                     first, shared = (
@@ -112,7 +140,7 @@ class RandomRun(RuleBasedStateMachine):
                 else:
                     first, shared = (
                         0,
-                        {at: group.cache.find(sequence.hashes[at]).start for at in range(pages.tip.depth)},
+                        {at: group.cache.find(pages._hashes[at]).start for at in range(pages.tip.depth)},
                     )
                 assert {number: starts[number] for number in shared} == shared
                 held.update(shared.values())
@@ -147,13 +175,13 @@ class RandomRun(RuleBasedStateMachine):
         if not hasattr(self, "driver"):
             return
         for _ in range(len(self.jobs) + 1):  # each round frees the pool for at least one more job
-            while self.driver.step() or self.driver.wake():
-                pass
+            self.run_out()
             self.end_transfers(0)
             self.exported_places_stay_as_announced()
             for job_id in self.jobs:
                 if any(event.last for event in self.driver.of_type(job_id, Computed)):
                     self.cancel(job_id)
+        self.run_out()
         self.driver.finish()
         for job_id in self.jobs.keys() - self.cancelled:
             prompt, job = self.jobs[job_id]

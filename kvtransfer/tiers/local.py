@@ -1,0 +1,104 @@
+"""A tier on this machine. Its store works on a thread of its own, and takes one save at a time."""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+
+from kvrelay_core.page_hash import PageHashes
+from kvrelay_core.tiers import MARK, Key, Peer, TierLoad
+from kvtransfer.tiers.blocks import BATCH_BYTES, Block, Blocks
+from kvtransfer.tiers.store import Store, TierError
+from kvtransfer.tiers.tier import Tier
+from pod_engine.scheduler.tiering import Save
+from pod_engine.serving.pod import Pod
+
+_MAX_WAITING_SAVES = 256  # the pool has lost the pages of older ones
+
+T = TypeVar("T")
+
+
+class LocalTier(Tier):
+    def __init__(self, name: str, pod: Pod, blocks: Blocks, store: Store) -> None:
+        super().__init__(name, pod, blocks)
+        self.store = store
+        self._thread = ThreadPoolExecutor(1, f"{name} cache")
+        self._saves = deque[tuple[Save, asyncio.Event]]()
+        self._has_saves = asyncio.Event()
+
+    def load(self) -> TierLoad:
+        return replace(super().load(), used_bytes=self.store.used_bytes, budget_bytes=self.store.budget_bytes)
+
+    def last_mark(self, hashes: PageHashes | Sequence[bytes], known: int, limit: int) -> int:
+        """In pages, or else `known`. For any thread."""
+        return next(
+            (length for length in range(limit, known, -1) if hashes[length - 1] in self._view.marks), known
+        )
+
+    def forget_marks(self, pages: Sequence[bytes], first: int) -> None:
+        """Those from a page on whose block is gone."""
+        marked = ((page, own) for page, own in enumerate(pages) if own in self._view.marks)
+        self._thread.submit(
+            self.store.discard, [Key(page, MARK, own) for page, own in marked if page >= first]
+        )
+
+    def save(self, save: Save) -> asyncio.Event:
+        """The event is set once it is done with the pool's pages."""
+        if len(self._saves) == _MAX_WAITING_SAVES:
+            self._saves.popleft()[1].set()
+        self._saves.append((save, done := asyncio.Event()))
+        self._has_saves.set()
+        return done
+
+    async def run(self) -> None:
+        while await self._has_saves.wait():
+            self._has_saves.clear()
+            while self._saves:
+                save, done = self._saves.popleft()
+                try:
+                    await self._write(self._blocks.keys_of(save))
+                except TierError as error:
+                    self._warn(str(error))
+                await self.refresh()
+                done.set()
+
+    async def refresh(self) -> None:
+        try:
+            self._report(*await self._call(self.store.survey))
+        except TierError as error:
+            self._warn(str(error))
+            self._report()
+
+    async def _write(self, keys: list[Key]) -> None:
+        """Up to the first block that the pool has lost, or that there is no room for."""
+        held = await self._call(lambda: self.store.begin_save(keys))
+        max_bytes = min(BATCH_BYTES, self.store.budget_bytes // 16)
+        for batch in self._blocks.batches((key for key in keys if key not in held), max_bytes):
+            found = await self._blocks.read([key for key in batch if key.group != MARK])
+            found |= {key: b"" for key in batch if key.group == MARK}
+            whole = {key: found[key] for key in itertools.takewhile(found.__contains__, batch)}
+            if not await self._put(whole) or len(whole) < len(batch):
+                return
+
+    async def _put(self, entries: dict[Key, bytes]) -> bool:
+        seal = self._blocks.seal
+        return await self._call(
+            lambda: self.store.put({key: seal(key, data) for key, data in entries.items()})
+        )
+
+    async def _fetch(self, keys: Sequence[Key], peer: Peer | None) -> dict[Key, Block]:
+        def get() -> tuple[dict[Key, Block], list[Key]]:
+            found = self.store.get(keys)
+            return found, [key for key, block in found.items() if not self._blocks.is_intact(key, block)]
+
+        found, damaged = await self._call(get)
+        if damaged:
+            self._warn("an entry is damaged, short or foreign, and counts as a miss")
+            self._thread.submit(self.store.discard, damaged)
+        return {key: block for key, block in found.items() if key not in damaged}
+
+    async def _call(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
