@@ -24,6 +24,7 @@ from benchmarks import (
     router,
     serving,
     split,
+    tiers,
     transfer,
 )
 from kvrelay_core import machine
@@ -50,6 +51,10 @@ BENCHMARKS = {
     "footprint": footprint.run,
     "oversized": oversized.run,
     "transfer": transfer.run,
+    "tiers-restart": tiers.run_restart,
+    "tiers-chats": tiers.run_chats,
+    "tiers-cost": tiers.run_cost,
+    "tiers-entries": tiers.run_entries,
     "drafts": drafts.run,
     "grammars": grammars.run,
     "slow-grammars": grammars.run_slow,

@@ -1,11 +1,13 @@
 """Kills, freezes, drains and cuts off real pods under load. Every answer must be the undisturbed one.
 
-The pods share weights, cores and pages, as those of `kvrelay serve` do.
+The pods share weights, cores and pages, as those of `kvrelay serve` do. They have every cache tier, and the
+files of their disk are damaged as they run.
 """
 
 import argparse
 import asyncio
 import contextlib
+import os
 import random
 import sys
 import tempfile
@@ -13,6 +15,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import psutil
@@ -27,6 +30,7 @@ from kvrelay.process.launcher import shared_files
 FAULTS = ("kill", "freeze", "drain", "cut")
 _ROLES = ("prefill", "prefill", "decode", "decode")
 _STREAMS = 16
+_DAMAGE_PERIOD_S = 2.0
 _MAX_GROWTH_BYTES = 64 << 20
 
 Request = tuple[list[int], Sampling]
@@ -37,6 +41,8 @@ class Outcome:
     faults: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
     migrations: int = 0
+    tier_hits: Counter[str] = field(default_factory=Counter)
+    num_damages: int = 0
     growth_bytes: int = 0  # the most of any process, since the end of the undisturbed run
 
 
@@ -44,17 +50,29 @@ class Pod:
     """It comes back on another port, behind a relay whose address stays."""
 
     def __init__(
-        self, index: int, model: Path, files: list[int], relay: Relay, stack: contextlib.AsyncExitStack
+        self,
+        index: int,
+        model: Path,
+        files: list[int],
+        disk: Path,
+        relay: Relay,
+        stack: contextlib.AsyncExitStack,
     ) -> None:
         self.role, self.relay = _ROLES[index], relay
         self.is_busy = False  # with a fault
-        self._index, self._model, self._files = index, model, files
+        self._index, self._model, self._files, self._disk = index, model, files, disk
         self._running = stack.enter_context(contextlib.ExitStack())
         self.process: psutil.Process
 
     async def start(self) -> None:
         self._running.close()
         flags = ["--kv-cache-tokens=4096", "--draft-tokens=4", "--drain-seconds=0.2"]
+        flags += [
+            "--host-cache-mib=2",
+            f"--disk-cache={self._disk}",
+            "--disk-cache-mib=32",
+            "--peer-cache=on",
+        ]
         flags += [f"--pod-index={self._index}", f"--pod-count={len(_ROLES)}"]
         starting = servers.kvrelay(self.role, str(self._model), *flags, shared_files=self._files)
         server = await asyncio.to_thread(self._running.enter_context, starting)
@@ -87,12 +105,17 @@ def run(args: argparse.Namespace) -> None:
     row = [
         args.seed,
         faults,
+        outcome.num_damages,
         outcome.migrations,
+        ", ".join(f"{count} {tier}" for tier, count in sorted(outcome.tier_hits.items())),
         len(outcome.problems),
         outcome.growth_bytes / 1e6,
         time.monotonic() - started,
     ]
-    print_table(["Seed", "Faults", "Migrations", "Problems", "Memory growth, MB", "Seconds"], [row])
+    print_table(
+        ["Seed", "Faults", "Damages", "Migrations", "Tier hits", "Problems", "Memory growth, MB", "Seconds"],
+        [row],
+    )
     if outcome.problems:
         sys.exit("\n".join(outcome.problems))
 
@@ -100,10 +123,13 @@ def run(args: argparse.Namespace) -> None:
 async def play(model: Path, *, num_requests: int, num_faults: int, seed: int) -> Outcome:
     chance, outcome = random.Random(seed), Outcome()
     requests = [_request(chance) for _ in range(num_requests)]
+    for number in range(_STREAMS, num_requests, 3):  # these return to an earlier prompt
+        requests[number] = chance.choice(requests[max(0, number - 200) : number])[0], requests[number][1]
     async with contextlib.AsyncExitStack() as stack:
         files = stack.enter_context(shared_files(num_ranks=1))
+        disk = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         pods = [
-            Pod(index, model, files, await stack.enter_async_context(Relay(0).listening()), stack)
+            Pod(index, model, files, disk, await stack.enter_async_context(Relay(0).listening()), stack)
             for index in range(len(_ROLES))
         ]
         await asyncio.gather(*(pod.start() for pod in pods))
@@ -123,6 +149,7 @@ async def play(model: Path, *, num_requests: int, num_faults: int, seed: int) ->
         before, answered = memory(), asyncio.Semaphore(0)
         async with asyncio.TaskGroup() as tasks:
             asking = tasks.create_task(_ask_all(client, requests, answered))
+            tasks.create_task(_damage(disk, random.Random(seed), asking, outcome))
             for number in range(num_faults):
                 for _ in range(num_requests // (num_faults + 1)):
                     await answered.acquire()
@@ -144,9 +171,31 @@ async def play(model: Path, *, num_requests: int, num_faults: int, seed: int) ->
             outcome.problems.append(f"request {number} got another answer: {answer.trace}")
         else:
             outcome.migrations += answer.trace.migrations
+            outcome.tier_hits.update(filter(None, [answer.trace.cache_tier]))
     if outcome.growth_bytes > _MAX_GROWTH_BYTES:
         outcome.problems.append(f"a process has grown by {outcome.growth_bytes} bytes")
     return outcome
+
+
+async def _damage(disk: Path, chance: random.Random, until: asyncio.Task[Any], outcome: Outcome) -> None:
+    while not (await asyncio.wait([until], timeout=_DAMAGE_PERIOD_S))[0]:
+        _damage_files(disk, chance)
+        outcome.num_damages += 1
+
+
+def _damage_files(disk: Path, chance: random.Random) -> None:
+    for path in disk.glob("*/*"):
+        kind = chance.choice(["overwrite"] * 6 + ["truncate", "delete"])
+        with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:  # a pod may be replacing it
+            size = file.seek(0, os.SEEK_END)
+            if kind == "delete":
+                path.unlink()
+            elif kind == "truncate":
+                file.truncate(chance.randint(0, size))
+            else:
+                for _ in range(8):
+                    file.seek(chance.randint(0, size))
+                    file.write(chance.randbytes(16))
 
 
 def _request(chance: random.Random) -> Request:

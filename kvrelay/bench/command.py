@@ -37,7 +37,8 @@ def bench(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            help=f"Any of {', '.join(_USUAL)} and poisson. Default: all but poisson.", metavar="WORKLOAD..."
+            help=f"Any of {', '.join(_USUAL)}, chats and poisson. Default: all but the last two.",
+            metavar="WORKLOAD...",
         ),
     ] = None,
     url: Annotated[

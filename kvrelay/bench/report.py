@@ -38,6 +38,7 @@ _PANELS = (
     ("shared", "first_token_ms.mean", "mean ms to first token"),
     ("stall", "gap_ms.p99", "p99 ms between tokens"),
     ("stall", "first_token_ms.mean", "mean ms to first token"),
+    ("chats", "first_token_ms.mean", "mean ms to first token"),
     ("poisson", "first_token_ms.p99", "p99 ms to first token"),
     ("poisson", "gap_ms.p99", "p99 ms between tokens"),
     ("poisson", "goodput_per_s", "goodput, requests/s"),

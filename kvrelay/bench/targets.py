@@ -29,6 +29,7 @@ class Record:
     arrivals: list[float] = field(default_factory=list)  # of each message that brought tokens
     prompt_tokens: int = 0  # these two are the server's own counts
     output_tokens: int = 0
+    text: str = ""
     error: str | None = None
 
 
@@ -100,6 +101,7 @@ async def _read_events(response: aiohttp.ClientResponse, record: Record) -> None
         for choice in event.get("choices") or ():
             finished = bool(choice.get("finish_reason"))
             has_text.append(bool(choice.get("text")))
+            record.text += choice.get("text") or ""
             record.arrivals.append(now)
     if not finished:
         record.error = "the stream ended with no finish reason"
@@ -137,6 +139,7 @@ class Grpc:
             ) as deltas:
                 async for delta in deltas:
                     record.arrivals.append(time.perf_counter())
+                    record.text += delta.text
                     if usage := delta.usage:
                         record.prompt_tokens, record.output_tokens = (
                             usage.prompt_tokens,

@@ -14,6 +14,8 @@ _SHARED_PERCENT = 96
 _LONG_PROMPTS = 2
 _LIVE_PROMPT_TOKENS = 32
 _LIVE_AFTER_TOKENS = 4
+_RETURNS = 2  # of each chat
+_MESSAGE_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Workload:
 
     @property
     def num_awaited(self) -> int:
-        return _LONG_PROMPTS if self.name == "stall" else self.requests
+        return {"stall": _LONG_PROMPTS, "chats": (1 + _RETURNS) * self.requests}.get(self.name, self.requests)
 
 
 WORKLOADS = {
@@ -47,6 +49,7 @@ WORKLOADS = {
         Workload("shared", 8, 1600, 16),
         # The live streams, the length of the long prompts, and the most that a stream writes.
         Workload("stall", 4, 2048, 2048),
+        Workload("chats", 8, 1024, 16),
         Workload("poisson", 32, 256, 64),
     )
 }
@@ -67,6 +70,8 @@ class Driver:
     async def run(self, workload: Workload) -> Result:
         if workload.name == "stall":
             return await self._stall(workload)
+        if workload.name == "chats":
+            return await self._chats(workload)
         make, length = self.prompts.make, workload.prompt_tokens
         prefix = make(workload.shared_tokens) if workload.shared_tokens else ""
         texts = [make(length, prefix) for _ in range(workload.requests)]
@@ -82,6 +87,18 @@ class Driver:
         await self.target.complete(text, output_tokens, record := Record())
         self.on_request_end()
         return record
+
+    async def _chats(self, workload: Workload) -> Result:
+        """Each chat returns after all the others. Their first turns count only if they fail."""
+        texts = [self.prompts.make(workload.prompt_tokens) for _ in range(workload.requests)]
+        records = []
+        for turn in range(1 + _RETURNS):
+            messages = [self.prompts.make(_MESSAGE_TOKENS) for _ in texts]
+            for chat, message in enumerate(messages):
+                record = await self._send(texts[chat], workload.output_tokens)
+                texts[chat] += f"{record.text}\n{message}"
+                records += [record] * bool(turn or record.error)
+        return summarize(workload.name, None, records, self.targets)
 
     async def _stall(self, workload: Workload) -> Result:
         """Long prompts arrive in turn beside live streams. The gaps are the streams', while that lasts."""

@@ -40,7 +40,7 @@ async def test_every_workload_sends_what_it_says_and_leaves_nothing_running(clus
         over_http(router.addresses.http) if api == "http" else over_grpc(router.addresses.grpc) as target
     ):
         driver = Driver(target, Prompts(await target.model(), 0))
-        for workload in WORKLOADS.values():
+        for workload in (each for each in WORKLOADS.values() if each.name != "chats"):
             rate, output_tokens = (
                 1000 * (workload.name == "poisson"),
                 30000 if workload.name == "stall" else 5,
@@ -50,6 +50,18 @@ async def test_every_workload_sends_what_it_says_and_leaves_nothing_running(clus
             assert workload.name == "stall" or result.output_tokens == 5 * workload.requests
             await cluster.idle()
     assert (await router.metrics())("kvrelay_router_cached_tokens_total") == 7 * 1536
+
+
+@pytest.mark.parametrize("api", ["http", "grpc"])
+async def test_chats_return_with_their_answers_and_only_the_returns_count(cluster, api):
+    router = await cluster.router(await cluster.pod("decode", kv_cache_tokens=512, host_cache_mib=4))
+    async with (
+        over_http(router.addresses.http) if api == "http" else over_grpc(router.addresses.grpc) as target
+    ):
+        result = await Driver(target, Prompts(await target.model(), 0)).run(Workload("chats", 4, 256, 8))
+    assert (result.requests, result.failed, result.output_tokens) == (8, 0, 64)
+    assert result.prompt_tokens > 4 * (2 * 256 + 3 * 33)
+    assert (await router.metrics())("kvrelay_pod_tier_hit_tokens_total") >= 8 * 240
 
 
 class Recording:
