@@ -50,7 +50,8 @@ class InlineTransport(Transport):
         unwritten = memoryview(data)
         for frame, places, size in self._cut(region):
             own, unwritten = unwritten[: len(places) * size], unwritten[len(places) * size :]
-            yield self.store(replace(frame, data=bytes(own)), places, lambda push: None)
+            self.store(replace(frame, data=bytes(own)), places, lambda push: None)
+            yield
 
     def _start_frames(self, region: Region) -> Iterator[_Pending]:
         return itertools.starmap(self._read, self._cut(region))
