@@ -41,6 +41,9 @@ class _Pod(pod_pb2_grpc.PodServicer, pod_pb2_grpc.DecodeServicer):
     async def GetLoad(self, request: object, context: rpc.Context) -> pod_pb2.Load:
         return pod_pb2.Load(running=len(self._tokens_left))
 
+    async def Fetch(self, request: object, context: rpc.Context) -> None:  # type: ignore[override]
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "a paced pod has no pages")
+
     async def Watch(self, request: object, context: rpc.Context) -> AsyncIterator[pod_pb2.Report]:
         """As from a real pod, a report follows every step."""
         yield to_proto(pod_pb2.Report, Report(0, Load(), info=self._info))
