@@ -25,6 +25,7 @@ from benchmarks import (
     serving,
     split,
     tls,
+    tiers,
     transfer,
 )
 from kvrelay_core import machine
@@ -52,6 +53,10 @@ BENCHMARKS = {
     "oversized": oversized.run,
     "transfer": transfer.run,
     "tls": tls.run,
+    "tiers-restart": tiers.run_restart,
+    "tiers-chats": tiers.run_chats,
+    "tiers-cost": tiers.run_cost,
+    "tiers-entries": tiers.run_entries,
     "drafts": drafts.run,
     "grammars": grammars.run,
     "slow-grammars": grammars.run_slow,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 from kvrelay_core.version import POD_PROTOCOL
+from kvrelay_core.tiers import TierLoad, TierReport
 
 TRAFFIC_WINDOW_MS = 60_000
 
@@ -47,6 +48,7 @@ class PodInfo:
     protocol: int = POD_PROTOCOL  # 0 from the first release, which sent none
     version: str = ""
     tokenizer: Mapping[str, str] = field(default_factory=dict)  # its digest, if the pod decodes and has one
+    peer_namespace: str = ""  # with --peer-cache. Pods that have the same one can fetch each other's prefixes
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Load:
     request_ids: tuple[str, ...] = ()
     lane: Mapping[str, int] = field(default_factory=dict)
     totals: Mapping[str, float] = field(default_factory=dict)
+    tiers: tuple[TierLoad, ...] = ()
     traffic: Traffic | None = None  # has to be asked for by name
 
     def step_ms(self, num_rows: float) -> float:
@@ -103,3 +106,4 @@ class Report:
     # The requests that `load` now counts and no longer counts. A router adds those still on their way.
     joined: tuple[str, ...] = ()
     left: tuple[str, ...] = ()
+    tiers: tuple[TierReport, ...] = ()

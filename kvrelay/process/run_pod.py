@@ -51,10 +51,12 @@ def run_pod(
             )
     # These take seconds to import, so they come after the quick checks.
     from kvtransfer.opening import check_transport
+    from kvtransfer.tiers.opening import check_tiers
     from pod_engine.loading.loader import check_settings
 
     check_settings(checkpoint, settings)
     check_transport(settings)
+    check_tiers(settings)
     with start_followers(role, checkpoint, settings, logs) as followers:
         followers.exit_if_one_ends()
         _load_and_serve(role, checkpoint, settings, ports, followers.ranks, on_ready)
@@ -76,6 +78,7 @@ def _load_and_serve(
 ) -> None:
     from decode_service import servicer as decode
     from kvtransfer.opening import open_transport
+    from kvtransfer.tiers.opening import open_tiers
     from pod_engine.loading.loader import load_model
     from pod_engine.serving.loop_watch import exit_if_loop_hangs
     from pod_engine.serving.pod import Pod
@@ -86,6 +89,7 @@ def _load_and_serve(
     pod = Pod(role, loaded)
     transport = open_transport(role, settings, loaded.stores, pod.context.device, ranks)
     listening = asyncio.Event()
+    open_tiers(pod, loaded, settings, transport, ports.dialer())
 
     def announce(address: str) -> None:
         listening.set()
