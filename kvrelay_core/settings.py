@@ -36,6 +36,9 @@ class PodSettings:
     kv_cache_dtype: KvCacheDtype = "auto"
     token_index_mode: TokenIndexMode = "page"
     draft_tokens: int = 4
+    mtp: bool = False
+    draft_model: str | None = None
+    draft_quantize: Quantize | None = None
     ngram_table: Path | None = None
     ngram_cache_mib: int | None = None
     state_cache_mib: int | None = None

@@ -216,6 +216,24 @@ DraftTokens = Annotated[
         rich_help_panel=_POD,
     ),
 ]
+Mtp = Annotated[
+    bool,
+    option("--mtp", "Guess tokens with MODEL's own multi-token prediction layer.", rich_help_panel=_POD),
+]
+DraftModel = Annotated[
+    str | None,
+    option(
+        "--draft-model",
+        "Guess tokens with this smaller model, which must have MODEL's token ids.",
+        "--model-draft",
+        metavar="MODEL",
+        rich_help_panel=_POD,
+    ),
+]
+DraftQuantize = Annotated[
+    settings.Quantize | None,
+    option("--draft-quantize", "As --quantize, for --draft-model.", rich_help_panel=_POD),
+]
 NgramTable = Annotated[
     Path | None,
     option(
