@@ -9,6 +9,7 @@ from benchmarks import (
     bursts,
     chaos,
     chunks,
+    draft_model,
     drafts,
     footprint,
     four_bits,
@@ -51,6 +52,9 @@ BENCHMARKS = {
     "oversized": oversized.run,
     "transfer": transfer.run,
     "drafts": drafts.run,
+    "draft-model": draft_model.run,
+    "draft-model-q4": draft_model.run_q4,
+    "draft-model-load": draft_model.run_load,
     "grammars": grammars.run,
     "slow-grammars": grammars.run_slow,
     "grammar-bursts": grammars.run_bursts,
@@ -74,7 +78,9 @@ def main() -> None:
         help="for experts and routed-experts",
     )
     parser.add_argument(
-        "--four-bit-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="for gguf and int4"
+        "--four-bit-model",
+        default="HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        help="for gguf, int4 and draft-model",
     )
     parser.add_argument("--threads", type=int, default=2, help="everything runs on this many cores")
     parser.add_argument("--seed", type=int, default=0, help="for chaos and placement")

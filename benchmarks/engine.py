@@ -3,6 +3,7 @@
 import random
 
 from kvrelay_core.request import ChunkPolicy, SamplingParams
+from pod_engine.execution.steps import run_steps
 from pod_engine.loading.loader import LoadedModel
 from pod_engine.scheduler.plan import Event
 from pod_engine.scheduler.sequence import Job, SharedPolicy
@@ -26,5 +27,5 @@ def step(model: LoadedModel) -> list[Event] | None:
     plan = model.scheduler.plan()
     if not plan.spans:
         return None
-    model.scheduler.advance(plan, model.runner.run(plan))
+    list(run_steps(model.scheduler, model.runner, plan, undisturbed=lambda: False))
     return [event for _, event in model.scheduler.take_events()]

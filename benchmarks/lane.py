@@ -79,6 +79,7 @@ def run(args: argparse.Namespace) -> None:
             f"Lane, {path.stat().st_size / 2**30:.1f} GiB of FP8 rows; medians, for {_WINDOW} tokens a round"
         )
         _cold(path, windows)
+        _under_mtp(path, windows)
         _warm(path, windows(1000), args.rounds)
 
 
@@ -101,6 +102,30 @@ def _cold(path: Path, windows: Callable[[int], list[Window]]) -> None:
         print(f"  cold, prefetched {1e3 * lead_s:g} ms ahead: {left:.2f} ms, {1 - left / at_once:.0%} saved")
     counters = native.lane.counters()
     print(f"  {counters['cold_pages']} pages read on demand, {counters['prefetched_pages']} asked for ahead")
+
+
+def _under_mtp(path: Path, windows: Callable[[int], list[Window]]) -> None:
+    """A wait stands in for each forward of the MTP layer. The round is timed from its last draft on."""
+    native = NativeTable(path, spin_s=0)
+
+    def left_s(forward_s: float, *, early: bool) -> float:
+        (window,) = windows(1)
+        for token in range(_WINDOW - 1):
+            if early:
+                native.lane.prefetch(window[token : token + 3].tolist())
+            time.sleep(forward_s)
+        started = time.perf_counter()
+        native.lane.prefetch(window[-3 if early else 0 :].tolist())
+        native.look_up(window)
+        return time.perf_counter() - started
+
+    for forward_s in (0.0002, 0.001):
+        samples = [[left_s(forward_s, early=early) for early in (False, True)] for _ in range(100)]
+        late, early = (1e3 * statistics.median(column) for column in zip(*samples, strict=True))
+        print(
+            f"  cold, a draft every {1e3 * forward_s:g} ms: {late:.2f} ms if all are sent at the end, "
+            f"{early:.2f} ms if each is at once, {1 - early / late:.0%} hidden"
+        )
 
 
 def _warm(path: Path, windows: list[Window], rounds: int) -> None:

@@ -31,6 +31,14 @@ class Server:
         samples = (sample for family in families for sample in family.samples if sample.name == name)
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
+    def post(self, path: str, body: object) -> Iterator[bytes]:
+        """The reply's lines, as they come."""
+        headers = {"Content-Type": "application/json"}
+        with _DIRECT.open(
+            urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        ) as reply:
+            yield from reply
+
     def memory_bytes(self) -> int:
         """Of all its processes. It is their PSS, so a page that several map counts once."""
         return sum(each.memory_full_info().pss for each in self.processes())

@@ -44,6 +44,7 @@ _WEIGHT_FILES = [
 ]
 # A trainer may record the class of a wrapper, which says nothing about the model inside.
 _WRAPPER_CLASS = re.compile(r"PeftModel(ForCausalLM)?|\w+CausalLMWithValueHead|OptimizedModule")
+_MTP_TENSOR = re.compile(r"(model\.)?mtp\.")
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ class Checkpoint:
     tokenizer: Path | None = None  # what --tokenizer has put in place of its own
     chat_template: str | None = None  # --chat-template, as typed
     max_model_len: int | None = None
+    mtp: bool = False  # whether its MTP layer is read
 
     @property
     def path(self) -> Path:
@@ -140,6 +142,8 @@ class Checkpoint:
 
     def skips(self, tensor: str) -> bool:
         """`tensor` is a plain name."""
+        if self.mtp and _MTP_TENSOR.match(tensor):
+            return False
         return is_unused(tensor) or (not self.own_table and ".ngram_embedding." in tensor)
 
     def weight_choices(self) -> list[str]:
@@ -190,6 +194,7 @@ def open_checkpoint(
     revision: str | None = None,
     chat_template: str | None = None,
     max_model_len: int | None = None,
+    mtp: bool = False,
 ) -> Checkpoint:
     """Download what is missing. The config is checked first, so a wrong model costs no long download."""
     local = _find_local(model, "MODEL is a checkpoint's folder, a GGUF file or a Hugging Face id")
@@ -208,9 +213,19 @@ def open_checkpoint(
             hub.refuse_if_no_checkpoint(model, revision)
         config = _read_config(model, folder)
     checkpoint = Checkpoint(
-        model, folder, _text_config(config), own_table, header, other_tokenizer, chat_template, max_model_len
+        model,
+        folder,
+        _text_config(config),
+        own_table,
+        header,
+        other_tokenizer,
+        chat_template,
+        max_model_len,
+        mtp,
     )
     _check_family(checkpoint)
+    if mtp:
+        check_mtp_family(checkpoint)
     _check_length(checkpoint)
     checkpoint.quantization()
     if chat_template is not None:
@@ -298,6 +313,15 @@ def _generates_text(name: object, family: Family) -> bool:
 
 def lacks_experts(checkpoint: Checkpoint) -> SetupError:
     return SetupError(f"--return-routed-experts is for models with experts, and {checkpoint.name} is dense")
+
+
+def check_mtp_family(checkpoint: Checkpoint) -> None:
+    if not FAMILIES[checkpoint.architecture].has_mtp:
+        names = ", ".join(sorted(name for name, family in FAMILIES.items() if family.has_mtp))
+        raise SetupError(
+            f"--mtp needs an MTP layer, and {checkpoint.name} is a {checkpoint.architecture} model, which "
+            f"has none; use --draft-model, or one of {names}"
+        )
 
 
 def _check_family(checkpoint: Checkpoint) -> None:

@@ -12,6 +12,7 @@ class Family:
     gguf: str | None = None  # the general.architecture of the GGUF files that it runs
     chat_template: str | None = None  # a file of router_service/chat/templates/, if a checkpoint has none
     has_experts: bool = False  # in some of its configs
+    has_mtp: bool = False  # its checkpoints may have an MTP layer, which its module can load
 
 
 def _sizes(vocabulary: int, context: int) -> dict[str, object]:
@@ -25,17 +26,24 @@ FAMILIES = {
     "qwen3": Family(["Qwen3ForCausalLM"], gguf="qwen3"),
     "qwen3_moe": Family(["Qwen3MoeForCausalLM"], gguf="qwen3moe", has_experts=True),
     "qwen3_5": Family(
-        ["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"], _sizes(248320, 32768), "qwen35"
+        ["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"],
+        _sizes(248320, 32768),
+        "qwen35",
+        has_mtp=True,
     ),
     "qwen3_5_moe": Family(
         ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"],
         _sizes(248320, 32768),
         "qwen35moe",
         has_experts=True,
+        has_mtp=True,
     ),
-    "qwen3_next": Family(["Qwen3NextForCausalLM"], gguf="qwen3next", has_experts=True),
+    "qwen3_next": Family(["Qwen3NextForCausalLM"], gguf="qwen3next", has_experts=True, has_mtp=True),
     "qwen4_exp": Family(
-        ["Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"], gguf="qwen4exp", has_experts=True
+        ["Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"],
+        gguf="qwen4exp",
+        has_experts=True,
+        has_mtp=True,
     ),
     "smollm3": Family(["SmolLM3ForCausalLM"], gguf="smollm3"),
     "granite": Family(["GraniteForCausalLM"], gguf="granite"),
@@ -59,11 +67,13 @@ FAMILIES = {
     "gemma4_unified": Family(
         ["Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"], _sizes(262144, 262144)
     ),
-    "glm4_moe": Family(["Glm4MoeForCausalLM"], gguf="glm4moe", has_experts=True),
+    "glm4_moe": Family(["Glm4MoeForCausalLM"], gguf="glm4moe", has_experts=True, has_mtp=True),
     # Its GGUF files are deepseek2.
-    "glm4_moe_lite": Family(["Glm4MoeLiteForCausalLM"], has_experts=True),
-    "deepseek_v3": Family(["DeepseekV3ForCausalLM"], gguf="deepseek2", has_experts=True),
-    "deepseek_v4": Family(["DeepseekV4ForCausalLM"], chat_template="deepseek_v4.jinja", has_experts=True),
+    "glm4_moe_lite": Family(["Glm4MoeLiteForCausalLM"], has_experts=True, has_mtp=True),
+    "deepseek_v3": Family(["DeepseekV3ForCausalLM"], gguf="deepseek2", has_experts=True, has_mtp=True),
+    "deepseek_v4": Family(
+        ["DeepseekV4ForCausalLM"], chat_template="deepseek_v4.jinja", has_experts=True, has_mtp=True
+    ),
     # Its released configs name no dtype.
     "gpt_oss": Family(["GptOssForCausalLM"], {"torch_dtype": "bfloat16"}, "gpt-oss", has_experts=True),
 }

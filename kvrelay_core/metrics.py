@@ -30,6 +30,10 @@ TOTALS = {
     "transfer_failures": "Transfers that failed.",
     "dropped_log_lines": "Log lines that could not be written in time.",
 }
+_DRAFT_TOTALS = {
+    "draft_tokens": "Drafts that a forward verified, by their source and their position in the step, from 1.",
+    "draft_accepted": "Those of them that were right.",
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,11 @@ def gateway_metrics(model: str, occupancy: Occupancy) -> Iterator[Metric]:
         yield family(f"vllm:{name}", description, [({"model_name": model}, value)])
 
 
+def draft_total(name: str, source: str, position: int) -> str:
+    """Its key in a pod's totals."""
+    return f"{name}:{source}:{position}"
+
+
 def load_metrics(pods: Sequence[tuple[dict[str, str], Load]]) -> Iterator[Metric]:
     """Each pod comes with its labels."""
     for name, description in _GAUGES.items():
@@ -73,6 +82,14 @@ def load_metrics(pods: Sequence[tuple[dict[str, str], Load]]) -> Iterator[Metric
     yield family("kvrelay_pod_pauses_total", "Sequences paused for lack of pages.", pauses)
     for name, description in TOTALS.items():
         values = [(own, load.totals[name]) for own, load in pods if name in load.totals]
+        yield family(f"kvrelay_pod_{name}_total", description, values)
+    for name, description in _DRAFT_TOTALS.items():
+        values = [
+            (own | dict(zip(("source", "position"), key.split(":")[1:], strict=True)), value)
+            for own, load in pods
+            for key, value in sorted(load.totals.items())
+            if key.startswith(f"{name}:")
+        ]
         yield family(f"kvrelay_pod_{name}_total", description, values)
     for counter in sorted({counter for _, load in pods for counter in load.lane}):
         name, scale = _lane_metric(counter)

@@ -34,6 +34,7 @@ class SamplingParams:
     cache_salt: str = ""
     priority: int = 0  # lower goes first
     routed_experts_prompt_start: int | None = None  # with None, the pod sends no routes
+    has_fresh_seed: bool = False  # the client brought none, so it expects no particular tokens
 
 
 @dataclass(frozen=True)

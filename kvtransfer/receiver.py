@@ -91,7 +91,8 @@ class Transfer:
         """The tokens that the decode pod can now go on from."""
         if self.is_whole:
             return self._prefill_end
-        return self._start.num_cached if self._is_all_or_nothing else min(*self._ends, self._num_covered)
+        arrived = 0 if self._is_all_or_nothing else min(*self._ends, self._num_covered)
+        return max(self._start.num_cached, arrived)  # a draft model's group may start before the hit's end
 
     @property
     def num_cached(self) -> int:

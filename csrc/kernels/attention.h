@@ -73,8 +73,8 @@ class AttentionTask {
     }
 
     const bool sparse = args_.selection.applies_at(args_.batch.positions[span_.first_token]);
-    add_keys(args_.latents ? &*args_.latents : nullptr, args_.window, sparse && !args_.latents);
-    if (args_.compressed) add_keys(&*args_.compressed, INT32_MAX, sparse);
+    add_keys(args_.latents ? &*args_.latents : nullptr, args_.window, args_.first, sparse && !args_.latents);
+    if (args_.compressed) add_keys(&*args_.compressed, INT32_MAX, 0, sparse);
     for (int row = 0; row < num_rows_; ++row) {
       const float scale = 1 / sum_lanes(load(totals_ + row * kLanes));
       float* out = args_.out + head_index(row) * args_.value_dim;
@@ -83,9 +83,10 @@ class AttentionTask {
   }
 
  private:
-  void add_keys(const Entries* entries, int window, bool sparse) {
+  void add_keys(const Entries* entries, int window, int first, bool sparse) {
     entries_ = entries;
     window_ = window;
+    first_ = sparse ? 0 : first;
     sparse_ = sparse;
     const int num_keys = visible_keys(num_rows_ - 1);
     for (int first_key = first_visible(0) / kBlockKeys * kBlockKeys; first_key < num_keys;
@@ -99,11 +100,14 @@ class AttentionTask {
 
   int token(int row) const { return span_.first_token + row / group_; }
   // A row sees the keys from first_visible up to visible_keys.
-  int first_visible(int row) const { return std::max(0, args_.batch.positions[token(row)] + 1 - window_); }
+  int first_visible(int row) const {
+    const int position = args_.batch.positions[token(row)];
+    return std::max(std::min(first_, position), position + 1 - window_);
+  }
   int visible_keys(int row) const {
     const int seen = args_.batch.positions[token(row)] + 1, size = args_.selection.group_size;
     if (entries_) return sparse_ ? args_.selection.num_groups : seen / entries_->ratio;
-    return sparse_ ? args_.selection.num_groups * size + seen % size : seen;
+    return sparse_ ? args_.selection.num_groups * size + (seen - args_.selection.first) % size : seen;
   }
   size_t head_index(int row) const {
     return size_t(token(row)) * args_.num_heads + head_ * group_ + row % group_;
@@ -111,10 +115,10 @@ class AttentionTask {
   // After a sparse row's chosen groups comes its own unfinished one.
   int slot(int key) const {
     if (!sparse_) return args_.batch.slot(span_.sequence, key);
-    const auto [groups, num_groups, size] = args_.selection;
+    const auto [groups, num_groups, size, first] = args_.selection;
     const int group = key / size < num_groups ? groups[size_t(span_.first_token) * num_groups + key / size]
-                                              : (args_.batch.positions[span_.first_token] + 1) / size;
-    return args_.batch.slot(span_.sequence, group * size + key % size);
+                                              : (args_.batch.positions[span_.first_token] + 1 - first) / size;
+    return args_.batch.slot(span_.sequence, first + group * size + key % size);
   }
 
   // Points at the block's tiles. A slot past the last key may hold anything, and 0 times NaN is NaN, so a
@@ -152,7 +156,8 @@ class AttentionTask {
         copy_entry(first_key + entry, {spare, entry, depth_});
       return spare;
     }
-    const bool in_fours = (sparse_ ? args_.selection.group_size : args_.batch.page_size) % 4 == 0;
+    const bool in_fours = sparse_ ? args_.selection.group_size % 4 == 0 && args_.selection.first == 0
+                                  : args_.batch.page_size % 4 == 0;
     for (int entry = first_entry; entry < count;) {
       const KvEntry<T> from = kv_entry<T>(kv_, head_, slot(first_key + entry)), to{spare, entry, depth_};
       if (in_fours && entry % 4 == 0 && entry + 4 <= count) {
@@ -282,7 +287,7 @@ class AttentionTask {
   const int head_, group_, num_rows_, depth_, value_depth_;
   // The keys that are being added: these entries, or if null the head's own.
   const Entries* entries_;
-  int window_;
+  int window_, first_;
   bool sparse_;
   T* const spare_tiles_;       // [kBlockTiles] tiles
   float* const outputs_;       // [rows, depth] weighted sums of values

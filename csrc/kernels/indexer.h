@@ -14,14 +14,15 @@ void store_group_key(const IndexerArgs& args, const Window& window, int row, flo
   const int size = args.selection.group_size, dim = args.dim;
   const int sequence = sequence_of(args.batch, row), position = args.batch.positions[row];
   window.save(sequence, row);
-  if (args.batch.slots[row] < 0 || (position + 1) % size != 0) return;
+  const int seen = position + 1 - args.selection.first;
+  if (args.batch.slots[row] < 0 || seen == 0 || seen % size != 0) return;
   map_lanes(mean, dim, [&](auto at) {
     Vec sum{};
     for (int back = size - 1; back >= 0; --back) sum += at(window.before(sequence, row, back));
     return sum / float(size);
   });
   rotate_head(args.rope, args.rope.key_norm, mean, dim, position + 1 - size, mean);
-  T* key = static_cast<T*>(args.pool) + size_t(args.batch.slots[row] / size * size) * args.slot_width;
+  T* key = args.key_at<T>(args.batch.slots[row]);
   for (int i = 0; i < dim; ++i) key[i] = narrow<T>(mean[i]);
 }
 
@@ -44,16 +45,15 @@ inline void keep_best(const Selection& selection, size_t row, uint64_t* ranks, i
 // earlier group.
 template <class T>
 void select_row(const IndexerArgs& args, size_t row, uint64_t* ranks, float* queries) {
-  const int size = args.selection.group_size;
-  const int dim = args.dim, position = args.batch.positions[row], num_groups = (position + 1) / size;
+  const int size = args.selection.group_size, first = args.selection.first;
+  const int dim = args.dim, position = args.batch.positions[row], num_groups = (position + 1 - first) / size;
   const int sequence = sequence_of(args.batch, row), width = args.num_heads * dim;
   for (int i = 0; i < width; i += dim) {
     rotate_head(args.rope, args.rope.query_norm, args.queries + row * width + i, dim, position, queries + i);
   }
   float* key = queries + width;
   for (int group = 0; group < num_groups; ++group) {
-    const T* stored =
-        static_cast<const T*>(args.pool) + size_t(args.batch.slot(sequence, group * size)) * args.slot_width;
+    const T* stored = args.key_at<T>(args.batch.slot(sequence, first + (group + 1) * size - 1));
     for (int i = 0; i < dim; ++i) key[i] = widen(stored[i]);
     float score = 0;
     for (int i = 0; i < width; i += dim) score += std::max(0.f, dot(queries + i, key, dim));

@@ -153,20 +153,27 @@ struct RopeArgs {
 struct Selection {
   int32_t* groups;  // [rows, num_groups]; null for dense attention
   int num_groups, group_size;
+  int first;  // the position at which the first group starts
 
-  bool applies_at(int position) const { return groups && (position + 1) / group_size > num_groups; }
+  bool applies_at(int position) const { return groups && (position + 1 - first) / group_size > num_groups; }
 };
 
 struct IndexerArgs {
   const float* queries;  // [rows, heads, dim]
   const float* keys;     // [rows, dim]
   Rope rope;
-  void* pool;  // [slots, slot_width]: a group's key lies across the group's slots
+  void* pool;  // [slots, slot_width]: a group's key lies across the last `key_slots` of the group's slots
   Dtype dtype;
   StateRegion tails;  // the last group_size - 1 raw keys
   Batch batch;
   Selection selection;
-  int num_heads, dim, num_slots, slot_width;
+  int num_heads, dim, num_slots, slot_width, key_slots;
+
+  // The key that a slot has a share of.
+  template <class T>
+  T* key_at(int slot) const {
+    return static_cast<T*>(pool) + size_t(slot / key_slots * key_slots) * slot_width;
+  }
 };
 
 // See `Entries` in interface.py.
@@ -237,6 +244,7 @@ struct AttentionArgs {
   Selection selection;
   float scale;
   int window;          // a row sees at most so many keys, its own included
+  int first;           // the position at which the sequence begins. A row before it sees only itself
   const float* sinks;  // [heads], or null: the score of one more key, which has no value
   int value_dim;
   // Latent attention reads these instead of `kv`, which then only gives the shape of a tile. The window is

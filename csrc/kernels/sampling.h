@@ -119,6 +119,33 @@ inline int draw(const float* weights, int padded, double uniform) {
   return token;
 }
 
+// As `race_bits` in race.py.
+inline uint32_t race_bits(uint32_t key, uint32_t token) {
+  for (int round = 0; round < 2; ++round) {
+    token += key;
+    token = (token ^ token >> 16) * 0x7feb352d;
+    token = (token ^ token >> 15) * 0x846ca68b;
+    token ^= token >> 16;
+  }
+  return token;
+}
+
+// The entry whose weight is highest against its own random wait. `tokens` are the entries' ids, or null.
+inline int race(const float* weights, int padded, const int32_t* tokens, uint32_t key) {
+  int winner = 0;
+  float best = 0;
+  for (int i = 0; i < padded; ++i) {
+    if (weights[i] <= best * 0x1p-33f) continue;  // no wait is shorter
+    const float uniform = (float(race_bits(key, tokens ? tokens[i] : i)) + 0.5f) * 0x1p-32f;
+    if (weights[i] <= best * uniform) continue;  // the wait is longer than this
+    if (const float speed = weights[i] / -std::log1p(-std::min(uniform, 1 - 0x1p-24f)); speed > best) {
+      best = speed;
+      winner = i;
+    }
+  }
+  return winner;
+}
+
 // How far below `peak` a token can lie and still be among the top k: at least k blocks have one this near.
 inline float top_k_reach(const float* logits, int count, float peak, int top_k, float* scratch) {
   const int num_blocks = count / kSumStep;
@@ -185,7 +212,8 @@ inline int sample_row(const float* logits, int count, const double* settings, fl
     const Vec weight = load(weights + i);
     store(weights + i, ((load(gaps + i) <= widest) & (weight >= float(min_p))) ? weight : Vec{});
   }
-  const int drawn = draw(weights, padded, settings[4]);
+  const int drawn =
+      settings[4] < 0 ? race(weights, padded, tokens, -1 - settings[4]) : draw(weights, padded, settings[4]);
   return tokens ? tokens[drawn] : drawn;
 }
 

@@ -60,9 +60,11 @@ StateRegion region_of(const States& states, size_t width) {
   return {states.data(), size_t(states.stride(0)), int(states.shape(0))};
 }
 
-Selection selection_of(const Program& program, const Groups& groups, int group_size, const Batch& batch) {
+Selection selection_of(const Program& program, const Groups& groups, int group_size, const Batch& batch,
+                       int first = 0) {
   require(group_size > 0 && batch.page_size % group_size == 0, "a page must hold whole groups of keys");
-  return {rows_of(program, groups, groups.shape(1)), int(groups.shape(1)), group_size};
+  require(first == 0 || first == 1, "a sequence begins at position 0 or 1");
+  return {rows_of(program, groups, groups.shape(1)), int(groups.shape(1)), group_size, first};
 }
 
 int query_heads(const Rows& queries, const KvLayer& kv) {
@@ -216,16 +218,18 @@ void rope_store(Program& program, Rows qkv, nb::handle rope, KvTiles tiles, int 
   program.mark_store();
 }
 
-void select_keys(Program& program, Rows queries, Rows keys, nb::handle rope, Array<nb::ndim<2>> pool,
-                 States tails, nb::handle batch, int group_size, Groups out) {
+void select_keys(Program& program, Rows queries, Rows keys, nb::handle indexer, Array<nb::ndim<2>> pool,
+                 States tails, nb::handle batch, Groups out) {
+  const int group_size = field<int>(indexer, "group_size"), key_slots = field<int>(indexer, "key_slots");
   const int dim = keys.shape(1), heads = queries.shape(1) / dim;
-  require(pool.shape(1) * group_size >= size_t(dim), "a group's slots are too small for its key");
+  require(pool.shape(1) * key_slots >= size_t(dim), "a group's slots are too small for its key");
   const Batch own = batch_of(program, batch);
-  program.add(
-      &KernelSet::select_keys,
-      {rows_of(program, queries, heads * dim), rows_of(program, keys, dim), rope_of(rope, dim), pool.data(),
-       dtype_of(pool), region_of(tails, (group_size - 1) * dim), own,
-       selection_of(program, out, group_size, own), heads, dim, int(pool.shape(0)), int(pool.shape(1))});
+  program.add(&KernelSet::select_keys,
+              {rows_of(program, queries, heads * dim), rows_of(program, keys, dim),
+               rope_of(indexer.attr("rope"), dim), pool.data(), dtype_of(pool),
+               region_of(tails, (group_size - 1) * dim), own,
+               selection_of(program, out, group_size, own, field<int>(indexer, "first")), heads, dim,
+               int(pool.shape(0)), int(pool.shape(1)), key_slots});
   program.mark_store();
 }
 
@@ -245,6 +249,7 @@ AttentionArgs attention_args(const Program& program, const Rows& queries, const 
           Selection{},
           scale,
           window,
+          field<int>(params, "first"),
           vector_of(params, "sinks", heads),
           value_dim};
 }
@@ -254,7 +259,7 @@ void attention(Program& program, Rows queries, KvTiles tiles, int head_dim, nb::
   AttentionArgs args = attention_args(program, queries, layer_of(tiles, head_dim), batch_of(program, batch),
                                       head_dim, params, out);
   require(args.window == INT_MAX || !groups, "sparse attention has no window");
-  if (groups) args.selection = selection_of(program, *groups, group_size, args.batch);
+  if (groups) args.selection = selection_of(program, *groups, group_size, args.batch, args.first);
   program.add(&KernelSet::attention, args);
 }
 
@@ -443,8 +448,8 @@ void bind_program(nb::module_& module) {
            "num_heads"_a = 1)
       .def("rotate_queries", rotate_queries, queries, "rope"_a, "head_dim"_a, "quantized"_a, "batch"_a, out)
       .def("rope_store", rope_store, qkv, "rope"_a, tiles, "head_dim"_a, "batch"_a, out)
-      .def("select_keys", select_keys, queries, in_place("keys"), "rope"_a, in_place("pool"), states,
-           "batch"_a, "group_size"_a, out)
+      .def("select_keys", select_keys, queries, in_place("keys"), "indexer"_a, in_place("pool"), states,
+           "batch"_a, out)
       .def("attention", attention, queries, tiles, "head_dim"_a, "batch"_a, in_place("groups").none(),
            "group_size"_a, "params"_a, out)
       .def("turn_heads", turn_heads, x, "rope"_a, "dim"_a, in_place("positions"), out)

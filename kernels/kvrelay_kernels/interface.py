@@ -281,7 +281,8 @@ class Backend(Protocol):
         """Choose a token from each row, or -1 where the logits give no distribution.
 
         A row of `settings` is temperature, top-k, top-p, min-p and a uniform draw from [0, 1). The filters
-        apply in that order and keep ties. The draw picks from the running sum over token ids.
+        apply in that order and keep ties. The draw picks from the running sum over token ids. A negative one
+        is for the race in race.py instead.
         """
 
     def score(self, logits: Tensor, token_ids: Tensor | list[int], num_top: int) -> tuple[Tensor, Tensor]:

@@ -138,6 +138,7 @@ class AttentionParams:
     scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
     window: int | None = None  # a row sees only so many keys, its own included
     sinks: Tensor | None = None  # [heads] float32: the score of one more key, whose value is zero
+    first: int = 0  # the sequence begins at this position. The one row before it, if any, sees only itself
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,13 @@ class Indexer:
     rope: Rope
     num_groups: int
     group_size: int
+    # As in `AttentionParams`. Groups that start at 1 straddle pages, so each key then lies in its last slot.
+    first: int = 0
+
+    @property
+    def key_slots(self) -> int:
+        """How many slots a group's key lies across."""
+        return 1 if self.first else self.group_size
 
 
 @dataclass(frozen=True)

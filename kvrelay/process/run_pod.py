@@ -17,6 +17,7 @@ from kvrelay.process.followers import start_followers
 from kvrelay.process.ports import Ports
 from kvrelay_core import http, output
 from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
+from kvrelay_core.draft_model import locate_draft_model
 from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.settings import LogSettings, PodSettings, Role
@@ -40,7 +41,9 @@ def run_pod(
         tokenizer=settings.tokenizer,
         revision=settings.revision,
         max_model_len=settings.max_model_len,
+        mtp=settings.mtp,
     )
+    settings = locate_draft_model(checkpoint, settings)
     if settings.transfer == "nixl":
         _confine_ucx(ports.host)
     # These take seconds to import, so they come after the quick checks.

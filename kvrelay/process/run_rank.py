@@ -50,7 +50,7 @@ def _run(role: Role, model: str, settings: PodSettings, ranks: Ranks) -> None:
     serving = [lambda: serve_shard(shard, transfer_link), transfer_link]
     threading.Thread(target=_exit_after, args=serving, name="transfers", daemon=True).start()
     assert own.collectives
-    follow(own.forward, link, own.collectives)
+    follow(own.forwards, link, own.collectives)
 
 
 def _exit_after(work: Callable[[], None], link: Link) -> None:

@@ -11,6 +11,7 @@ from kvrelay.process import launcher
 from kvrelay.process.event_loop import run_until_signal
 from kvrelay.process.ports import Ports
 from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.draft_model import locate_draft_model
 from kvrelay_core.rpc import Dialer
 from kvrelay_core.settings import LogSettings, PodSettings, Role, RouterSettings
 from router_service.fleet.registry import PodView
@@ -69,7 +70,9 @@ def run_local(
         revision=pod_settings.revision,
         chat_template=settings.chat_template,
         max_model_len=pod_settings.max_model_len,
+        mtp=pod_settings.mtp,
     )
+    pod_settings = locate_draft_model(checkpoint, pod_settings)
     pod_settings = replace(
         pod_settings, tokenizer=str(checkpoint.tokenizer) if checkpoint.tokenizer else None, revision=None
     )

@@ -43,6 +43,7 @@ class Demand:
     num_cached: int = 0  # every group can serve so many
     num_seen: int = 0  # some group can, so an earlier prompt began with them too
     is_filled: bool = False  # a transfer or a sibling will supply the rest, up to `prefill_end`
+    may_lag: bool = False  # it can do without the groups that may lag
 
 
 class GroupAllocation(ABC):
@@ -77,6 +78,7 @@ class CacheGroup(ABC):
 
     # To go on from a prefix takes the entries of its last so many pages. 0 is all of them.
     lookback = 0
+    may_lag = False  # a sequence can go on without its entries, as lagging.py explains
 
     def __init__(self, number: int, changes: Changes[bytes]) -> None:
         self.number = number

@@ -10,6 +10,7 @@ from kvrelay_core.report import PageCounts
 from kvrelay_core.settings import TokenIndexMode
 from pod_engine.cache.full import FullGroup
 from pod_engine.cache.group import CacheGroup, Demand, GroupAllocation
+from pod_engine.cache.lagging import LaggingAllocation, LaggingGroup
 from pod_engine.cache.paged import PageAllocation, PagedGroup
 from pod_engine.cache.request_table import RequestTable
 from pod_engine.cache.states import StateAllocation, StateGroup
@@ -20,6 +21,7 @@ class PagedPool(NamedTuple):
     num_pages: int
     table: RequestTable
     window: int | None = None
+    may_lag: bool = False
 
 
 class Allocation:
@@ -30,6 +32,7 @@ class Allocation:
         self.pages = [part for part in parts if isinstance(part, PageAllocation)]
         self.row = self.pages[0].index.row  # in every group's table: they take and return rows together
         self.state = next((part for part in parts if isinstance(part, StateAllocation)), None)
+        self.lagging = next((part for part in parts if isinstance(part, LaggingAllocation)), None)
 
     def covers(self, num_tokens: int) -> bool:
         return all(own.covers(num_tokens) for own in self.pages)
@@ -40,9 +43,10 @@ class Allocation:
 
     def make_room(self, num_tokens: int) -> int:
         """Hold slots up to `num_tokens` now, if there is room. Return how far they reach."""
-        for own in self.pages:
+        needed = [own for own in self.pages if own is not self.lagging]
+        for own in needed:
             own.grow(num_tokens)
-        return min(own.index.num_slots for own in self.pages)
+        return min(own.index.num_slots for own in needed)
 
     def commit(self, num_computed: int, num_readable: int) -> None:
         for part in self.parts:
@@ -61,8 +65,10 @@ class CacheManager:
         self.paged: list[PagedGroup] = [
             WindowGroup(number, num_pages, table, mode, window)
             if window
+            else LaggingGroup(number, num_pages, table, mode)
+            if may_lag
             else FullGroup(number, num_pages, table, mode, self._forget)
-            for number, (num_pages, table, window) in enumerate(pools)
+            for number, (num_pages, table, window, may_lag) in enumerate(pools)
         ]
         self.states = StateGroup(len(pools), num_states, self.page_size) if num_states else None
         self.groups: list[CacheGroup] = [*self.paged, *filter(None, [self.states])]
@@ -75,7 +81,7 @@ class CacheManager:
         return self._reported.lookback
 
     def counts(self) -> PageCounts:
-        each = [vars(group.counts()).values() for group in self.paged]
+        each = [vars(group.counts()).values() for group in self.paged if not group.may_lag]
         return PageCounts(*map(sum, zip(*each, strict=True)))
 
     def num_spare_tokens(self) -> float:
@@ -92,7 +98,8 @@ class CacheManager:
         limit = demand.num_readable // self.page_size
         num_seen = self.page_size * max(group.longest_hit(demand.hashes, 0, limit) for group in self.paged)
         demand = replace(demand, num_seen=num_seen)
-        hit = replace(demand, num_cached=self._longest_hit(demand.hashes, 0, demand.num_readable))
+        num_cached = self._longest_hit(demand.hashes, 0, demand.num_readable, demand.may_lag)
+        hit = replace(demand, num_cached=num_cached)
         return hit if all(group.fits_with_hit(hit) for group in self.groups) else demand
 
     def acquire(self, demand: Demand) -> Allocation | None:
@@ -105,19 +112,21 @@ class CacheManager:
         self, allocation: Allocation, hashes: PageHashes, num_computed: int, num_readable: int
     ) -> int:
         """After a commit: skip what others have computed meanwhile. Return how far the sequence now is."""
-        if (num_cached := self._longest_hit(hashes, num_computed, num_readable)) <= num_computed:
+        num_cached = self._longest_hit(hashes, num_computed, num_readable, bool(allocation.lagging))
+        if num_cached <= num_computed:
             return num_computed
         for part in allocation.parts:
             part.skip_to(num_cached)
         return num_cached
 
-    def _longest_hit(self, hashes: PageHashes, num_computed: int, num_readable: int) -> int:
+    def _longest_hit(self, hashes: PageHashes, num_computed: int, num_readable: int, may_lag: bool) -> int:
         """One group's answer may be a length that another can't serve, so they are asked until all agree."""
         known, length, agreed = num_computed // self.page_size, num_readable // self.page_size, None
         while known < length != agreed:
             agreed = length
             for group in self.groups:
-                length = group.longest_hit(hashes, known, length)
+                if not (may_lag and group.may_lag):
+                    length = group.longest_hit(hashes, known, length)
         return length * self.page_size
 
     def _forget(self, page_hash: bytes) -> None:

@@ -1,7 +1,8 @@
 """What a model's layers say that they cache. Layers that say the same form a cache group."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
@@ -17,6 +18,7 @@ class KVSpec:
     entry_dim: int = 0
     entry_tokens: int = 1
     holds_bytes: bool = False  # its entries aren't in the model's dtype
+    of_draft_model: bool = False
 
     @property
     def entry_width(self) -> int:
@@ -63,14 +65,38 @@ class CacheSpec:
         self.state_width = 0  # on one rank
         self.routes: RouteSpec | None = None  # of a model with experts
         self.route_group: int | None = None  # if they are kept
+        self.drafter_has_state = False
         self._num_ranks = num_ranks
+        self._is_drafter = self._has_own_groups = False
+
+    @property
+    def has_lookback(self) -> bool:
+        """Whether a prefix needs more than full pages."""
+        return bool(self.state_width or any(spec.window for spec in self.paged))
+
+    @property
+    def lagging_group(self) -> int | None:
+        """A draft model's, if all that it caches is one full group."""
+        own = [(number, spec.window) for number, spec in enumerate(self.paged) if spec.of_draft_model]
+        return own[0][0] if len(own) == 1 and not own[0][1] and not self.drafter_has_state else None
+
+    @contextlib.contextmanager
+    def for_drafter(self, *, own_groups: bool) -> Iterator[None]:
+        """The layers that are built meanwhile are a drafter's. Their routes are no part of a reply."""
+        state_width, self._is_drafter, self._has_own_groups = self.state_width, True, own_groups
+        yield
+        self._is_drafter = self._has_own_groups = False
+        self.drafter_has_state = self.state_width > state_width
 
     def add_kv(self, spec: KVSpec) -> CacheLayer:
+        spec = replace(spec, of_draft_model=self._has_own_groups)
         self.paged[spec] = self.paged.get(spec, 0) + 1
         return CacheLayer(list(self.paged).index(spec), self.paged[spec] - 1)
 
     def add_routes(self, layer: int, spec: RouteSpec) -> int:
         """Note a layer with experts, and return its number among those. All must give the same `spec`."""
+        if self._is_drafter:
+            return 0
         self.routes = self.routes or spec
         self.routes.layers.append(layer)
         return len(self.routes.layers) - 1

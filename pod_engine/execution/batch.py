@@ -11,7 +11,7 @@ from pod_engine.cache.allocator import Slots
 from pod_engine.cache.request_table import RequestTable
 from pod_engine.cache.states import NO_STATE
 from pod_engine.models.side_input import SideInput
-from pod_engine.scheduler.drafting import MAX_DRAFT_ROWS
+from pod_engine.scheduler.draft_costs import MAX_DRAFT_ROWS
 from pod_engine.scheduler.plan import Span
 
 Indexes = NDArray[np.intp]
@@ -25,11 +25,14 @@ def max_decode_rows(table: RequestTable) -> int:
 class BatchBuilder:
     """Works on all spans at once, in buffers that it allocates one time."""
 
-    def __init__(self, tables: Sequence[RequestTable], max_chunk: int, side_input: SideInput) -> None:
-        """There is a table for each paged cache group."""
+    def __init__(
+        self, tables: Sequence[RequestTable], max_chunk: int, side_input: SideInput, *, replays: bool = False
+    ) -> None:
+        """There is a table for each paged cache group. With `replays`, a sequence may have two spans."""
         self.max_chunk = max_chunk
-        self.max_decode_rows = max_sequences = max_decode_rows(tables[0])
-        self.max_rows = max_chunk + self.max_decode_rows
+        self.max_decode_rows = max_decode_rows(tables[0])
+        max_sequences = self.max_decode_rows + replays * tables[0].num_rows
+        self.max_rows = max_chunk + max_sequences
         page_size = tables[0].page_size
         lengths = {
             "sizes": 2,
@@ -60,8 +63,7 @@ class BatchBuilder:
                 saving_rows.append(len(token_ids) + length - 1 - start)
                 saved_states.append(state)
             # The token of a step that is planned ahead has yet to be drawn, so 0 holds its place.
-            token_ids += sequence.token_ids[start:end] or [0]
-            token_ids += span.drafts
+            token_ids += span.token_ids or (sequence.token_ids[start:end] or [0]) + span.drafts
         for length in padding:
             facts += (0, length, hold_row, NO_STATE)
         token_ids += (0,) * sum(padding)
@@ -114,7 +116,9 @@ class BatchBuilder:
         slots = self._buffers["slots"].reshape(-1, len(self._tables))
         slots[first_rows[len(spans)] : first_rows[-1]] = -1
         for span, first in zip(spans, first_rows, strict=False):
-            if span.num_prefill:
+            if span.is_replay:
+                slots[first] = -1
+            elif span.num_prefill:
                 for group, pages in enumerate(span.sequence.allocation.pages):
                     num_spared = max(0, min(pages.num_shared_tokens, span.end) - span.start)
                     slots[first : first + num_spared, group] = -1

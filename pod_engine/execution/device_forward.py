@@ -61,14 +61,18 @@ class DeviceForward(LocalForward):
 
     def launch(self, token_ids: Sequence[int] = (), *, stores_only: bool = False) -> Tensor:
         self._staging.upload(token_ids)
-        self._backend.begin_forward()
+        if self.context.side_input.has_lane:
+            self._backend.begin_forward()
         return self._prepared()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._join(self._backend.logits(hidden, self._model.head))
 
     def finish(self) -> None:
-        self._backend.end_forward()
+        if self.context.side_input.has_lane:
+            self._backend.end_forward()
+        else:
+            self._backend.wait()
 
     def rehearse(self, chunk: int) -> None:
         """Launch every kernel that a chunk, sampling or a transfer needs, which compiles it."""

@@ -70,6 +70,8 @@ class Engine:
             elapsed, num_prefill = time.perf_counter() - started, done.num_prefill
             started = self.busy_since = started + elapsed
             self._cost.record(1000 * elapsed, sum(span.decodes for span in done.spans), num_prefill)
+            num_rows = sum(span.end - span.start for span in done.spans)
+            self._scheduler.drafting.costs.record_step(elapsed, num_rows, num_prefill)
             self._meters.record_step(elapsed, num_prefill)
             if more:
                 self._publish_changes()

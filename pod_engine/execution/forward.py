@@ -12,6 +12,7 @@ from kvrelay_kernels.memory import lazy_zeros
 from pod_engine.cache.allocator import Slots
 from pod_engine.execution.batch import BatchBuilder
 from pod_engine.models.context import ForwardContext, Model
+from pod_engine.models.hidden_rows import HiddenMove
 from pod_engine.scheduler.plan import Span
 
 
@@ -24,6 +25,8 @@ class Forward(Protocol):
         """Get the next launch ready. If it runs beside the host, the last one may still be running."""
 
     def copy_slots(self, group: int, source: Slots, target: Slots) -> None: ...
+
+    def move_hidden(self, move: HiddenMove) -> None: ...
 
     def launch(self, token_ids: Sequence[int] = (), *, stores_only: bool = False) -> Tensor:
         """Return the last hidden rows. `token_ids` are those of a step that was planned ahead."""
@@ -52,6 +55,10 @@ class LocalForward(Forward, ABC):
     def copy_slots(self, group: int, source: Slots, target: Slots) -> None:
         pool = self.context.pools[group]
         pool.write(target, pool.read(source))
+
+    def move_hidden(self, move: HiddenMove) -> None:
+        assert self.context.hidden_rows
+        self.context.hidden_rows.move(move)
 
     @abstractmethod
     def build(self, spans: list[Span], padding: Sequence[int]) -> tuple[int, int | None]:

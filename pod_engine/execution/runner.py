@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from kvrelay_kernels.interface import Backend
+from pod_engine.drafting.model_drafter import ModelDrafter
 from pod_engine.execution.forward import Forward
 from pod_engine.models.context import ForwardContext
 from pod_engine.models.side_input import SideInputError
@@ -17,13 +18,19 @@ _SCORE_ROWS = 64
 
 
 class Runner:
-    def __init__(self, forward: Forward, backend: Backend, context: ForwardContext) -> None:
+    def __init__(
+        self, forward: Forward, backend: Backend, context: ForwardContext, drafter: ModelDrafter | None = None
+    ) -> None:
         self.forward = forward
         self.context = context
+        self.drafter = drafter
         self._backend = backend
 
+    def prepare(self, plan: Plan) -> None:
+        self.forward.prepare(plan.spans + self.drafter.replays(plan.spans) if self.drafter else plan.spans)
+
     def run(self, plan: Plan) -> list[SpanResult]:
-        self.forward.prepare(plan.spans)
+        self.prepare(plan)
         try:
             hidden = self.launch(plan)
         except SideInputError as error:
@@ -41,7 +48,7 @@ class Runner:
         for copy in plan.copies:
             self.forward.copy_slots(*copy)
         needs_logits = any(span.decodes or span.scored_positions for span in plan.spans)
-        return self.forward.launch(token_ids, stores_only=not needs_logits)
+        return self.forward.launch(token_ids, stores_only=not (needs_logits or self.context.hidden_rows))
 
     def choose_tokens(self, plan: Plan, hidden: Tensor) -> Callable[[], list[SpanResult]]:
         """Start to score and to sample. The function returned has the step's only wait for the device.
@@ -61,7 +68,7 @@ class Runner:
             hidden = hidden[: len(picked)] if are_first else self._backend.pick_rows(hidden, picked)
             logits = self.forward.logits(hidden)
             fetch_masks(plan.spans)
-            draws = sampler.sample(self._backend, logits, rows)
+            draws = sampler.sample(self._backend, logits, rows, races=bool(self.drafter))
 
         def collect() -> list[SpanResult]:
             try:
@@ -72,6 +79,8 @@ class Runner:
             for result, slices in zip(results, scores, strict=True):
                 if slices and not result.failure:
                     result.scores = tuple(entry for entries in slices for entry in entries())
+            if self.drafter:
+                self.drafter.follow(plan.spans, results)
             return results
 
         return collect

@@ -17,13 +17,15 @@ def run_steps(
     A page that an advance frees may still be read by the running step. That is safe, because until the last
     step has ended, pages go only to later steps on the same stream.
     """
+    if spans := scheduler.drafting.propose_by_model(plan):
+        scheduler.add_drafts(spans)
     if fetch_drafts(plan.spans):
-        scheduler.add_grammar_drafts(plan)
+        scheduler.add_drafts(scheduler.drafting.adopt(plan.spans))
     if not runner.forward.runs_beside_host:
         scheduler.advance(plan, runner.run(plan))
         yield plan, False
         return
-    runner.forward.prepare(plan.spans)
+    runner.prepare(plan)
     hidden = runner.launch(plan)
     while True:
         collect = runner.choose_tokens(plan, hidden)

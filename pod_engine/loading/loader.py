@@ -10,11 +10,15 @@ from kvrelay_core.settings import PodSettings
 from kvrelay_kernels.host_backend import HostBackend
 from pod_engine.cache.manager import CacheManager
 from pod_engine.cache.spec import CacheSpec
+from pod_engine.drafting.draft_model import DraftModel
+from pod_engine.drafting.model_drafter import DrafterParts, ModelDrafter
+from pod_engine.drafting.mtp import Mtp
 from pod_engine.execution.engine_thread import StallLimits
 from pod_engine.execution.forward import Forward
 from pod_engine.execution.runner import Runner
 from pod_engine.execution.stores import CacheStore
 from pod_engine.loading import budgets
+from pod_engine.loading.drafters import check_drafter, outline_drafter
 from pod_engine.loading.outline import outline
 from pod_engine.loading.rank_loader import LoadedRank, load_rank
 from pod_engine.loading.sources import is_quantized
@@ -51,9 +55,10 @@ def load_model(
 
 def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks) -> LoadedModel:
     hardware, context, page_size = own.hardware, own.forward.context, own.pools[0].table.page_size
-    forward: Forward = (
-        LeadForward(own.forward, ranks.links, own.collectives) if own.collectives else own.forward
-    )
+    forwards: list[Forward] = [
+        LeadForward(each, ranks.links, own.collectives, number) if own.collectives else each
+        for number, each in enumerate(own.forwards)
+    ]
     side_input, num_states, num_sequences = (
         context.side_input,
         len(context.states) - 1,
@@ -72,21 +77,23 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
         notes += [f"{num_pages} pages of {page_size} tokens" + f" for windows of {window}" * bool(window)]
     notes += [f"{num_states} states for up to {num_sequences} sequences"] * bool(num_states)
     notes += [f"n-gram table {side_input.description}"] * bool(side_input.description)
+    notes += [own.drafter.description] if own.drafter else []
     notes += ["routed experts"] * settings.return_routed_experts
     notes += ["transfers over NIXL"] * (settings.transfer == "nixl")
     cache = CacheManager(own.pools, settings.token_index_mode, num_states)
     drafting = Drafting(settings.draft_tokens, own.row_cost, side_input.prefetch)
+    drafting.model = drafter = _drafter(own, forwards[-1], cache, drafting, checkpoint.vocab_size)
     return LoadedModel(
         checkpoint=checkpoint,
         scheduler=Scheduler(cache, drafting, own.forward.builder.max_chunk, _route_reader(own)),
-        runner=Runner(forward, hardware.backend, context),
+        runner=Runner(forwards[0], hardware.backend, context, drafter),
         stores=own.stores,
         identity=Identity(
             config=checkpoint.config_hash,
             dtype=hardware.dtype_name,
             quantization=settings.quantize,
             page_size=page_size,
-            slot_layout=_slot_layout(own.cache, settings.kv_cache_dtype),
+            slot_layout=_slot_layout(own.cache, settings),
             ngram_table=side_input.description or "none",
             weights=own.weights_hash,
             transport=transport,
@@ -104,7 +111,6 @@ def lead(own: LoadedRank, checkpoint: Checkpoint, settings: PodSettings, ranks: 
 def check_settings(checkpoint: Checkpoint, settings: PodSettings) -> None:
     """Before any weights are read, or other ranks started."""
     sketch = outline(checkpoint, 0, settings.tensor_parallel)
-    budgets.page_size(settings, sketch.cache)
     if settings.kv_cache_dtype == "int8" and not all(spec.num_heads for spec in sketch.cache.paged):
         raise SetupError(
             "--kv-cache-dtype int8 is for keys and values by head, and this model caches latents"
@@ -114,6 +120,23 @@ def check_settings(checkpoint: Checkpoint, settings: PodSettings) -> None:
     if settings.return_routed_experts and not sketch.cache.routes:
         raise lacks_experts(checkpoint)
     sketch.side_input.check(settings)
+    check_drafter(checkpoint, settings)
+    outline_drafter(sketch, settings)
+    budgets.page_size(settings, sketch.cache)
+
+
+def _drafter(
+    own: LoadedRank, forward: Forward, cache: CacheManager, drafting: Drafting, vocab_size: int
+) -> ModelDrafter | None:
+    if not own.drafter:
+        return None
+    context, states = own.forward.context, cache.states if own.cache.drafter_has_state else None
+    parts = DrafterParts(
+        forward, own.hardware.backend, drafting.costs, context.side_input.prefetch, vocab_size, states
+    )
+    if context.hidden_rows:
+        return Mtp(parts, keeps_in_states=bool(own.drafter.hidden_columns))
+    return DraftModel(parts, own.drafter.vocab_size, own.forward.builder.max_chunk)
 
 
 def _route_reader(own: LoadedRank) -> RouteReader | None:
@@ -127,7 +150,7 @@ def _route_reader(own: LoadedRank) -> RouteReader | None:
     )
 
 
-def _slot_layout(cache: CacheSpec, kv_cache_dtype: str) -> str:
+def _slot_layout(cache: CacheSpec, settings: PodSettings) -> str:
     """It is the same at any number of ranks."""
     sizes: list[object] = []
     for spec, num_layers in cache.paged.items():
@@ -135,4 +158,6 @@ def _slot_layout(cache: CacheSpec, kv_cache_dtype: str) -> str:
         sizes += [heads, spec.entry_width] if spec.num_heads else [f"{num_layers}x{spec.entry_width}"]
     sizes.append(sum(field.width * (field.num_heads or 1) for field in cache.state_fields))
     layout = "+".join(str(size) for size in sizes if size)
-    return layout if kv_cache_dtype == "auto" else f"{layout} with --kv-cache-dtype {kv_cache_dtype}"
+    flags = [f"--kv-cache-dtype {settings.kv_cache_dtype}"] * (settings.kv_cache_dtype != "auto")
+    flags += ["--mtp"] * settings.mtp + ["--draft-model"] * bool(settings.draft_model)
+    return f"{layout} with {' '.join(flags)}" if flags else layout

@@ -6,7 +6,7 @@ from kvrelay_core.checkpoint import Checkpoint
 from kvrelay_core.errors import SetupError
 from kvrelay_core.settings import MAX_RANKS
 from kvrelay_kernels.reference.backend import ReferenceBackend
-from pod_engine.cache.spec import KVSpec
+from pod_engine.cache.spec import CacheSpec, KVSpec
 from pod_engine.loading.sources import in_own_words, input_unit, read_config
 from pod_engine.models.builder import LayerBuilder
 from pod_engine.models.config import ModelConfig, UnsupportedError
@@ -18,6 +18,7 @@ from pod_engine.ranks.shard_plan import MisfitError, ShardPlan
 
 
 def build_model(checkpoint: Checkpoint, build: LayerBuilder) -> Model:
+    build.wants_mtp = checkpoint.mtp
     try:
         model = family_of(checkpoint).load(build, build.config)
     except UnsupportedError as error:
@@ -28,11 +29,16 @@ def build_model(checkpoint: Checkpoint, build: LayerBuilder) -> Model:
     return model
 
 
-def outline(checkpoint: Checkpoint, rank: int = 0, num_ranks: int = 1) -> LayerBuilder:
-    """The builder of a model that has no weights. It takes a moment, and shows what the layers ask for."""
+def outline(
+    checkpoint: Checkpoint, rank: int = 0, num_ranks: int = 1, cache: CacheSpec | None = None
+) -> LayerBuilder:
+    """The builder of a model that has no weights. It takes a moment, and shows what the layers ask for.
+
+    They add to `cache`, if there is one.
+    """
     config = read_config(checkpoint)
     try:
-        return _outline(checkpoint, config, rank, num_ranks)
+        return _outline(checkpoint, config, rank, num_ranks, cache)
     except MisfitError as error:
         sizes = [size for size in range(1, MAX_RANKS + 1) if _divides(checkpoint, config, size)]
         raise SetupError(
@@ -41,12 +47,14 @@ def outline(checkpoint: Checkpoint, rank: int = 0, num_ranks: int = 1) -> LayerB
         ) from None
 
 
-def _outline(checkpoint: Checkpoint, config: ModelConfig, rank: int, num_ranks: int) -> LayerBuilder:
+def _outline(
+    checkpoint: Checkpoint, config: ModelConfig, rank: int, num_ranks: int, cache: CacheSpec | None = None
+) -> LayerBuilder:
     ranks, backend = ShardPlan(rank, num_ranks, input_unit(checkpoint)), ReferenceBackend()
     rotations = RotationTables(config, 1, backend.device.torch)
-    build_model(
-        checkpoint, build := LayerBuilder(config, WeightSource(), backend, torch.float32, ranks, rotations)
-    )
+    build = LayerBuilder(config, WeightSource(), backend, torch.float32, ranks, rotations)
+    build.cache = cache or build.cache
+    build_model(checkpoint, build)
     return build
 
 

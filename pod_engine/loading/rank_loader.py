@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -17,16 +18,18 @@ from pod_engine.cache.manager import PagedPool
 from pod_engine.cache.request_table import RequestTable
 from pod_engine.cache.spec import CacheSpec
 from pod_engine.execution.batch import BatchBuilder, max_decode_rows
-from pod_engine.execution.forward import HostForward, LocalForward
+from pod_engine.execution.forward import HostForward, JoinLogits, LocalForward
 from pod_engine.execution.stores import CacheStore, open_stores
 from pod_engine.loading import budgets
+from pod_engine.loading.drafters import LoadedDrafter, hidden_places, load_drafter, outline_drafter
 from pod_engine.loading.hardware import Hardware, choose_hardware
 from pod_engine.loading.outline import build_model, outline
 from pod_engine.loading.sources import open_weights
 from pod_engine.models.builder import LayerBuilder
-from pod_engine.models.context import ForwardContext
+from pod_engine.models.context import ForwardContext, Model
+from pod_engine.models.hidden_rows import HiddenRows
 from pod_engine.models.layers.rope import RotationTables
-from pod_engine.models.side_input import StepLimits
+from pod_engine.models.side_input import SideInput, StepLimits
 from pod_engine.ranks.collectives import Collectives
 from pod_engine.ranks.shard_plan import own_heads
 
@@ -37,7 +40,6 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 @dataclass(frozen=True)
 class LoadedRank:
     hardware: Hardware
-    forward: LocalForward
     collectives: Collectives | None
     cache: CacheSpec
     pools: list[PagedPool]
@@ -45,6 +47,12 @@ class LoadedRank:
     max_tokens: int  # in one sequence
     row_cost: float
     weights_hash: str  # of all ranks' shards
+    drafter: LoadedDrafter | None
+    forwards: list[LocalForward]  # the target's, and then the drafter's
+
+    @property
+    def forward(self) -> LocalForward:
+        return self.forwards[0]
 
 
 def load_rank(
@@ -64,7 +72,9 @@ def load_rank(
 
 def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings, ranks: Ranks) -> LoadedRank:
     backend, dtype = hardware.backend, _DTYPES[hardware.dtype_name]
+    checkpoint = replace(checkpoint, mtp=settings.mtp)
     sketch, on_gpu = outline(checkpoint, ranks.rank, ranks.count), backend.device.is_gpu
+    outline_drafter(sketch, settings)
     if settings.return_routed_experts:
         sketch.cache.keep_routes()
     settings = replace(settings, page_size=(page_size := budgets.page_size(settings, sketch.cache)))
@@ -96,16 +106,17 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
         FORMATS.get(settings.quantize),
     )
     model = build_model(checkpoint, build)
+    drafter = load_drafter(build, settings)
     if settings.return_routed_experts:
         build.cache.keep_routes()
     build.side_input.locate(weights, settings)
-    weights_hash = sum(ranks.gather(weights.finish())) % 2**64
+    weights_hash = sum(ranks.gather(weights.finish() + (drafter.weights_hash if drafter else 0))) % 2**64
     if not hardware.arena.finish(weights_hash):
         raise SetupError(
             f"the weights in {checkpoint.path} have changed since the other pods read them; "
             "start kvrelay serve again"
         )
-    collectives = Collectives(ranks, backend.device.torch, model.head.outputs) if ranks.count > 1 else None
+    collectives = Collectives(ranks, backend.device.torch) if ranks.count > 1 else None
 
     # A running sequence needs two states. The last third is for snapshots, drafts and steps planned ahead.
     spare, state_bytes = spare_gpu_bytes(), ranks.count * 4 * build.cache.state_width
@@ -116,38 +127,55 @@ def load_onto(hardware: Hardware, checkpoint: Checkpoint, settings: PodSettings,
     tables = [RequestTable(num_sequences, longest, page_size) for _ in shapes]
     max_chunk, decode_rows = min(longest, hardware.max_chunk), max_decode_rows(tables[0])
     build.side_input.start(settings, StepLimits(max_chunk + decode_rows, decode_rows), ranks, backend)
-    builder = BatchBuilder(tables, max_chunk, build.side_input)
+    states = backend.device.zeros((num_states + 1, build.cache.state_width), torch.float32)
+    places = hidden_places(drafter, build, states, num_sequences) if drafter else None
+    builder = BatchBuilder(tables, max_chunk, build.side_input, replays=places is not None)
     context = ForwardContext(
         builder.batch,
         _kv_pools(backend, shapes, sizes, num_tokens),
-        backend.device.zeros((num_states + 1, build.cache.state_width), torch.float32),
+        states,
         build.side_input,
         backend.device,
         collectives.all_reduce if collectives else None,
         build.cache.route_group,
+        None if places is None else HiddenRows(backend.device, builder.max_rows, places),
     )
-    join = collectives.join_logits if collectives else None
-    forward: LocalForward
+    parts = [(model, context, builder)]
+    if drafter:
+        builder = BatchBuilder(tables, max_chunk, SideInput())
+        own_context = replace(context, batch=builder.batch, side_input=SideInput(), route_group=None)
+        parts.append((drafter.model, own_context, builder))
+
+    def join(own: Model) -> JoinLogits | None:
+        return partial(collectives.join_logits, ranks.gather(own.head.outputs)) if collectives else None
+
+    forwards: list[LocalForward]
     if isinstance(backend, HostBackend):
-        forward = HostForward(model, backend, context, builder, join)
+        forwards = [HostForward(own, backend, ctx, batches, join(own)) for own, ctx, batches in parts]
     else:
         from pod_engine.execution.device_forward import DeviceForward  # it imports Triton
 
-        forward = DeviceForward(model, backend, context, builder, join)
+        on_device = [DeviceForward(own, backend, ctx, batches, join(own)) for own, ctx, batches in parts]
         if on_gpu:
-            forward.rehearse(max_chunk)
+            for forward in on_device:
+                forward.rehearse(max_chunk)
             num_tokens = budgets.num_gpu_tokens(settings, sizes, spare_gpu_bytes() or 0)
-            forward.context = replace(context, pools=_kv_pools(backend, shapes, sizes, num_tokens))
-            forward.rehearse(min(2, max_chunk))  # the layers of these pools may be aligned otherwise
-            if settings.cuda_graphs == "on":
-                forward.capture()
+            pools = _kv_pools(backend, shapes, sizes, num_tokens)
+            for forward in on_device:
+                forward.context = replace(forward.context, pools=pools)
+                forward.rehearse(min(2, max_chunk))  # the layers of these pools may be aligned otherwise
+                if settings.cuda_graphs == "on":
+                    forward.capture()
+        forwards = [*on_device]
+    may_lag = [group == build.cache.lagging_group for group in range(len(tables))]
     return LoadedRank(
         hardware=hardware,
-        forward=forward,
+        forwards=forwards,
+        drafter=drafter,
         collectives=collectives,
         cache=build.cache,
-        pools=list(map(PagedPool, sizes.num_pages(num_tokens), tables, sizes.windows)),
-        stores=open_stores(build.cache, forward.context, ranks.rank, ranks.count),
+        pools=list(map(PagedPool, sizes.num_pages(num_tokens), tables, sizes.windows, may_lag)),
+        stores=open_stores(build.cache, forwards[0].context, ranks.rank, ranks.count),
         max_tokens=min(longest, sizes.longest(num_tokens)),
         row_cost=_row_cost(build, hardware.rows_per_read),
         weights_hash=f"{weights_hash:016x}",
@@ -162,7 +190,7 @@ def kv_shapes(cache: CacheSpec, dtype: torch.dtype, ranks: Ranks, *, quantized: 
             spec.head_dim,
             torch.uint8 if spec.holds_bytes else dtype,
             spec.entry_width,
-            quantized and not spec.holds_bytes,
+            quantized and bool(spec.num_heads),
         )
         for spec, num_layers in cache.paged.items()
     ]

@@ -1,5 +1,6 @@
 """What layers are built with: it reads their tensors, hands them to a back end, and notes what they cache."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from kvrelay_kernels.rounding import round_weight
 from kvrelay_kernels.weights import IDENTITY, Activation, Matrix
 from pod_engine.cache.spec import CacheSpec
 from pod_engine.models.config import ModelConfig, UnsupportedError
+from pod_engine.models.context import MtpLayer
 from pod_engine.models.layers.rope import RotationTables
 from pod_engine.models.side_input import SideInput
 from pod_engine.models.weights.shard import Dim, TensorShard
@@ -35,7 +37,10 @@ class LayerBuilder:
     rounding: QuantFormat | None = None  # what --quantize makes of plain weights
 
     side_input: SideInput = field(default_factory=SideInput)
+    wants_mtp: bool = False
+    mtp: MtpLayer | None = None  # which its family then sets
     layer_index: int = 0
+    first_position: int = 0  # of the sequences that the layer sees
     dense_values: int = 0  # of the weights that every row reads
     expert_values: float = 0.0  # of those that one row reads, and most likely no other in a small batch
 
@@ -48,6 +53,16 @@ class LayerBuilder:
         for index in range(self.config.num_hidden_layers):
             self.layer_index = index
             yield index, f"model.layers.{index}"
+
+    @contextlib.contextmanager
+    def mtp_layer(self) -> Iterator[int]:
+        """The index after the last layer's. Position 0 has no token before it, so this layer starts at 1."""
+        costs = self.dense_values, self.expert_values  # which are those of the target's step
+        self.layer_index, self.first_position = self.config.num_hidden_layers, 1
+        with self.cache.for_drafter(own_groups=False):
+            yield self.layer_index
+        self.dense_values, self.expert_values = costs
+        self.first_position = 0
 
     def require(self, condition: object, feature: str) -> None:
         if not condition:

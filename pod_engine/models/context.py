@@ -10,6 +10,7 @@ from kvrelay_kernels.device import Device
 from kvrelay_kernels.interface import Batch, Ops
 from kvrelay_kernels.kv_pool import KVPool
 from kvrelay_kernels.weights import Matrix
+from pod_engine.models.hidden_rows import HiddenRows
 from pod_engine.models.side_input import SideInput
 
 
@@ -24,6 +25,13 @@ class ForwardContext:
     device: Device
     sum_over_ranks: Callable[[Tensor], None] | None = None  # in place. None if there is one rank
     route_group: int | None = None  # the cache group that keeps each token's experts, if one does
+    hidden_rows: HiddenRows | None = None  # with an MTP layer
+
+    def give_hidden(self, ops: Ops, hidden: Tensor) -> Tensor:
+        """A model with an MTP layer, and that layer, call this on what the layer's next row takes."""
+        if self.hidden_rows:
+            self.hidden_rows.give(ops, hidden)
+        return hidden
 
     def all_reduce(self, ops: Ops, own_part: Tensor) -> Tensor:
         if self.sum_over_ranks:
@@ -44,3 +52,10 @@ class Model(Protocol):
 
     def forward(self, ops: Ops, context: ForwardContext) -> Tensor:
         """[rows, hidden_size], ready for the head."""
+
+
+class MtpLayer(Model, Protocol):
+    """Each row takes a token and the hidden row before it, and predicts the token after it."""
+
+    @property
+    def hidden_width(self) -> int: ...

@@ -17,6 +17,7 @@ _SPIN_S = 200e-6
 class NgramInput(SideInput):
     """Rank 0 has the lane, and the other ranks tap it."""
 
+    has_lane = True
     lane: Lane | LaneTap
 
     def __init__(self, ngrams: NgramConfig, vocab_size: int) -> None:

@@ -21,6 +21,7 @@ class StepLimits:
 class SideInput:
     """The engine's side of one. This class itself is for the models that have none."""
 
+    has_lane = False
     description = ""  # what two pods must agree on
     context_length = 0  # how many tokens before a sequence's first row it needs
 

@@ -17,8 +17,8 @@ _TIMEOUT = timedelta(hours=1)  # the pod's own watches end a stalled step long b
 class Collectives:
     """Every rank makes one at the same point, and then the same calls in the same order."""
 
-    def __init__(self, ranks: Ranks, device: torch.device, vocabulary_width: int) -> None:
-        self._widths: list[int] = ranks.gather(vocabulary_width)
+    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+        self._num_ranks = ranks.count
         self._is_gpu = device.type == "cuda"
         # The file is never closed: a store opens it again, by this path, when it is destroyed.
         path = ranks.decide(lambda: path_of(os.memfd_create("kvrelay")))
@@ -47,12 +47,13 @@ class Collectives:
         """From rank 0, in place."""
         _wait(self._group.broadcast([x]))
 
-    def join_logits(self, own: Tensor) -> Tensor:
-        parts = self._gather(functional.pad(own, (0, max(self._widths) - own.shape[1])))
-        return torch.cat([part[:, :width] for part, width in zip(parts, self._widths, strict=True)], dim=1)
+    def join_logits(self, widths: list[int], own: Tensor) -> Tensor:
+        """`widths` are the ranks' shares of the vocabulary."""
+        parts = self._gather(functional.pad(own, (0, max(widths) - own.shape[1])))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def _gather(self, x: Tensor) -> list[Tensor]:
-        parts = list(x.new_empty(len(self._widths), *x.shape))
+        parts = list(x.new_empty(self._num_ranks, *x.shape))
         _wait(self._group.allgather([parts], [x]))
         return parts
 

@@ -8,6 +8,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Link
 from pod_engine.cache.allocator import Slots
 from pod_engine.execution.forward import LocalForward
+from pod_engine.models.hidden_rows import HiddenMove
 from pod_engine.models.side_input import SideInputError
 from pod_engine.ranks.collectives import Collectives
 from pod_engine.scheduler.plan import Span
@@ -16,8 +17,12 @@ from pod_engine.scheduler.plan import Span
 class LeadForward:
     """The others answer only `finish`, so they work beside this rank and not after it."""
 
-    def __init__(self, own: LocalForward, links: Sequence[Link], collectives: Collectives) -> None:
+    def __init__(
+        self, own: LocalForward, links: Sequence[Link], collectives: Collectives, number: int = 0
+    ) -> None:
+        """`number` says which of a rank's forwards it is: the target's, or then a drafter's."""
         self.runs_beside_host = own.runs_beside_host
+        self._number = number
         self._own = own
         self._links = links
         self._collectives = collectives
@@ -30,6 +35,10 @@ class LeadForward:
     def copy_slots(self, group: int, source: Slots, target: Slots) -> None:
         self._tell("copy_slots", group, source, target)
         self._own.copy_slots(group, source, target)
+
+    def move_hidden(self, move: HiddenMove) -> None:
+        self._tell("move_hidden", vars(move))
+        self._own.move_hidden(move)
 
     def launch(self, token_ids: Sequence[int] = (), *, stores_only: bool = False) -> Tensor:
         self._tell("launch", token_ids, stores_only)
@@ -56,18 +65,22 @@ class LeadForward:
 
     def _tell(self, *message: object) -> None:
         for link in self._links:
-            link.send(message)
+            link.send([self._number, *message])
 
 
-def follow(own: LocalForward, link: Link, collectives: Collectives) -> None:
+def follow(forwards: Sequence[LocalForward], link: Link, collectives: Collectives) -> None:
     """Until the link ends."""
     while True:
-        match link.receive():
+        number, *message = link.receive()
+        own = forwards[number]
+        match message:
             case ["stage", num_rows, num_decoding, written]:
                 own.builder.overwrite(written)
                 own.stage(num_rows, num_decoding)
             case ["copy_slots", group, source, target]:
                 own.copy_slots(group, source, target)
+            case ["move_hidden", move]:
+                own.move_hidden(HiddenMove(**move))
             case ["launch", token_ids, stores_only]:
                 hidden = own.launch(token_ids, stores_only=stores_only)
             case ["logits", num_rows]:

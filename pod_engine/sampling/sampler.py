@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_kernels.interface import Backend
+from kvrelay_kernels.race import race_draw
 from pod_engine.scheduler.sequence import Sequence
 
 Row = tuple[Sequence, list[int]]  # the logits after a sequence and some drafts
@@ -18,19 +19,18 @@ Draw = tuple[int, TokenLogprobs | None]  # the token is -1 where the logits give
 PendingScores = Callable[[], list[TokenLogprobs]]
 
 
-def sample(backend: Backend, logits: Tensor, rows: list[Row]) -> Callable[[], list[Draw]]:
-    """Overwrites `logits`. Call the result once the back end has waited."""
+def sample(
+    backend: Backend, logits: Tensor, rows: list[Row], *, races: bool = False
+) -> Callable[[], list[Draw]]:
+    """Overwrites `logits`. Call the result once the back end has waited.
+
+    With `races`, requests that brought no seed draw as in race.py, which a drafter can follow far better.
+    """
     params = [sequence.job.params for sequence, _ in rows]
     scored = [row for row, own in enumerate(params) if own.logprobs is not None]
     raw_logits = backend.pick_rows(logits, scored) if scored else None
-    _adjust(backend, logits, rows)
-    settings = []
-    for own, (sequence, drafts) in zip(params, rows, strict=True):
-        position = len(sequence.token_ids) + len(drafts)
-        temperature = own.temperature if own.top_p else 0  # a top_p of 0 keeps only the likeliest token
-        draw = uniform(own.seed, sequence.choice, position) if temperature else 0
-        settings.append((temperature, own.top_k, own.top_p, own.min_p, draw))
-    token_ids = backend.sample(logits, np.array(settings, np.float64))
+    _adjust(backend, logits, rows, uses_grammars=True)
+    token_ids = _draw(backend, logits, rows, races=races)
     if raw_logits is None:
         return lambda: [(token_id, None) for token_id in token_ids.tolist()]
     chosen = backend.pick_rows(token_ids[:, None], scored)[:, 0]
@@ -41,6 +41,14 @@ def sample(backend: Backend, logits: Tensor, rows: list[Row]) -> Callable[[], li
         return [(token_id, by_row.get(row)) for row, token_id in enumerate(token_ids.tolist())]
 
     return collect
+
+
+def guess(backend: Backend, logits: Tensor, rows: list[Row]) -> Callable[[], list[tuple[int, float]]]:
+    """For a drafter: the tokens that the same edits and randomness give, each with its probability."""
+    _adjust(backend, logits, rows, uses_grammars=False)
+    token_ids = _draw(backend, logits, rows, races=True)
+    _, logprobs = backend.score(logits, token_ids, 0)
+    return lambda: list(zip(token_ids.tolist(), np.exp(logprobs.numpy()[:, 0]).tolist(), strict=True))
 
 
 def score(
@@ -65,7 +73,19 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _adjust(backend: Backend, logits: Tensor, rows: list[Row]) -> None:
+def _draw(backend: Backend, logits: Tensor, rows: list[Row], *, races: bool) -> Tensor:
+    settings = []
+    for sequence, drafts in rows:
+        own, position = sequence.job.params, len(sequence.token_ids) + len(drafts)
+        temperature = own.temperature if own.top_p else 0  # a top_p of 0 keeps only the likeliest token
+        draw = uniform(own.seed, sequence.choice, position) if temperature else 0
+        if races and own.has_fresh_seed:
+            draw = race_draw(int(draw * 2**32))
+        settings.append((temperature, own.top_k, own.top_p, own.min_p, draw))
+    return backend.sample(logits, np.array(settings, np.float64))
+
+
+def _adjust(backend: Backend, logits: Tensor, rows: list[Row], *, uses_grammars: bool) -> None:
     """Each kind of edit is one call for all rows, and the kinds apply in this order."""
     biases, repeats, counted, stops = kinds = [list[_Edit]() for _ in range(4)]
     allowed = {}
@@ -82,7 +102,7 @@ def _adjust(backend: Backend, logits: Tensor, rows: list[Row]) -> None:
             counted.append(
                 _Edit(row, seen, addends=-params.presence_penalty - params.frequency_penalty * counts)
             )
-        if sequence.matcher:
+        if sequence.matcher and uses_grammars:
             allowed[row] = sequence.matcher.allowed(len(drafts), logits.shape[1])
         elif num_generated < params.min_tokens and params.stop_token_ids:
             stops.append(_Edit(row, params.stop_token_ids, addends=-np.inf))

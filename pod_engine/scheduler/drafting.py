@@ -1,13 +1,18 @@
-"""Decides how many draft tokens each decode row takes along, to be verified in the same forward."""
+"""Decides which drafter each decode row asks for tokens to verify in the same forward, and counts them."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvrelay_core.metrics import draft_total
 from kvrelay_kernels.lane import NgramDrafter
-from pod_engine.scheduler.plan import Span
-from pod_engine.scheduler.sequence import Drafter, Sequence
+from pod_engine.scheduler.draft_costs import MAX_DRAFT_ROWS, DraftCosts
+from pod_engine.scheduler.drafters import Drafter, NgramSource, Prefetch
+from pod_engine.scheduler.plan import Plan, Span
+from pod_engine.scheduler.sequence import NgramIndex, Sequence
 
-MAX_DRAFT_ROWS = 128  # in one forward
+# N-grams take no forward, so a match that is this likely to go on wins even over a model that is never wrong.
+_SURE_MATCH = 0.7
 
 
 @dataclass
@@ -19,37 +24,42 @@ class DraftCounts:
 
 
 class Drafting:
-    """A draft is worth its row if its chance of acceptance is above what a row costs.
-
-    `row_cost` is that cost as a share of a step with one row, which mostly waits for memory. In a batch the
-    same time would have given every row a token, so the bar rises with the rows, until no draft clears it.
-    """
+    """N-grams come first. A row without a match goes to `model`, which is a draft model or an MTP layer."""
 
     def __init__(
         self,
         max_tokens: int,
         row_cost: float,
-        prefetch: Callable[[list[int], list[int]], None] | None = None,
-        make_drafter: Callable[[tuple[int, ...]], Drafter] = NgramDrafter,
+        prefetch: Prefetch | None = None,
+        make_drafter: Callable[[tuple[int, ...]], NgramIndex] = NgramDrafter,
     ) -> None:
         self.counts = DraftCounts()
+        self.totals = Counter[str]()  # by source and position
+        self.costs = DraftCosts(row_cost)
+        self.model: Drafter | None = None
         self._max_tokens = max_tokens
-        self._row_cost = row_cost
-        self._prefetch = prefetch  # takes a sequence's tokens and its drafts
-        self._make_drafter = make_drafter
+        self._prefetch = prefetch
+        self._ngrams = NgramSource(self.costs, prefetch, make_drafter)
 
     def propose(self, spans: list[Span]) -> None:
-        if (min_chance := self._min_chance(spans)) is None:
+        """As a step is planned: from n-grams."""
+        if not self._allows(num_rows := _count_rows(spans)):
             return
-        rows_left = MAX_DRAFT_ROWS
-        for span in (span for span in spans if not span.num_prefill):
-            sequence = span.sequence
-            limit = min(self._max_tokens, sequence.num_tokens_left - 1, rows_left)
-            guesses = self._drafter(sequence).propose(limit, min_chance)
-            if sequence.matcher:
-                span.guesses, span.max_drafts = guesses, limit
-            else:
-                rows_left -= self._take(span, guesses)
+        spans = [span for span in spans if not span.num_prefill]
+        for span in spans:
+            span.max_drafts = min(self._max_tokens, span.sequence.num_tokens_left - 1)
+        self._ask(self._ngrams, [span for span in spans if self._favours_ngrams(span.sequence)], num_rows, 0)
+
+    def propose_by_model(self, plan: Plan) -> list[Span]:
+        """Return the spans that got drafts. The copies of a plan are still to be made, so it gets none."""
+        if not self.model or plan.copies:
+            return []
+        spans = [span for span in plan.spans if span.max_drafts and not span.source]
+        # A grammar that was late has settled its row's drafts already.
+        spans = [span for span in spans if not span.sequence.matcher or span.lacks_mask]
+        if spans:
+            self._ask(self.model, spans, _count_rows(plan.spans), sum(len(s.drafts) for s in plan.spans))
+        return [span for span in spans if span.drafts]
 
     def adopt(self, spans: list[Span]) -> list[Span]:
         """Give rows the drafts that their grammars have answered with, and return those that got any."""
@@ -57,40 +67,49 @@ class Drafting:
         for span in spans:
             matcher = span.sequence.matcher
             if matcher and (drafts := matcher.drafts[: min(span.max_drafts, rows_left)]):
-                rows_left -= self._take(span, drafts)
+                if drafts != span.guesses[: len(drafts)]:
+                    span.source = "grammar"
+                    if self._prefetch:
+                        self._prefetch(span.sequence.token_ids, drafts)
+                span.drafts, rows_left = drafts, rows_left - len(drafts)
                 changed.append(span)
         return changed
 
     def may_propose(self, spans: list[Span], token_ids: list[int]) -> bool:
         """Whether any span may have drafts in the step after the one that drew these tokens for them."""
-        if (min_chance := self._min_chance(spans)) is None:
-            return False
-        for span, token_id in zip(spans, token_ids, strict=True):
-            drafter = self._drafter(span.sequence)
-            drafter.extend([token_id])
-            if span.sequence.matcher or drafter.propose(1, min_chance):
-                return True
-        return False
+        return self._allows(num_rows := _count_rows(spans)) and any(
+            drafter.may_propose(span, token_id, num_rows) or span.sequence.matcher
+            for span, token_id in zip(spans, token_ids, strict=True)
+            for drafter in filter(None, (self._ngrams, self.model))
+        )
 
-    def record(self, num_drafted: int, num_accepted: int) -> None:
-        self.counts.draft_windows_checked += num_drafted > 0
+    def record(self, span: Span, num_accepted: int) -> None:
+        self.counts.draft_windows_checked += 1
         self.counts.draft_windows_matched += num_accepted > 0
-        self.counts.drafted_tokens += num_drafted
+        self.counts.drafted_tokens += len(span.drafts)
         self.counts.accepted_tokens += num_accepted
+        for position in range(1, len(span.drafts) + 1):
+            self.totals[draft_total("draft_tokens", span.source, position)] += 1
+            self.totals[draft_total("draft_accepted", span.source, position)] += position <= num_accepted
 
-    def _take(self, span: Span, drafts: list[int]) -> int:
-        span.drafts = drafts
-        if self._prefetch and drafts:
-            self._prefetch(span.sequence.token_ids, drafts)
-        return len(drafts)
+    def _allows(self, num_rows: int) -> bool:
+        return bool(self._max_tokens) and self.costs.allow(num_rows)
 
-    def _min_chance(self, spans: list[Span]) -> float | None:
-        """None if no draft can be worth its row."""
-        min_chance = self._row_cost * sum(span.end - span.start for span in spans)
-        return min_chance if self._max_tokens and min_chance < 1 else None
+    def _favours_ngrams(self, sequence: Sequence) -> bool:
+        """A match of two tokens is seldom as good as a model, unless the model has done badly."""
+        if not self.model:
+            return True
+        rival = sequence.acceptance.usual_chance if sequence.acceptance else 0
+        return self._ngrams.matches(sequence, min(rival, _SURE_MATCH) - 0.01)
 
-    def _drafter(self, sequence: Sequence) -> Drafter:
-        if sequence.drafter is None:
-            sequence.drafter = self._make_drafter(sequence.job.prompt)
-        sequence.drafter.extend(sequence.token_ids[len(sequence.drafter) :])
-        return sequence.drafter
+    def _ask(self, drafter: Drafter, spans: list[Span], num_rows: int, num_drafts: int) -> None:
+        """The step has `num_drafts` among its rows already."""
+        for span, guesses in zip(spans, drafter.propose(spans, num_rows), strict=True):
+            if guesses := guesses[: MAX_DRAFT_ROWS - num_drafts]:
+                span.guesses, span.source = guesses, drafter.source
+                if not span.sequence.matcher:
+                    span.drafts, num_drafts = guesses, num_drafts + len(guesses)
+
+
+def _count_rows(spans: list[Span]) -> int:
+    return sum(span.end - span.start for span in spans)

@@ -18,11 +18,15 @@ class Span:
     num_prefill: int
     decodes: bool
     drafts: list[int] = field(default_factory=list)  # rows after the decode row
-    # Of a row with a grammar, which has the last word on drafts: the drafter's, and how many there may be.
+    # A drafter's tokens, and how many drafts there may be. A grammar has the last word on them.
     guesses: list[int] = field(default_factory=list)
     max_drafts: int = 0
+    source: str = ""  # of the drafts
     states: dict[int, int] = field(default_factory=dict)  # where to save the state after so many tokens
     coming_state: int = NO_STATE  # of a span planned ahead: where the running forward saves its state
+    # For a drafter's own forwards: the rows' tokens, and whether they run again only for their hidden rows.
+    token_ids: list[int] | None = None
+    is_replay: bool = False
 
     @property
     def first_state(self) -> int:

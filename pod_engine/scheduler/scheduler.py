@@ -59,6 +59,8 @@ class Scheduler:
                 self._requeue(sequence)
                 continue
             sequence.move_to(State.RUNNING, sequence.allocation)
+            if sequence.allocation.lagging and num_tokens > sequence.num_computed:
+                sequence.allocation.lagging.receive(num_tokens)
             sequence.advance_to(num_tokens)
             state = sequence.allocation.state
             self._settle(sequence, {num_tokens: state.incoming} if state else None)
@@ -88,9 +90,8 @@ class Scheduler:
         self._make_room(spans)
         return Plan(spans, copies)
 
-    def add_grammar_drafts(self, plan: Plan) -> None:
-        """Before the plan runs, once its grammars have been asked for their drafts."""
-        spans = self.drafting.adopt(plan.spans)
+    def add_drafts(self, spans: list[Span]) -> None:
+        """Before their plan runs: make room for the drafts that a model or a grammar has given these."""
         if self._recurrence:  # their states are chosen again
             self._recurrence.end_forward(spans)
             for span in spans:
@@ -173,7 +174,7 @@ class Scheduler:
             if finish_reason:
                 break
         if span.drafts:
-            self.drafting.record(len(span.drafts), sum(token.accepted for token in tokens))
+            self.drafting.record(span, sum(token.accepted for token in tokens))
         # The rows of rejected drafts lie past this count, where nothing reads them.
         sequence.advance_to(span.start + span.num_prefill + len(tokens))
         if not sequence.prompt_done and span.num_prefill:

@@ -10,6 +10,7 @@ from kvrelay_core.request import ChunkPolicy, SamplingParams
 from pod_engine.cache.group import Demand
 from pod_engine.cache.manager import Allocation
 from pod_engine.sampling.remote_grammar import RemoteGrammar
+from pod_engine.scheduler.acceptance import Acceptance
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class SharedPolicy:
     current: ChunkPolicy
 
 
-class Drafter(Protocol):
-    """Guesses one sequence's next tokens. Its length is the number of tokens that it has been given."""
+class NgramIndex(Protocol):
+    """Guesses one sequence's next tokens from its earlier ones. Its length is how many it has been given."""
 
     def __len__(self) -> int: ...
 
@@ -95,7 +96,8 @@ class Sequence:
         self.hashes = PageHashes(self.token_ids, page_size, job.params.cache_salt)
         self.state = State.WAITING
         self.num_computed = 0
-        self.drafter: Drafter | None = None
+        self.drafter: NgramIndex | None = None
+        self.acceptance: Acceptance | None = None  # of a draft model's or an MTP layer's guesses
         self.matcher = job.grammar.new_matcher(past) if job.grammar else None
         self.awaits_mask = False  # its grammar was late for a step, so it sits out until it is woken
         self.chunk_snapshot = self.answer_snapshot = b""  # the pages at which it last left one of each
@@ -168,7 +170,8 @@ class Sequence:
 
     def demand(self, max_chunk: int) -> Demand:
         chunk, end = min(self.policy.current.size or max_chunk, max_chunk), len(self.token_ids) - 1
-        return Demand(self.hashes, len(self.job.prompt), self.num_readable, end, self.num_slots_needed, chunk)
+        sizes = (len(self.job.prompt), self.num_readable, end, self.num_slots_needed, chunk)
+        return Demand(self.hashes, *sizes, may_lag=self.job.kind != "export")
 
     def move_to(self, state: State, allocation: Allocation | None) -> None:
         if state not in _NEXT_STATES[self.state]:

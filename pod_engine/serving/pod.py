@@ -36,7 +36,7 @@ class Pod:
             model.shares_cores,
         )
         self.context = model.runner.context
-        self._draft_counts = model.scheduler.drafting.counts
+        self._drafting = model.scheduler.drafting
         self.checkpoint = model.checkpoint
         self.meters = Meters()
         self.load = Load()
@@ -125,8 +125,8 @@ class Pod:
         return replace(
             self.load,
             request_ids=tuple(self._job_ids),
-            lane=lane | vars(self._draft_counts),
-            totals=dict(self.meters.totals),
+            lane=lane | vars(self._drafting.counts),
+            totals={**self.meters.totals, **self._drafting.totals},
             traffic=self.meters.jobs.traffic() if with_traffic else None,
         )
 

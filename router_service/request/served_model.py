@@ -81,7 +81,9 @@ class ServedModel:
         reply_format = reply_format.with_structure(read_structure(sampling))
         stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.info.eos_token_ids)}
         room = max(1, context_length - len(token_ids))
-        params = SamplingParams(max_tokens=room, seed=secrets.randbits(63))
+        params = SamplingParams(
+            max_tokens=room, seed=secrets.randbits(63), has_fresh_seed=sampling.seed is None
+        )
         params = replace(params, **(_params_in(self.info.defaults) | _params_in(sampling)))
         params = replace(
             params,

@@ -6,12 +6,15 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kvrelay_kernels.native.backend import NativeBackend
+from kvrelay_kernels.race import race_draw
 from kvrelay_kernels.reference.backend import ReferenceBackend
 
 
 @pytest.mark.parametrize("vocab_size", [5, 1003, 4096])
 def test_samples_match_the_reference(isa, vocab_size):
-    grid = itertools.product([0, 1e-9, 0.7, 5], [0, 1, 4, 2000], [1, 0.9, 1e-9], [0, 0.1, 1], [0, 0.31, 0.83])
+    grid = itertools.product(
+        [0, 1e-9, 0.7, 5], [0, 1, 4, 2000], [1, 0.9, 1e-9], [0, 0.1, 1], [0, 0.83, race_draw(7)]
+    )
     settings = np.array(list(grid), np.float64)
     logits = 3 * torch.randn(len(settings), vocab_size)
     logits[:, 0] = -torch.inf
@@ -31,6 +34,11 @@ def test_draws_follow_the_distribution_that_transformers_gives(isa, top_k, top_p
     drawn = NativeBackend(2, isa).sample(logits.repeat(num_draws, 1), settings)
     shares = drawn.bincount(minlength=100) / num_draws
     torch.testing.assert_close(shares, scores.softmax(1)[0], atol=1.1 / num_draws, rtol=0)
+
+    settings[:, 4] = [race_draw(key) for key in range(num_draws)]  # neighbouring keys are the hardest case
+    counts = NativeBackend(2, isa).sample(logits.repeat(num_draws, 1), settings).bincount(minlength=100)
+    expected = num_draws * scores.softmax(1)[0]
+    assert ((counts - expected).abs() <= 4.5 * expected.sqrt() + 2 * (expected > 0)).all()
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

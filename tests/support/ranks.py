@@ -42,7 +42,7 @@ def _run(folder, settings, role, ranks):
             ranks.transfer_links,
         )
         _start(lambda: serve_shard(shard, link), link)
-    follow(own.forward, ranks.links[0], own.collectives)
+    follow(own.forwards, ranks.links[0], own.collectives)
 
 
 def _start(work, link):

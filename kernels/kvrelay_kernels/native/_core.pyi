@@ -14,6 +14,7 @@ from kvrelay_kernels.weights import (
     Compressor,
     DeltaRule,
     Experts,
+    Indexer,
     LatentRope,
     Matrix,
     Rope,
@@ -97,11 +98,10 @@ class Program:
         self,
         queries: Tensor,
         keys: Tensor,
-        rope: Rope,
+        indexer: Indexer,
         pool: Tensor,
         states: Tensor,
         batch: Batch,
-        group_size: int,
         out: Tensor,
     ) -> None: ...
     def attention(

@@ -143,9 +143,9 @@ class Recorder:
         batch: Batch,
     ) -> Selection:
         out = self._output(indexer.num_groups, queries, keys, indexer, index_keys, states, batch)
-        groups, size = out.view(torch.int32), indexer.group_size
-        self.program.select_keys(queries, keys, indexer.rope, index_keys, states, batch, size, groups)
-        return Selection(groups, size)
+        groups = out.view(torch.int32)
+        self.program.select_keys(queries, keys, indexer, index_keys, states, batch, groups)
+        return Selection(groups, indexer.group_size)
 
     def attention(
         self,

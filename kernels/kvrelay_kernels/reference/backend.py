@@ -12,6 +12,7 @@ from kvrelay_kernels.host_backend import Compiled, HostBackend
 from kvrelay_kernels.interface import Ops
 from kvrelay_kernels.kv_pool import HostPool, KVPool, KVShape
 from kvrelay_kernels.packed import Packed
+from kvrelay_kernels.race import race_waits
 from kvrelay_kernels.reference.ops import ReferenceOps
 from kvrelay_kernels.weights import Matrix, MatrixPart
 
@@ -71,5 +72,7 @@ def _sample_row(
         mass = weights[order].cumsum(0)
         weights[logits < ranked[torch.searchsorted(mass, top_p * mass[-1])]] = 0
     weights[weights < min_p] = 0
+    if uniform < 0:
+        return int((weights / torch.from_numpy(race_waits(uniform, len(weights)))).argmax())
     mass = weights.cumsum(0)
     return int(torch.searchsorted(mass, uniform * mass[-1], right=True))

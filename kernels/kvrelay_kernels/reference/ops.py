@@ -177,18 +177,20 @@ class ReferenceOps:
         """The groups are a [rows, groups] mask."""
         rope, size, dim = indexer.rope, indexer.group_size, keys.shape[1]
         positions, slots = batch.positions[self._rows], batch.slots[self._rows]
-        group_keys = index_keys.view(len(index_keys) // size, -1)[:, :dim]
-        stores = ((positions + 1) % size == 0) & (slots >= 0)
+        spread, counts = indexer.key_slots, positions + 1 - indexer.first
+        group_keys = index_keys.view(len(index_keys) // spread, -1)[:, :dim]
+        stores = (counts % size == 0) & (counts > 0) & (slots >= 0)
         means = _windows(keys, size - 1, states, batch)[stores].mean(1, keepdim=True)
         rotated = _rotate(means, rope.key_norm, rope, positions[stores] + 1 - size)
-        group_keys[slots[stores] // size] = rotated[:, 0].to(group_keys.dtype)
+        group_keys[slots[stores] // spread] = rotated[:, 0].to(group_keys.dtype)
 
         heads = _rotate(self._split(queries, dim), rope.query_norm, rope, positions)
         chosen = torch.zeros(self._num_rows, int(positions.max()) // size + 1, dtype=torch.bool)
         for sequence, rows in _sequences(batch):
             for row in rows:
-                num_whole = (int(positions[row]) + 1) // size
-                seen = group_keys[_slots(batch, sequence, torch.arange(num_whole) * size) // size].float()
+                num_whole = int(counts[row]) // size
+                ends = indexer.first + torch.arange(num_whole) * size + size - 1
+                seen = group_keys[_slots(batch, sequence, ends) // spread].float()
                 scores = (heads[row] @ seen.T).relu().sum(0)
                 chosen[row, scores.argsort(descending=True, stable=True)[: indexer.num_groups]] = True
                 chosen[row, num_whole:] = True
@@ -209,8 +211,9 @@ class ReferenceOps:
             positions = batch.positions[own, None]
             seen = torch.arange(max(0, int(positions[0]) + 1 - window), int(positions[-1]) + 1)
             visible = (seen <= positions) & (seen > positions - window)
+            visible &= seen >= positions.clamp(max=params.first)
             if selection:
-                visible &= selection.groups[own, seen // selection.group_size]
+                visible &= selection.groups[own, (seen - params.first).clamp(min=0) // selection.group_size]
             heads = self._split(queries, dim)[own].transpose(0, 1)
             stored = pool.storage[layer, _slots(batch, sequence, seen)].permute(1, 2, 0, 3)
             entries = kv_int8.decode(stored) if pool.shape.quantized else stored.float()
@@ -280,7 +283,8 @@ class ReferenceOps:
         for sequence, rows in _sequences(latents.batch):
             for row in rows:
                 seen = int(latents.batch.positions[row]) + 1
-                keys = _read(latents, sequence, max(0, seen - (params.window or seen)), seen)
+                first = max(min(params.first, seen - 1), seen - (params.window or seen))
+                keys = _read(latents, sequence, first, seen)
                 if compressed:
                     more = _read(compressed, sequence, 0, seen // compressed.ratio)
                     keys = torch.cat([keys, more[selection.groups[row, : len(more)]] if selection else more])

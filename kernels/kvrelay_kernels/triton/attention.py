@@ -74,6 +74,7 @@ def _sizes(queries: Tensor, layer: Tensor, batch: Batch, params: AttentionParams
         "TABLE_STRIDE": batch.block_table.stride(0),
         "SCALE": LOG2_E.value * (params.scale or dim**-0.5),
         "WINDOW": params.window,
+        "FIRST": params.first,
     }
 
 
@@ -105,7 +106,7 @@ def _chunks(
     queries, layer, scales, out, positions, block_table, sizes, num_slots, sinks, query_starts,
     first_sequence,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
-    TABLE_STRIDE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr, FIRST: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
@@ -130,16 +131,22 @@ def _chunks(
     sums, peak, total = nothing_seen(sinks, head * GROUP + item % GROUP, True, COLUMNS)
     if WINDOW is None:  # the keys before the tile's first token need no mask
         first_masked = (start + first_item // GROUP + 1) // KEYS * KEYS
-        for first in range(0, first_masked, KEYS):
+        if FIRST > 0:
+            first_masked = tl.maximum((first_masked - FIRST) // KEYS, 0) * KEYS + tl.minimum(
+                first_masked, FIRST
+            )
+        for first in range(FIRST, first_masked, KEYS):
             key = first + tl.arange(0, KEYS)
             slot = tl.load(pages + key // PAGE * TABLE_STRIDE) * PAGE + key % PAGE
             sums, peak, total = _attend(own, sums, peak, total, entries, scales, slot, None, None, DIM, SCALE)
     else:
-        first_masked = first_visible(start + first_item // GROUP, WINDOW)
+        first_masked = first_visible(start + first_item // GROUP, WINDOW, FIRST)
     for first in range(first_masked, end, KEYS):
         key = first + tl.arange(0, KEYS)
         slot = tl.load(pages + key // PAGE * TABLE_STRIDE, key < end, 0) * PAGE + key % PAGE
         visible = key[None, :] <= position
+        if FIRST > 0:
+            visible &= key[None, :] >= tl.minimum(position, FIRST)
         if WINDOW is not None:
             visible &= key[None, :] > position - WINDOW
         sums, peak, total = _attend(
@@ -200,15 +207,16 @@ def _rows(
     queries, layer, scales, parts, positions, block_table, sizes, num_slots, sinks, weights, row_sequences,
     first_row, groups,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
-    TABLE_STRIDE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr, FIRST: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr, SPLITS: tl.constexpr,
     NUM_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
 ):  # fmt: skip
     row, head, split = first_row + tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
     seen = tl.load(positions + row) + 1
-    first_key = first_visible(seen - 1, WINDOW)
+    first_key = first_visible(seen - 1, WINDOW, FIRST)
     num_keys = seen - first_key
     if groups is not None:  # the chosen groups side by side, and then the unfinished one
+        seen = num_keys
         num_chosen = tl.minimum(seen // GROUP_SIZE, NUM_GROUPS)
         num_keys = num_chosen * GROUP_SIZE + seen % GROUP_SIZE
     member, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
@@ -228,11 +236,12 @@ def _rows(
     sums, peak, total = nothing_seen(sinks, head * GROUP + member % GROUP, split == 0, COLUMNS)
     for done in range(0, rounds * SPAN + tl.minimum(tl.maximum(rest, 0), SPAN), KEYS):
         key = (done // SPAN * SPLITS + split) * SPAN + done % SPAN + tl.arange(0, KEYS)
-        key, exists = first_key + key, key < num_keys
+        exists = key < num_keys
         if groups is not None:
             rank = key // GROUP_SIZE
             group = tl.load(groups + row * NUM_GROUPS + rank, rank < num_chosen, 0)
             key = tl.where(rank < num_chosen, group, seen // GROUP_SIZE) * GROUP_SIZE + key % GROUP_SIZE
+        key += first_key
         slot = tl.load(pages + key // PAGE * TABLE_STRIDE, exists, 0) * PAGE + key % PAGE
         sums, peak, total = _attend(
             own, sums, peak, total, entries, scales, slot, exists, exists[None, :], DIM, SCALE
@@ -264,10 +273,12 @@ def _head(layer, head, num_slots, DIM: tl.constexpr):
 
 
 @triton.jit
-def first_visible(position, WINDOW: tl.constexpr):
+def first_visible(position, WINDOW: tl.constexpr, FIRST: tl.constexpr):
     first = 0
+    if FIRST > 0:
+        first = tl.minimum(position, FIRST)
     if WINDOW is not None:
-        first = tl.maximum(position + 1 - WINDOW, 0)
+        first = tl.maximum(position + 1 - WINDOW, first)
     return first
 
 

@@ -36,18 +36,24 @@ def select_groups(
         (tiles(len(keys), _KEY_ROWS),),
         *history(keys, states, batch, extent),
         *(batch.positions, batch.slots, index_keys, rope.rotation, rope.key_norm, rope.eps, len(keys)),
-        **_sizes(entries),
+        **_sizes(entries, indexer.first),
         SLOT_STRIDE=batch.slots.stride(0),
         PAIRS=rope.rotation.shape[2],
         ROWS=_KEY_ROWS,
     )
     keep_last_rows(keys, size - 1, states, batch, extent)
     heads = rope_store(queries, rope, dim, None, batch)
-    return best_entries(heads, None, entries, indexer.num_groups, len(rope.rotation), extent)
+    return best_entries(heads, None, entries, indexer.num_groups, len(rope.rotation), extent, indexer.first)
 
 
 def best_entries(
-    queries: Tensor, weights: Tensor | None, keys: Entries, num_chosen: int, max_tokens: int, extent: Extent
+    queries: Tensor,
+    weights: Tensor | None,
+    keys: Entries,
+    num_chosen: int,
+    max_tokens: int,
+    extent: Extent,
+    first_position: int = 0,
 ) -> Tensor:
     """As `select_groups`, from queries that are turned. Without `weights`, every head counts the same."""
     batch, num_heads = keys.batch, queries.shape[1] // keys.dim
@@ -61,7 +67,7 @@ def best_entries(
             _score_groups,
             (count, 1 if extent.num_chunks else min(64, tiles(scores.shape[1], 16 * _SCORE_GROUPS))),
             *(*common, queries, weights, keys.pool, extent.row_sequences, batch.block_table, batch.sizes),
-            **_sizes(keys),
+            **_sizes(keys, first_position),
             NUM_GROUPS=num_chosen,
             HEADS=num_heads,
             ROWS=padded(num_heads, 16),
@@ -69,13 +75,21 @@ def best_entries(
             TABLE_STRIDE=batch.block_table.stride(0),
             TILE=_SCORE_GROUPS,
         )
-        launch(_choose, (count,), *common, groups, SIZE=keys.ratio, NUM_GROUPS=num_chosen, BLOCK=1024)
+        sizes = {"SIZE": keys.ratio, "FIRST": first_position, "NUM_GROUPS": num_chosen}
+        launch(_choose, (count,), *common, groups, **sizes, BLOCK=1024)
     return groups
 
 
-def _sizes(keys: Entries) -> dict[str, int]:
-    stride = keys.ratio * keys.pool.shape[1]
-    return {"DIM": keys.dim, "COLUMNS": padded(keys.dim, 16), "SIZE": keys.ratio, "KEY_STRIDE": stride}
+def _sizes(keys: Entries, first: int) -> dict[str, int]:
+    key_slots = 1 if first else keys.ratio
+    return {
+        "DIM": keys.dim,
+        "COLUMNS": padded(keys.dim, 16),
+        "SIZE": keys.ratio,
+        "FIRST": first,
+        "KEY_SLOTS": key_slots,
+        "KEY_STRIDE": key_slots * keys.pool.shape[1],
+    }
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -83,12 +97,14 @@ def _store_keys(
     keys, states, state_stride, row_sequences, query_starts, sources, positions, slots, index_keys,
     rotation, norm, eps, num_rows,
     DIM: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, KEY_STRIDE: tl.constexpr,
+    FIRST: tl.constexpr, KEY_SLOTS: tl.constexpr,
     SLOT_STRIDE: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], num_rows - 1)
     column, seen = tl.arange(0, COLUMNS)[None, :], tl.load(positions + row) + 1
     slot = tl.load(slots + row * SLOT_STRIDE)
-    stores, other = (seen % SIZE == 0) & (slot >= 0) & (column < DIM), partner(column, PAIRS)
+    stores = ((seen - FIRST) % SIZE == 0) & (seen > FIRST) & (slot >= 0) & (column < DIM)
+    other = partner(column, PAIRS)
     place = locate(keys, states, state_stride, row_sequences, query_starts, sources, positions, row, DIM)
     own = tl.zeros([ROWS, COLUMNS], tl.float32)
     paired = own
@@ -100,7 +116,7 @@ def _store_keys(
         own *= scale * tl.load(norm + column, column < DIM, 0)
         paired *= scale * tl.load(norm + other, column < DIM, 0)
     turned = rotate(own, paired, column, tl.maximum(seen - SIZE, 0), rotation, PAIRS)
-    tl.store(index_keys + (slot // SIZE).to(tl.int64) * KEY_STRIDE + column, turned, stores)
+    tl.store(index_keys + (slot // KEY_SLOTS).to(tl.int64) * KEY_STRIDE + column, turned, stores)
 
 
 @triton.jit(do_not_specialize=["first_row"])
@@ -108,11 +124,12 @@ def _score_groups(
     scores, score_stride, positions, first_row, queries, weights, index_keys, row_sequences, block_table,
     sizes,
     DIM: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, KEY_STRIDE: tl.constexpr,
+    FIRST: tl.constexpr, KEY_SLOTS: tl.constexpr,
     NUM_GROUPS: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, PAGE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     row = first_row + tl.program_id(0)
-    num_whole = (tl.load(positions + row) + 1) // SIZE
+    num_whole = (tl.load(positions + row) + 1 - FIRST) // SIZE
     if (num_whole <= NUM_GROUPS) | (tl.program_id(1) * TILE >= num_whole):
         return
     head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
@@ -120,9 +137,9 @@ def _score_groups(
     pages = block_table + tl.load(row_sequences + row) * tl.load(sizes + 1) * TABLE_STRIDE
     for first in range(tl.program_id(1) * TILE, num_whole, tl.num_programs(1) * TILE):
         group = first + tl.arange(0, TILE)
-        page = tl.load(pages + group * SIZE // PAGE * TABLE_STRIDE, group < num_whole, 0)
-        slot = page * PAGE + group * SIZE % PAGE
-        at = index_keys + (slot // SIZE).to(tl.int64)[:, None] * KEY_STRIDE + column
+        last = FIRST + group * SIZE + SIZE - 1
+        slot = tl.load(pages + last // PAGE * TABLE_STRIDE, group < num_whole, 0) * PAGE + last % PAGE
+        at = index_keys + (slot // KEY_SLOTS).to(tl.int64)[:, None] * KEY_STRIDE + column
         keys = tl.load(at, (group < num_whole)[:, None] & (column < DIM), 0)
         matches = tl.dot(own, tl.trans(keys), input_precision="ieee")
         matches = tl.where(matches > 0, matches, 0)
@@ -136,11 +153,11 @@ def _score_groups(
 @triton.jit(do_not_specialize=["first_row"])
 def _choose(
     scores, score_stride, positions, first_row, groups,
-    SIZE: tl.constexpr, NUM_GROUPS: tl.constexpr, BLOCK: tl.constexpr,
+    SIZE: tl.constexpr, FIRST: tl.constexpr, NUM_GROUPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Among equal scores the earlier groups win."""
     row = first_row + tl.program_id(0)
-    num_whole = (tl.load(positions + row) + 1) // SIZE
+    num_whole = (tl.load(positions + row) + 1 - FIRST) // SIZE
     scores += tl.program_id(0) * score_stride
     groups += row * NUM_GROUPS
     if num_whole <= NUM_GROUPS:

@@ -53,6 +53,7 @@ def latent_attention(
             TABLE_STRIDE=batch.block_table.stride(0),
             SCALE=LOG2_E.value * (params.scale or latents.dim**-0.5),
             WINDOW=params.window,
+            FIRST=params.first,
             RATIO=compressed.ratio if compressed else 1,
             SLOT_WIDTH=compressed.pool.shape[1] if compressed else 0,
             NUM_CHOSEN=selection.groups.shape[1] if selection else 0,
@@ -79,13 +80,13 @@ def _latents(
     HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, COLUMNS: tl.constexpr,
     REST: tl.constexpr, PAGE: tl.constexpr, TABLE_STRIDE: tl.constexpr, SCALE: tl.constexpr,
     WINDOW: tl.constexpr, RATIO: tl.constexpr, SLOT_WIDTH: tl.constexpr, NUM_CHOSEN: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr, SPLITS: tl.constexpr,
+    FIRST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     TILES: tl.constexpr = (HEADS + ROWS - 1) // ROWS
     row, split = first_row + tl.program_id(0) // TILES, tl.program_id(1)
     head = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
     query_head, seen = row.to(tl.int64) * HEADS + head, tl.load(positions + row) + 1
-    first_key = first_visible(seen - 1, WINDOW)
+    first_key = first_visible(seen - 1, WINDOW, FIRST)
     num_latents, num_compressed = seen - first_key, 0 * seen
     if compressed is not None:
         num_compressed = seen // RATIO

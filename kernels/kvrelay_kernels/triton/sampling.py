@@ -70,8 +70,13 @@ def _sample(logits, settings, token_ids, VOCAB: tl.constexpr, BLOCK: tl.constexp
             # However little is wanted, the best token is kept, and it weighs 1.
             wanted = tl.maximum(wanted, 1).to(tl.float32)
             cut = tl.maximum(cut, highest_cut(logits, VOCAB, wanted, peak, sharpness, BLOCK))
-        left = tl.load(settings + 5 * row + 4) * _mass(logits, peak, sharpness, cut, min_p, VOCAB, BLOCK)
-        token = _draw(logits, peak, sharpness, cut, min_p, left, VOCAB, BLOCK)
+        draw = tl.load(settings + 5 * row + 4)
+        if draw < 0:
+            key = (-1 - draw).to(tl.int64).to(tl.uint32)
+            token = _race(logits, peak, sharpness, cut, min_p, key, VOCAB, BLOCK)
+        else:
+            left = draw * _mass(logits, peak, sharpness, cut, min_p, VOCAB, BLOCK)
+            token = _draw(logits, peak, sharpness, cut, min_p, left, VOCAB, BLOCK)
     tl.store(token_ids + row, token)
 
 
@@ -119,6 +124,25 @@ def _draw(logits, peak, sharpness, cut, min_p, left, VOCAB: tl.constexpr, BLOCK:
     own = _weights(logits, token, peak, sharpness, cut, min_p, VOCAB).to(tl.float64)
     drawn = tl.max(tl.where((own > 0) & (tl.cumsum(own) - own <= left_in_block), token, -1))
     return tl.maximum(drawn, tl.min(tl.where(own > 0, token, VOCAB)))  # the sum before the first may round up
+
+
+@triton.jit
+def _race(logits, peak, sharpness, cut, min_p, key, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """As in race.py."""
+    best, owner = tl.zeros([BLOCK], tl.float32), tl.full([BLOCK], VOCAB, tl.int32)
+    for first in range(0, VOCAB, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        bits = token.to(tl.uint32)
+        for _ in tl.static_range(2):
+            bits += key
+            bits = (bits ^ (bits >> 16)) * tl.full([BLOCK], 0x7FEB352D, tl.uint32)
+            bits = (bits ^ (bits >> 15)) * tl.full([BLOCK], 0x846CA68B, tl.uint32)
+            bits ^= bits >> 16
+        uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+        wait = tl.where(uniform < 0.01, uniform * (1 + uniform * (0.5 + uniform / 3)), -tl.log(1 - uniform))
+        speed = _weights(logits, token, peak, sharpness, cut, min_p, VOCAB) / wait
+        owner, best = tl.where(speed > best, token, owner), tl.maximum(speed, best)
+    return tl.min(tl.where(best == tl.max(best), owner, VOCAB))
 
 
 def score(logits: Tensor, token_ids: Tensor, ids: Tensor, logprobs: Tensor) -> None:

@@ -19,6 +19,7 @@ from pod_engine.models.layers.embedding import Embedding, load_embedding_and_hea
 from pod_engine.models.layers.mixed_streams import MixingConfig, StreamMixer
 from pod_engine.models.layers.mlp import Mlp
 from pod_engine.models.layers.moe import MoE, load_experts
+from pod_engine.models.layers.mtp import MtpInputs, StreamsMtp, find_mtp
 
 LayerType = Literal["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 _TYPES: dict[int, LayerType] = {
@@ -33,7 +34,7 @@ RENAMES = {
     r"^head\.": "lm_head.",
     r"\.embed\.": ".embed_tokens.",
     r"\.hc_head_": ".hc_head.hc_",
-    r"(\.w\w+)\.scale$": r"\1.weight_scale_inv",
+    r"(\.w\w+|\.[eh]_proj)\.scale$": r"\1.weight_scale_inv",
     r"\.hc_(attn|ffn)_": r".\1_hc.",
     r"\.attn_norm\.": ".input_layernorm.",
     r"\.ffn_norm\.": ".post_attention_layernorm.",
@@ -93,13 +94,15 @@ class Config(CompressedConfig, MixingConfig, ModelConfig):  # type: ignore[misc]
         return Activation("clamped_silu", self.swiglu_limit)
 
     def attention_type(self, index: int) -> str:
+        if index == self.num_hidden_layers:  # the MTP layer
+            return _TYPES[(*(self.compress_ratios or ())[index:], 0)[0]]
         usual = 4 if index > 2 and index % 2 else 128
         return self.type_of_layer(
             index, _TYPES[self.compress_ratios[index] if self.compress_ratios else usual]
         )
 
     def is_hashed(self, index: int) -> bool:
-        return (
+        return index < self.num_hidden_layers and (
             self.mlp_layer_types[index] == "hash_moe"
             if self.mlp_layer_types
             else index < self.num_hash_layers
@@ -136,28 +139,47 @@ class DeepseekV4:
 
     def forward(self, ops: Ops, context: ForwardContext) -> Tensor:
         streams = ops.repeat(self.embedding(ops, context), self.final_mixer.mixing.num_streams)
+        return self.run_blocks(ops, streams, context)
+
+    def run_blocks(self, ops: Ops, streams: Tensor, context: ForwardContext) -> Tensor:
         for mixer, block in self.blocks:
             x, logits = mixer.read(ops, streams)
             ops.mix_streams(streams, logits, mixer.mixing, block(ops, x, context))
-        return self.final_mixer.read(ops, streams)[0]
+        return self.final_mixer.read(ops, context.give_hidden(ops, streams))[0]
 
 
 def load(build: LayerBuilder, config: Config) -> Model:
     build.weights.rename(RENAMES)
-    ends = load_embedding_and_head(build)
-    blocks: list[tuple[StreamMixer, Block]] = []
-    for index, prefix in build.layers():
+    embedding, head = load_embedding_and_head(build)
+    blocks = [each for index, prefix in build.layers() for each in _load_layer(build, config, index, prefix)]
+    final_mixer = StreamMixer.load(build, "model.hc_head.hc_", "model.norm", config, writes=False)
+    if build.wants_mtp:
+        with build.mtp_layer() as index:
+            prefix = find_mtp(build)
+            inputs = MtpInputs.load(build, prefix, embedding, config.hc_mult)
+            mixer = StreamMixer.load(build, f"{prefix}.hc_head.hc_", f"{prefix}.norm", config, writes=False)
+            layer = DeepseekV4(embedding, head, _load_layer(build, config, index, prefix), mixer)
+            build.mtp = StreamsMtp.load(build, prefix, inputs, layer.run_blocks, head)
+    return DeepseekV4(embedding, head, blocks, final_mixer)
+
+
+def _load_layer(
+    build: LayerBuilder, config: Config, index: int, prefix: str
+) -> list[tuple[StreamMixer, Block]]:
+    return [
+        (StreamMixer.load(build, f"{prefix}.{stem}.", f"{prefix}.{norm}", config), block)
         for stem, norm, block in (
             ("attn_hc", "input_layernorm", _load_attention(build, config, index, f"{prefix}.self_attn")),
             ("ffn_hc", "post_attention_layernorm", _load_moe(build, config, index, f"{prefix}.mlp")),
-        ):
-            blocks.append((StreamMixer.load(build, f"{prefix}.{stem}.", f"{prefix}.{norm}", config), block))
-    final_mixer = StreamMixer.load(build, "model.hc_head.hc_", "model.norm", config, writes=False)
-    return DeepseekV4(*ends, blocks, final_mixer)
+        )
+    ]
 
 
 def _load_attention(build: LayerBuilder, config: Config, index: int, prefix: str) -> Block:
     kind = config.attention_type(index)
+    build.require(
+        index < config.num_hidden_layers or kind == _TYPES[0], "an MTP layer whose compress_ratios is not 0"
+    )
     ratio = getattr(config.compress_rates, kind, 0)
     rotation = build.rotation(config.head_width, config.rope_of(compresses=bool(ratio)))
     return CompressedAttention.load(build, prefix, config, rotation, ratio, sparse=kind == _TYPES[4])

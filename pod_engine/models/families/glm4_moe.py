@@ -57,11 +57,12 @@ def load(build: LayerBuilder, config: Config) -> Model:
 
 
 def load_decoder(build: LayerBuilder, config: ExpertsConfig, load_attention: Callable[[str], Block]) -> Model:
-    build.weights.skip(rf"model\.layers\.{config.num_hidden_layers}\..*")  # the MTP layer
+    if not build.wants_mtp:
+        build.weights.skip(rf"model\.layers\.{config.num_hidden_layers}\..*")
 
     def load_layer(index: int, prefix: str) -> tuple[Block, Block]:
         attention = load_attention(f"{prefix}.self_attn")
-        if config.has_experts(index):
+        if index == config.num_hidden_layers or config.has_experts(index):
             return attention, _load_moe(build, config, f"{prefix}.mlp")
         return attention, Mlp.load(build, f"{prefix}.mlp", config.intermediate_size)
 

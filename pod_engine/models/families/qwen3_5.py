@@ -17,6 +17,7 @@ from pod_engine.models.layers.decoder import Decoder
 from pod_engine.models.layers.delta_net import DeltaNet, DeltaNetConfig, InputLoader, load_separate_inputs
 from pod_engine.models.layers.mlp import Mlp
 from pod_engine.models.weights.gguf_names import (
+    MTP_NORMS,
     Names,
     Origin,
     minus_one,
@@ -39,6 +40,8 @@ class HybridConfig(DeltaNetConfig, ModelConfig):
     full_attention_interval: Size = 4
 
     def attends(self, index: int) -> bool:
+        if index == self.num_hidden_layers:  # the MTP layer
+            return True
         usual = "linear_attention" if (index + 1) % self.full_attention_interval else "full_attention"
         return self.type_of_layer(index, usual) != "linear_attention"
 
@@ -97,6 +100,7 @@ def gguf_names(config: HybridConfig, *, tiled: bool = True) -> Names:
         "model.norm": minus_one("output_norm"),
         "input_layernorm": minus_one("attn_norm"),
         "post_attention_layernorm": minus_one("post_attention_norm"),
+        **{name: minus_one(stored) for name, stored in MTP_NORMS.items()},
         "self_attn.q_norm": minus_one("attn_q_norm"),
         "self_attn.k_norm": minus_one("attn_k_norm"),
         "linear_attn.in_proj_qkv": Origin("attn_qkv", qkv),

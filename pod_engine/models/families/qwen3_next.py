@@ -26,7 +26,7 @@ class Config(qwen3_moe.ExpertsConfig, qwen3_5.HybridConfig):
 def load(build: LayerBuilder, config: Config) -> Model:
     def load_layer(index: int, prefix: str) -> tuple[Block, Block]:
         mixer = qwen3_5.load_token_mixer(build, config, index, prefix, _load_fused_inputs)
-        if config.has_experts(index):
+        if config.has_experts(index) or index == config.num_hidden_layers:
             return mixer, qwen3_moe.load_moe(
                 build, config, f"{prefix}.mlp", config.shared_expert_intermediate_size
             )

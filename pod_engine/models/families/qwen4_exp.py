@@ -20,6 +20,7 @@ from pod_engine.models.layers.delta_net import DeltaNet
 from pod_engine.models.layers.embedding import Embedding, load_embedding_and_head
 from pod_engine.models.layers.hyper_connections import HyperConnection, StreamReader, StreamsConfig
 from pod_engine.models.layers.indexer import IndexerConfig, KeySelector
+from pod_engine.models.layers.mtp import MtpInputs, StreamsMtp, find_mtp
 from pod_engine.models.layers.ngram_embedding import NgramEmbedding
 from pod_engine.models.ngram_input import NgramInput
 from pod_engine.models.weights.gguf_names import (
@@ -80,26 +81,42 @@ class Qwen4Exp:
         if self.ngram_input:
             self.ngram_input.request(ops, context.batch)
         streams = ops.repeat(self.embedding(ops, context), self.final_reader.norm.num_streams)
+        return self.run_updates(ops, streams, context)
+
+    def run_updates(self, ops: Ops, streams: Tensor, context: ForwardContext) -> Tensor:
         for update in self.updates:
             update(ops, streams, context)
-        return self.final_reader(ops, streams)[0]
+        return self.final_reader(ops, context.give_hidden(ops, streams))[0]
 
 
 def load(build: LayerBuilder, config: Config) -> Model:
     source = NgramInput(config.ngrams, config.vocab_size) if config.ple_layer_ids else None
     build.side_input = source or build.side_input
-    ends = load_embedding_and_head(build)
+    embedding, head = load_embedding_and_head(build)
     updates: list[HyperConnection | NgramEmbedding] = []
     for index, prefix in build.layers():
         if source and index in source.ngrams.layers:
             taps = config.ple_conv_kernel_size
             updates.append(NgramEmbedding.load(build, f"{prefix}.ple", source, index, config.hc_count, taps))
-        mixer = _load_token_mixer(build, config, index, prefix)
-        moe = qwen3_moe.load_moe(build, config, f"{prefix}.mlp", config.shared_expert_intermediate_size)
-        updates.append(HyperConnection.load(build, f"{prefix}.attn_hyper_connection", config, mixer))
-        updates.append(HyperConnection.load(build, f"{prefix}.mlp_hyper_connection", config, moe))
+        updates += _load_layer(build, config, index, prefix)
     final_reader = StreamReader.load(build, "model.hyper_connection_mixer", config)
-    return Qwen4Exp(*ends, source, updates, final_reader)
+    if build.wants_mtp:
+        with build.mtp_layer() as index:
+            prefix = find_mtp(build)
+            inputs = MtpInputs.load(build, prefix, embedding, config.hc_count, shares_gains=False)
+            reader = StreamReader.load(build, f"{prefix}.hyper_connection_mixer", config)
+            layer = Qwen4Exp(embedding, head, None, [*_load_layer(build, config, index, prefix)], reader)
+            build.mtp = StreamsMtp.load(build, prefix, inputs, layer.run_updates, head)
+    return Qwen4Exp(embedding, head, source, updates, final_reader)
+
+
+def _load_layer(build: LayerBuilder, config: Config, index: int, prefix: str) -> list[HyperConnection]:
+    mixer = _load_token_mixer(build, config, index, prefix)
+    moe = qwen3_moe.load_moe(build, config, f"{prefix}.mlp", config.shared_expert_intermediate_size)
+    return [
+        HyperConnection.load(build, f"{prefix}.attn_hyper_connection", config, mixer),
+        HyperConnection.load(build, f"{prefix}.mlp_hyper_connection", config, moe),
+    ]
 
 
 def _load_token_mixer(build: LayerBuilder, config: Config, index: int, prefix: str) -> Block:

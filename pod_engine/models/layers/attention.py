@@ -78,12 +78,12 @@ class Attention:
             window = None
         spec = KVSpec(heads.kv.total, heads.dim, window)
         if selector:
-            spec = replace(spec, entry_dim=selector.dim, entry_tokens=selector.indexer.group_size)
+            spec = replace(spec, entry_dim=selector.dim, entry_tokens=selector.indexer.key_slots)
         return cls(
             qkv=qkv or build.linear(prefix, heads.projections, build.hidden, bias=bias),
             rope=rope,
             cache=build.cache.add_kv(spec),
-            params=AttentionParams(scale, window),
+            params=AttentionParams(scale, window, first=build.first_position),
             output=build.linear(
                 prefix, {"o_proj": build.hidden}, heads.queries * heads.dim, bias=output_bias
             ),

@@ -145,7 +145,9 @@ class CompressedAttention:
             queries=build.linear(prefix, {"q_b_proj": groups * group_heads * dim}, rank),
             query_rope=LatentRope(rotation, build.constant(dim, 1), build.eps),
             params=AttentionParams(
-                window=window, sinks=build.floats(f"{prefix}.sinks", groups * group_heads)
+                window=window,
+                sinks=build.floats(f"{prefix}.sinks", groups * group_heads),
+                first=build.first_position,
             ),
             output_rope=LatentRope(rotation, backward=True),
             group_outputs=build.grouped(

@@ -51,7 +51,10 @@ class KeySelector:
         )
         query_norm, key_norm = (build.norm(f"{prefix}.{name}_layernorm", dim) for name in "qk")
         indexer = Indexer(
-            Rope(rotation, query_norm, key_norm, build.eps), config.indexer_budget // group, group
+            Rope(rotation, query_norm, key_norm, build.eps),
+            config.indexer_budget // group,
+            group,
+            build.first_position,
         )
         tail = build.cache.add_state([(group - 1) * dim])
         return cls(dim, build.chooser(weight[:-dim]), build.chooser(weight[-dim:]), indexer, tail)

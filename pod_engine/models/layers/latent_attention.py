@@ -84,7 +84,9 @@ class LatentAttention:
             latent=build.linear(prefix, {"kv_a_proj_with_mqa": rank + turning}, build.hidden, bias=bias),
             latent_rope=replace(rope, norm=build.norm(f"{prefix}.kv_a_layernorm", rank), eps=_INNER_EPS),
             cache=EntryCache.add(build, rank + turning),
-            params=AttentionParams(_yarn_sharpening(build.config.rope) / math.sqrt(plain + turning)),
+            params=AttentionParams(
+                _yarn_sharpening(build.config.rope) / math.sqrt(plain + turning), first=build.first_position
+            ),
             out_of_latent=build.grouped(out_of_latent),
             output=build.linear(prefix, {"o_proj": build.hidden}, heads * config.v_head_dim, bias=bias),
         )

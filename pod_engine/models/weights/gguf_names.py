@@ -55,6 +55,7 @@ def expert_names(prefix: str) -> Names:
     }
 
 
+MTP_NORMS = {"enorm": "nextn.enorm", "hnorm": "nextn.hnorm", "shared_head.norm": "nextn.shared_head_norm"}
 SHARED_NAMES: Names = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -66,4 +67,6 @@ SHARED_NAMES: Names = {
     "self_attn.k_norm": "attn_k_norm",
     "post_attention_layernorm": "ffn_norm",
     **mlp_names("mlp"),
+    "eh_proj": "nextn.eh_proj",
+    **MTP_NORMS,
 }

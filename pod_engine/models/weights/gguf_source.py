@@ -32,7 +32,7 @@ class GgufWeights(WeightFiles):
         self._keys, self._tensors, self._rank = keys, keys.header.tensors, rank
         self._keeps_float32 = checkpoint.text.dtype != "float32"
         self._origins: dict[str, list[Origin]] = {}
-        for name, origin in _expanded(names, keys.num_layers):
+        for name, origin in _expanded(names, keys.num_layers + checkpoint.mtp):
             self._origins.setdefault(name, []).append(origin)
         self._untaken = {
             name: found[0]

@@ -99,6 +99,15 @@ def test_decode_rows_drafts_and_padding_match_the_reference(dtype, heads, page_s
     assert_sides_agree(dtype, run)
 
 
+def test_a_sequence_that_begins_at_position_1_matches_the_reference(dtype):
+    def run(side):
+        layer = Layer(side, [31, 0, 130], (2, 1, 16), 16)
+        layer.params = AttentionParams(first=1)
+        return layer.forward([(0, 0, 2), (1, 0, 20), (2, 0, 5)], 1), layer.stored()
+
+    assert_sides_agree(dtype, run)
+
+
 @pytest.mark.parametrize(("page_size", "window"), [(16, 21), (3, 2), (5, SPAN_KEYS + 9)])
 def test_windows_and_sinks_match_the_reference(dtype, page_size, window):
     def run(side):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from kvrelay_kernels.race import race_draw
 from support.sides import ReferenceSide, TritonSide, assert_sides_agree
 
 # Temperature, top-k, top-p, min-p and the draw.
@@ -17,6 +18,8 @@ SETTINGS = [
     (3, 0, 1, 0.1, 0.83),
     (3, 50, 0.8, 0.05, 0.6),
     (3, 0, 1, 1, 0.6),
+    (5, 0, 1, 0, race_draw(2**32 - 1)),
+    (3, 50, 0.8, 0.05, race_draw(0)),
 ]
 
 
