@@ -39,7 +39,7 @@ class Pod:
             model.shares_cores,
         )
         self.context = model.runner.context
-        self._draft_counts = model.scheduler.drafting.counts
+        self._drafting = model.scheduler.drafting
         self.checkpoint = model.checkpoint
         self.meters = Meters()
         self.load = Load()
@@ -148,8 +148,8 @@ class Pod:
         return replace(
             self.load,
             request_ids=tuple(self._job_ids),
-            lane=lane | vars(self._draft_counts),
-            totals=dict(self.meters.totals),
+            lane=lane | vars(self._drafting.counts),
+            totals={**self.meters.totals, **self._drafting.totals},
             tiers=self.tiers.loads() if self.tiers else (),
             traffic=self.meters.jobs.traffic() if with_traffic else None,
         )
