@@ -11,7 +11,7 @@ from kvtransfer.tiers import peers
 from kvtransfer.tiers.blocks import Block, Blocks
 from kvtransfer.tiers.local import LocalTier
 from kvtransfer.tiers.tier import Tier
-from pod_engine.scheduler.tiering import Restore, Save
+from pod_engine.scheduler.tiering import Restore, Restored, Save
 from pod_engine.serving.pod import Pod
 
 _REFRESH_PERIOD_S = 0.25  # how soon a pod knows what another has written to their disk
@@ -24,6 +24,7 @@ _START_S = 5.0
 class _Progress:
     task: asyncio.Task[None] | None = None
     num_pages: int = 0
+    num_lagging: int = 0
     slowest: Tier | None = None
 
 
@@ -128,7 +129,7 @@ class Hierarchy:
             name = progress.slowest.name
         if self._tasks:
             self._blocks.fence()
-            self._pod.end_restore(restore, progress.num_pages, name)
+            self._pod.end_restore(restore, Restored(progress.num_pages, progress.num_lagging, name))
 
     async def _fill(self, restore: Restore, progress: _Progress) -> None:
         known, length = restore.num_cached, len(restore.pages)
@@ -138,14 +139,18 @@ class Hierarchy:
             if self._reach(tier, restore.pages, known, length, restore.peer) > known
         ]
         targets = self._blocks.targets_of(restore)
+        lagging = {key for key in targets if restore.may_lag and self._blocks.may_lag(key)}
+        progress.num_lagging = min(lagging).page if lagging else 0
         for batch in self._blocks.batches(targets):
             found = await self._read(batch, tiers, restore, progress)
             for key in batch:
                 if not self._blocks.needs_whole_prefix:
-                    progress.num_pages = key.page
-                if key not in found:
+                    progress.num_pages = max(known, key.page)
+                if key in found:
+                    await self._blocks.write(targets[key], found[key].data)
+                    progress.num_lagging += key in lagging and key.page == progress.num_lagging
+                elif key not in lagging:
                     return
-                await self._blocks.write(targets[key], found[key].data)
         progress.num_pages = length
 
     async def _read(
@@ -160,7 +165,8 @@ class Hierarchy:
                 continue
             if own:
                 progress.slowest = max(tier, progress.slowest or tier, key=self._tiers.index)
-            if isinstance(tier, LocalTier) and (missed := [key.page for key in lacking if key not in own]):
+            missed = [key.page for key in lacking if key not in own and not self._blocks.may_lag(key)]
+            if missed and isinstance(tier, LocalTier):
                 tier.forget_marks(restore.pages, missed[0])
             found |= own
         return found

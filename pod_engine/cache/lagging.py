@@ -52,7 +52,7 @@ class LaggingAllocation(FullAllocation):
         return super().expect(prefill_end)
 
     def receive(self, num_tokens: int) -> None:
-        """A transfer has brought what every group expected below this."""
+        """A transfer or a tier has brought what it expected below this."""
         self.num_written = max(self.num_written, min(num_tokens, self._num_expected))
 
     def fork(self, sibling: GroupAllocation, prefill_end: int) -> None:

@@ -18,7 +18,7 @@ from pod_engine.scheduler.plan import Computed, Event, Plan, Recalled, Reserved,
 from pod_engine.scheduler.recurrence import Recurrence
 from pod_engine.scheduler.routes import RouteReader
 from pod_engine.scheduler.sequence import Job, Sequence, SharedPolicy, State
-from pod_engine.scheduler.tiering import Restore, Save, Tiering
+from pod_engine.scheduler.tiering import Restore, Restored, Save, Tiering
 
 # Short prompts go first, but one prefill forward in so many is in arrival order, so none waits for ever.
 _ARRIVAL_ORDER_PERIOD = 4
@@ -69,11 +69,11 @@ class Scheduler:
             if state:
                 state.stop_expecting()
 
-    def end_restore(self, restore: Restore, num_pages: int, tier: str) -> None:
-        """So many pages are now usable, with the help of `tier`. Its sequence keeps its place."""
-        sequence = self.tiering.end_restore(restore, num_pages)
+    def end_restore(self, restore: Restore, restored: Restored) -> None:
+        """Its sequence keeps its place."""
+        sequence = self.tiering.end_restore(restore, restored)
         if sequence.state is State.RESTORING:
-            sequence.cache_tier, sequence.has_tried_tiers = tier, True
+            sequence.cache_tier, sequence.has_tried_tiers = restored.tier, True
             self._requeue(sequence)
             if self._start(sequence, self.cache.match(sequence.demand(self._max_chunk)), None) is None:
                 self._waiting.promise(sequence)

@@ -1,7 +1,7 @@
 """The scheduler's side of the cache tiers: which prefixes to bring back, which to save, and their pages."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.tiers import MARK_PERIOD, Peer
@@ -18,6 +18,15 @@ class Restore:
     num_cached: int  # the pages that the pool can go on from already
     regions: tuple[Region, ...]
     peer: Peer | None
+    may_lag: bool = False  # it can do without the blocks of a group that may lag
+
+
+class Restored(NamedTuple):
+    """How far a restore got, in pages."""
+
+    num_pages: int
+    num_lagging: int = 0  # in the group that may lag, without a gap
+    tier: str = ""  # the slowest that gave a block
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +75,7 @@ class Tiering:
         if length <= known or not (allocation := self._cache.acquire(filled)):
             return None
         regions = tuple(part.expect(length * size) for part in allocation.parts)
-        restore = Restore(demand.hashes.first(length), known, regions, peer)
+        restore = Restore(demand.hashes.first(length), known, regions, peer, demand.may_lag)
         self._restores[restore] = sequence, allocation
         self.tiers.restore(restore)
         return allocation
@@ -75,11 +84,13 @@ class Tiering:
         assert self.tiers
         self.tiers.recall(next(each for each, (own, _) in self._restores.items() if own is sequence))
 
-    def end_restore(self, restore: Restore, num_pages: int) -> Sequence:
+    def end_restore(self, restore: Restore, restored: Restored) -> Sequence:
         """Give the prefix cache what has arrived, and take the rest back."""
         sequence, allocation = self._restores.pop(restore)
-        if num_pages > restore.num_cached:
-            num_tokens = num_pages * self._cache.page_size
+        if restored.num_pages > restore.num_cached:
+            num_tokens = restored.num_pages * self._cache.page_size
+            if allocation.lagging:
+                allocation.lagging.receive(restored.num_lagging * self._cache.page_size)
             allocation.commit(num_tokens, num_tokens)
             if self._cache.states and allocation.state:
                 self._cache.states.snapshot(restore.pages[-1], allocation.state.incoming)
@@ -92,7 +103,8 @@ class Tiering:
             return None
         cache, prompt_end = self._cache, len(sequence.job.prompt) - 1
         limits = (sequence.num_computed, prompt_end, max(0, prompt_end - TEMPLATE_TAIL), sequence.num_seen)
-        hits = (cache.longest_hit(sequence.hashes, 0, min(each, sequence.num_computed)) for each in limits)
+        ends = (min(each, sequence.num_computed) for each in limits)
+        hits = (cache.longest_hit(sequence.hashes, 0, end, may_lag=True) for end in ends)
         if not (marks := {hit // cache.page_size for hit in hits if hit}):
             return None
         if not cache.lookback:

@@ -21,7 +21,7 @@ from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.scheduler.plan import Event
 from pod_engine.scheduler.scheduler import Scheduler
 from pod_engine.scheduler.sequence import Job, SharedPolicy
-from pod_engine.scheduler.tiering import Restore, Save
+from pod_engine.scheduler.tiering import Restore, Restored, Save
 from pod_engine.serving.tiers import PodTiers
 
 # A watcher that falls this far behind is dropped, and starts again from a snapshot.
@@ -105,8 +105,8 @@ class Pod:
     def end_transfer(self, job_id: str, num_tokens: int, num_scored: int) -> None:
         self._send(lambda scheduler: scheduler.end_transfer(job_id, num_tokens, num_scored))
 
-    def end_restore(self, restore: Restore, num_pages: int, tier: str) -> None:
-        self._send(lambda scheduler: scheduler.end_restore(restore, num_pages, tier))
+    def end_restore(self, restore: Restore, restored: Restored) -> None:
+        self._send(lambda scheduler: scheduler.end_restore(restore, restored))
 
     def end_save(self, save: Save) -> None:
         self._send(lambda scheduler: scheduler.end_save(save))

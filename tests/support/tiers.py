@@ -4,7 +4,7 @@ import asyncio
 
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.tiers import MARK, Key
-from pod_engine.scheduler.tiering import Restore, Save
+from pod_engine.scheduler.tiering import Restore, Restored, Save
 from support.cluster import until
 
 
@@ -77,7 +77,7 @@ class FakeTiers:
                 self._save(work)
                 self._scheduler.end_save(work)
             case Restore():
-                self._scheduler.end_restore(work, self._restore(work, num_missing), "fake")
+                self._scheduler.end_restore(work, Restored(self._restore(work, num_missing), tier="fake"))
 
     def _width(self, group):
         return self._cache.page_size if group < len(self._cache.paged) else 1

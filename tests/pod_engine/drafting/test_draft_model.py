@@ -8,12 +8,14 @@ import pytest
 
 from kvrelay import Sampling
 from kvrelay_core.errors import SetupError
+from kvrelay_core.page_hash import PageHashes
 from support.checkpoints import VOCAB_SIZE, copy_with, make_tiny, random_prompt
 from support.cluster import until
 from support.drafters import FEW_TOKENS, DraftLog, ModelOracle
 from support.engine import Driver, load, pod_settings
 from support.families import SHAPES
 from support.ranks import threaded_ranks
+from support.tiers import empty_pools
 
 PROMPT = random_prompt(38)
 
@@ -146,6 +148,32 @@ async def test_a_transfer_brings_its_pages_also_those_that_a_busy_pod_left_out(c
     decode.scheduler.drafting.model._catch_up = None  # so all must come from the prefill pod
     answer = await router.client.generate(prompt, sampling)
     assert (answer.trace.placement, answer.usage.cached_tokens) == ("remote", 96)
+    log.assert_agrees(oracle, every=3)
+    await cluster.assert_undisturbed(answer, prompt, sampling)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("num_drafted", [0, 50, 100])
+async def test_a_tier_gives_the_whole_hit_and_as_many_of_its_pages_as_were_computed(
+    cluster, made, family, num_drafted
+):
+    draft, oracle = made(family)
+    cluster.settings |= {"draft_model": draft, "dtype": "float32"}
+    decode = await cluster.pod("decode", host_cache_mib=16)
+    router, drafts = await cluster.router(decode), decode.scheduler.drafting
+    prompt, sampling = random_prompt(100), Sampling(max_tokens=8, seed=1)
+    if num_drafted:
+        await router.client.generate(prompt[:num_drafted], sampling)
+    allow, drafts.costs.allow = drafts.costs.allow, lambda _: False
+    await router.client.generate(prompt, sampling)
+    await empty_pools(cluster)
+    await router.client.generate(prompt[:97], Sampling(max_tokens=1))
+    assert decode.pod.tiers.local[0].hit_tokens == 96
+    if family == "llama":  # a window's group never lags
+        num_pages = decode.scheduler.cache.paged[1].longest_hit(PageHashes(prompt, 16), 0, 6)
+        assert num_pages == num_drafted // 16
+    drafts.costs.allow, log = allow, DraftLog(decode.scheduler)
+    answer = await router.client.generate(prompt, sampling)
     log.assert_agrees(oracle, every=3)
     await cluster.assert_undisturbed(answer, prompt, sampling)
 
