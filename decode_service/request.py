@@ -15,6 +15,7 @@ from kvrelay_core.request import (
     ChunkPolicy,
     Failure,
     Output,
+    Phase,
     PromptReport,
     PromptRoutes,
     Scores,
@@ -28,6 +29,7 @@ from pod_engine.sampling.remote_grammar import RemoteGrammar
 from pod_engine.scheduler.plan import Event, Recalled, Reserved
 from pod_engine.scheduler.sequence import Job, SharedPolicy
 from pod_engine.serving.pod import Pod
+from pod_engine.serving.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -80,9 +82,11 @@ class Request:
         self._compiling: asyncio.Task[None] | None = None
         self._receiving: asyncio.Task[None] | None = None
         self._arrival = time.monotonic()
+        self._watch = Stopwatch() if start.is_timed else None
         self._last_token_times: dict[int, float] = {}  # by choice
         self._num_tokens = 0
         self._expiry: asyncio.TimerHandle | None = None
+        log.debug("Decode began", extra=self._about(prompt_tokens=len(start.token_ids)))
         if start.timeout_s is not None:
             self._expiry = asyncio.get_running_loop().call_later(start.timeout_s, self._expire)
         if start.params.grammar:
@@ -97,14 +101,16 @@ class Request:
 
     def release(self) -> None:
         self._stop()
-        fields = about(
-            self._id,
+        fields = self._about(
             prompt_tokens=len(self._start.token_ids),
             received_tokens=self._transfer.num_received if self._transfer else 0,
             generated_tokens=self._num_tokens,
             total_ms=1000 * (time.monotonic() - self._arrival),
         )
         log.info("Decode ended", extra=fields)
+
+    def _about(self, **fields: object) -> dict[str, Any]:
+        return about(self._id, trace_id=self._start.trace_id, **fields)
 
     def _stop(self) -> None:
         for pending in (self._expiry, self._compiling, self._receiving):
@@ -132,7 +138,7 @@ class Request:
 
         def check(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()):
-                log.error("A request failed", exc_info=error, extra=about(self._id))
+                log.error("A request failed", exc_info=error, extra=self._about())
                 self._stop()
                 self._on_event(Failure(f"the decode pod met an unexpected {type(error).__name__}"))
 
@@ -162,6 +168,7 @@ class Request:
             resumed={each.choice: each.token_ids for each in start.resumed},
             batch_id=start.batch_id,
             peer=start.peer,
+            is_timed=start.is_timed,
         )
 
     def _submit(self, job: Job) -> None:
@@ -172,6 +179,9 @@ class Request:
             self._on_event(Failure(str(error), invalid=True))
 
     def _on_event(self, event: Event) -> None:
+        if self._watch:
+            for phase in self._watch.phases_before(event):
+                self._emit(Output(self._id, phase=phase))
         match event:
             case Token():
                 self._emit(Output(self._id, token=event))
@@ -199,7 +209,7 @@ class Request:
                 self._submitted and self._transfer and self._receiving and self._receiving.cancel()
             ):
                 message = "Stopped a transfer, because live streams need its pages (--kv-cache-tokens)"
-                log.warning(message, extra=about(self._id))
+                log.warning(message, extra=self._about())
                 self._end_transfer(self._transfer)
 
     def _end_transfer(self, transfer: Transfer) -> None:
@@ -227,6 +237,8 @@ class Request:
             priority=self._start.params.priority,
             batch_id=self._start.batch_id,
             peer=self._start.peer,
+            trace_id=self._start.trace_id,
+            is_timed=self._start.is_timed,
         )
 
     async def _receive(self, transfer: Transfer) -> None:
@@ -245,7 +257,7 @@ class Request:
                         else "Computing the rest of a prompt here"
                     )
                     log.warning(
-                        "%s. Its transfer from %s failed: %s", what, address, error, extra=about(self._id)
+                        "%s. Its transfer from %s failed: %s", what, address, error, extra=self._about()
                     )
                 else:
                     meters.add(transfers=1)
@@ -262,12 +274,31 @@ class Request:
         num_bytes, now = transfer.num_bytes, asyncio.get_running_loop().time()
         # A little later than this pod's own deadline, which gives the better message.
         timeout_s = self._expiry.when() - now + 1 if self._expiry else None
-        async with self._shared.channels.borrow(address) as lease:
-            try:
-                await transfer.run(lease, self._on_event, timeout_s)
-            finally:
-                if transfer.num_bytes > num_bytes:
-                    self._prefill_pod = address
+        asked_s = computed_s = self._watch.now() if self._watch else 0.0
+        num_received, problem = transfer.num_received, "it was stopped"
+
+        def hear(news: Scores | Phase) -> None:
+            nonlocal computed_s
+            if isinstance(news, Scores):
+                self._on_event(news)
+            else:
+                self._emit(Output(self._id, phase=news.shifted(asked_s, address)))
+                computed_s = asked_s + news.end_s
+
+        try:
+            async with self._shared.channels.borrow(address) as lease:
+                await transfer.run(lease, hear, timeout_s)
+            problem = ""
+        except TransferError as error:
+            problem = str(error)
+            raise
+        finally:
+            if transfer.num_bytes > num_bytes:
+                self._prefill_pod = address
+            if self._watch:
+                tokens = transfer.num_received - num_received
+                phase = Phase("transfer", computed_s, self._watch.now(), "", tokens, problem, bool(problem))
+                self._emit(Output(self._id, phase=phase))
 
     def _with_transfer(self, local: PromptReport) -> PromptReport:
         transfer = self._transfer

@@ -71,6 +71,8 @@ class Start:
     timeout_s: float | None = None
     batch_id: str = ""  # the same for all prompts of one client request, which share one turn in a queue
     peer: Peer | None = None  # for whichever pod computes the prompt
+    trace_id: str = ""  # for the pods' logs
+    is_timed: bool = False  # the pods report its phases
 
     @property
     def known_tokens(self) -> tuple[int, ...]:
@@ -170,6 +172,7 @@ class Output:
     prompt: PromptReport | None = None
     failure: Failure | None = None
     routes: PromptRoutes | None = None
+    phase: Phase | None = None
 
 
 def check_request(

@@ -6,7 +6,7 @@ import xxhash
 
 from kvrelay_core.api import TokenLogprobs
 from kvrelay_core.report import Identity
-from kvrelay_core.request import ChunkPolicy
+from kvrelay_core.request import ChunkPolicy, Phase
 from kvrelay_core.tiers import Peer
 
 
@@ -24,6 +24,8 @@ class LeaseStart:
     batch_id: str = ""
     memory_name: str = ""  # see `Transport.memory_name`
     peer: Peer | None = None
+    trace_id: str = ""
+    is_timed: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Frame:
     chunks: tuple[int, ...] = ()  # the forwards since the last frame with places
     cached_tokens: int = 0  # the prefill pod's hits so far, beyond `num_cached`
     cache_tier: str = ""  # where they came from
+    phases: tuple[Phase, ...] = ()  # a frame with these has nothing else
     checksum: int = 0
 
     def sealed(self) -> "Frame":

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from kvrelay_core import rpc
-from kvrelay_core.request import ChunkPolicy, Scores
+from kvrelay_core.request import ChunkPolicy, Phase, Scores
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from kvtransfer.messages import Frame, LeaseMessage, LeaseStart, Push
@@ -144,7 +144,7 @@ class Transfer:
             call()
 
     async def run(
-        self, lease: LeaseMethod, on_scores: Callable[[Scores], None], timeout_s: float | None = None
+        self, lease: LeaseMethod, on_news: Callable[[Scores | Phase], None], timeout_s: float | None = None
     ) -> None:
         start = replace(
             self._start,
@@ -165,9 +165,12 @@ class Transfer:
                     raise TransferError(
                         f"the frame after {self.num_received} tokens is damaged: its checksum differs"
                     )
-                if frame.logprobs:
+                if frame.phases:
+                    for phase in frame.phases:
+                        on_news(phase)
+                elif frame.logprobs:
                     self._count_scores(frame)
-                    on_scores(Scores(frame.logprobs))
+                    on_news(Scores(frame.logprobs))
                 else:
                     await self._store(frame, call)
                     if is_first:

@@ -19,6 +19,7 @@ from kvtransfer.transport import Transport
 from pod_engine.scheduler.plan import Computed, Event
 from pod_engine.scheduler.sequence import Destination, Job, SharedPolicy
 from pod_engine.serving.pod import Pod
+from pod_engine.serving.stopwatch import Stopwatch
 
 # The decode pod ends a lease once it has every frame. If this side ended it first, a revision that crossed
 # with the end would fail the call.
@@ -52,7 +53,7 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
         revisions = asyncio.create_task(_follow(job, transport, policy, messages))
         try:
             try:
-                await self._send(job, transport, events, context)
+                await self._send(job, first.start.trace_id, transport, events, context)
                 if transport.loan_s:
                     await asyncio.wait([revisions], timeout=transport.loan_s)
             finally:
@@ -63,13 +64,19 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
             revisions.cancel()
 
     async def _send(
-        self, job: Job, transport: Transport, events: asyncio.Queue[Event], context: rpc.Context
+        self, job: Job, trace_id: str, transport: Transport, events: asyncio.Queue[Event], context: rpc.Context
     ) -> None:
         meters, arrival, num_computed, num_bytes = self._pod.meters, time.monotonic(), 0, 0
         num_scored = job.destination.num_scored
+        watch = Stopwatch() if job.is_timed else None
+        log.debug("Prefill began", extra=about(job.id, trace_id=trace_id, prompt_tokens=len(job.prompt)))
         try:
             while True:
-                match event := await events.get():
+                event = await events.get()
+                phases = watch.phases_before(event) if watch else ()
+                if phases and not await self._write(Frame(0, phases=phases).sealed(), 0, context):
+                    return
+                match event:
                     case Scores():
                         for frame in score_frames(event, num_scored):
                             if not await self._write(frame, 0, context):
@@ -91,6 +98,7 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
         finally:
             fields = about(
                 job.id,
+                trace_id=trace_id,
                 prompt_tokens=len(job.prompt),
                 computed_tokens=num_computed,
                 sent_bytes=num_bytes,
@@ -139,6 +147,7 @@ def _export_job(start: LeaseStart, num_groups: int) -> Job:
         destination,
         batch_id=start.batch_id,
         peer=start.peer,
+        is_timed=start.is_timed,
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvrelay_core.api import TokenLogprobs
-from kvrelay_core.request import Failure, PromptReport, PromptRoutes, Scores, Token
+from kvrelay_core.request import Failure, Phase, PromptReport, PromptRoutes, Scores, Token
 from pod_engine.cache.group import Copy, Region
 from pod_engine.cache.states import NO_STATE
 from pod_engine.scheduler.sequence import Sequence
@@ -98,4 +98,4 @@ class Computed:
     cache_tier: str = ""
 
 
-Event = Reserved | Recalled | Computed | Scores | PromptRoutes | PromptReport | Token | Failure
+Event = Reserved | Recalled | Computed | Scores | PromptRoutes | PromptReport | Token | Failure | Phase

@@ -2,11 +2,12 @@
 
 import bisect
 import itertools
+import time
 from dataclasses import replace
 from operator import attrgetter
 
 from kvrelay_core.report import Load
-from kvrelay_core.request import Failure, PromptReport, Scores, Token
+from kvrelay_core.request import Failure, Phase, PromptReport, Scores, Token
 from pod_engine.cache.changes import Changes
 from pod_engine.cache.group import Copy, Demand
 from pod_engine.cache.manager import Allocation, CacheManager
@@ -46,6 +47,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._prefill_forwards = itertools.count(1)
         self._num_preemptions = 0
+        self._planned_at = 0.0
 
     def submit(self, job: Job, policy: SharedPolicy) -> None:
         self._jobs[job.id] = []
@@ -94,6 +96,7 @@ class Scheduler:
                 sequence.awaits_mask = False
 
     def plan(self) -> Plan:
+        self._planned_at = time.monotonic()
         self._grow()
         for sequence in list(self._running):
             if sequence.state is State.RUNNING and sequence.num_prefill_left:
@@ -193,6 +196,8 @@ class Scheduler:
         sequence.advance_to(span.start + span.num_prefill + len(tokens))
         if not sequence.prompt_done and span.num_prefill:
             sequence.chunks.append(span.num_prefill)
+            if sequence.job.is_timed:
+                self._emit(sequence, Phase("prefill", self._planned_at, time.monotonic(), tokens=span.num_prefill))
         if result.scores:
             sequence.num_scored += len(result.scores)
             self._emit(sequence, Scores(result.scores))

@@ -41,6 +41,7 @@ class Job:
     resumed: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     batch_id: str = ""  # jobs with the same one take turns with others as if they were one
     peer: Peer | None = None
+    is_timed: bool = False  # each chunk of its prompt is announced as a Phase, by time.monotonic
 
     @property
     def choices(self) -> list[int]:

@@ -1,6 +1,7 @@
 """A request's run on one decode pod. After a failover, the request gets a new attempt."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from kvrelay_core.request import Command, Failure, Output, Start
@@ -47,6 +48,7 @@ class Attempt:
         if placement.prefill:
             placement.prefill.assign(attempt_id, placement.num_prefill)
         timeline.begin("attempt", placement.decode.address)
+        self._sent_at = time.monotonic()
         stream.start(attempt_id, start, self._hear)
 
     @property
@@ -87,6 +89,9 @@ class Attempt:
         if news.failure:
             self.failure = news.failure
             self.close()
+            return
+        if news.phase:
+            self._timeline.add(news.phase.shifted(self._sent_at, self.placement.decode.address))
             return
         self._unread.append(news)
         self._wake_reader()

@@ -85,6 +85,8 @@ class Dispatcher:
             chunk_policy=self._chunk_policies.begin_prompt(decode, stream, attempt_id),
             prefill_pods=tuple(pod.address for pod in (placement.prefill, placement.spare) if pod),
             peer=placement.peer,
+            trace_id=origin.trace_id,
+            is_timed=answer.timeline.is_kept,
             timeout_s=None if origin.deadline is None else origin.deadline - time.monotonic(),
         )
         attempt = Attempt(attempt_id, placement, stream, start, answer.timeline, self._on_progress)

@@ -23,8 +23,8 @@ function tiers(pod) {
     html(
       "div",
       {},
-      bar({ cached: used, free: Math.max(0, budget - used) }),
-      `${name}: ${bytes(used)} of ${bytes(budget)}, ${count(hits, "token")} served`,
+      budget ? bar({ cached: used, free: Math.max(0, budget - used) }) : "",
+      `${name}: ${budget ? `${bytes(used)} of ${bytes(budget)}, ` : ""}${count(hits, "token")} served`,
     ),
   );
 }
