@@ -25,8 +25,8 @@ from benchmarks import (
     router,
     serving,
     split,
-    tls,
     tiers,
+    tls,
     transfer,
 )
 from kvrelay_core import machine

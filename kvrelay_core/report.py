@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
-from kvrelay_core.version import POD_PROTOCOL
 from kvrelay_core.tiers import TierLoad, TierReport
+from kvrelay_core.version import POD_PROTOCOL
 
 TRAFFIC_WINDOW_MS = 60_000
 

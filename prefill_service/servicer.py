@@ -64,7 +64,12 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
             revisions.cancel()
 
     async def _send(
-        self, job: Job, trace_id: str, transport: Transport, events: asyncio.Queue[Event], context: rpc.Context
+        self,
+        job: Job,
+        trace_id: str,
+        transport: Transport,
+        events: asyncio.Queue[Event],
+        context: rpc.Context,
     ) -> None:
         meters, arrival, num_computed, num_bytes = self._pod.meters, time.monotonic(), 0, 0
         num_scored = job.destination.num_scored

@@ -197,7 +197,9 @@ class Scheduler:
         if not sequence.prompt_done and span.num_prefill:
             sequence.chunks.append(span.num_prefill)
             if sequence.job.is_timed:
-                self._emit(sequence, Phase("prefill", self._planned_at, time.monotonic(), tokens=span.num_prefill))
+                self._emit(
+                    sequence, Phase("prefill", self._planned_at, time.monotonic(), tokens=span.num_prefill)
+                )
         if result.scores:
             sequence.num_scored += len(result.scores)
             self._emit(sequence, Scores(result.scores))

@@ -14,10 +14,10 @@ from kvrelay_core.access import Guard
 from kvrelay_core.build_info import build_info
 from kvrelay_core.errors import SetupError
 from kvrelay_core.report import Load
+from kvrelay_core.tiers import FetchRequest
 from kvrelay_core.tokenizer import load_tokenizer
 from kvrelay_core.tokenizer_digest import Digest, digest_of
 from kvrelay_core.version import version
-from kvrelay_core.tiers import FetchRequest
 from kvrelay_core.wire import from_proto, to_proto
 from kvrelay_protos.v1 import pod_pb2, pod_pb2_grpc
 from pod_engine.serving.pod import Pod

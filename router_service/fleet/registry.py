@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from kvrelay_core.page_hash import longest_prefix
 from kvrelay_core.report import Identity, Load, PodInfo, Report
 from kvrelay_core.settings import Role
+from kvrelay_core.tiers import TierView
 from kvrelay_core.tokenizer_digest import Digest, differing_parts, short_hash
 from kvrelay_core.version import FIRST_POD_PROTOCOL, POD_PROTOCOL, protocol_mismatch
-from kvrelay_core.tiers import TierView
 
 log = logging.getLogger(__name__)
 
