@@ -1,18 +1,22 @@
 """Who may call a server."""
 
 import hmac
+import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 
+from kvrelay_core.logs import about
 from kvrelay_core.tls import MutualTls, Tls
 from kvrelay_core.version import FIRST_POD_PROTOCOL, POD_PROTOCOL, protocol_mismatch
 
 # Probes and reflection tell nothing that the project's own source doesn't.
 OPEN_METHODS = ("/grpc.health.", "/grpc.reflection.", "/vllm.grpc.engine.VllmEngine/HealthCheck")
 PROTOCOL_KEY = "kvrelay-pod-protocol"  # in the metadata of every call to a pod
+
+log = logging.getLogger(__name__)
 
 
 def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
@@ -67,6 +71,9 @@ class _CallCheck(grpc.aio.ServerInterceptor):
             return await continuation(details)
 
         async def refuse(messages: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+            if not self._guard.pod_protocol:  # a router that a pod refuses says so once, and keeps trying
+                fields = about("", outcome="unauthenticated", status=objection[0].name)
+                log.info("Request refused", extra=fields)
             await context.abort(*objection)
 
         return grpc.stream_stream_rpc_method_handler(refuse)  # this kind fits every call, and reads nothing

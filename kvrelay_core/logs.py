@@ -8,7 +8,15 @@ from typing import Any
 from kvrelay_core import output
 from kvrelay_core.settings import LogSettings
 
-_OWN_PACKAGES = ("kvrelay", "router_service", "prefill_service", "decode_service", "kvtransfer")
+_OWN_PACKAGES = (
+    "kvrelay",
+    "kvrelay_core",
+    "router_service",
+    "prefill_service",
+    "decode_service",
+    "kvtransfer",
+    "pod_engine",
+)
 
 
 def about(request_id: str, **fields: object) -> dict[str, Any]:

@@ -31,6 +31,7 @@ async def listen(
     """The router is alive from here on, and ready once it has a decode pod."""
     introduce(router)
     async with contextlib.AsyncExitStack() as stack:
+        stack.callback(router.monitor.tracer.close)
         server = rpc.Server(host, port, _MAX_REQUEST_BYTES, guard, public=True)
         services = [servicer.add_service(router, server.grpc), *vllm.add_service(router, server.grpc)]
         await server.start(services, ready=False)

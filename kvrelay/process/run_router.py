@@ -10,11 +10,12 @@ from dataclasses import replace
 from kvrelay.process import launcher
 from kvrelay.process.event_loop import run_until_signal
 from kvrelay.process.ports import Ports
-from kvrelay_core.checkpoint import open_checkpoint
+from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
 from kvrelay_core.draft_model import locate_draft_model
 from kvrelay_core.settings import LogSettings, PodSettings, Role, RouterSettings
 from router_service.fleet.registry import PodView
 from router_service.request.served_model import ServedModel
+from router_service.request.tracing import open_tracer
 from router_service.router import Router
 from router_service.server import Addresses, listen
 
@@ -41,7 +42,7 @@ def run_router(
         chat_template=settings.chat_template,
         max_model_len=max_model_len,
     )
-    router = Router(ServedModel(checkpoint, settings.served_model_names), settings, ports.dialer())
+    router = _router(checkpoint, settings, ports)
 
     async def serve() -> None:
         async with _listen(router, ports) as addresses, asyncio.TaskGroup() as tasks:
@@ -78,7 +79,7 @@ def run_local(
     # Without a secret, any program on this machine could get past --api-key by calling a pod.
     secret = ports.pod_secret or secrets.token_urlsafe()
     ports = replace(ports, pod_secret=secret)
-    router = Router(ServedModel(checkpoint, settings.served_model_names), settings, ports.dialer())
+    router = _router(checkpoint, settings, ports)
     recipe = launcher.Recipe(
         checkpoint.path, pod_settings, log_settings, ports.drain_seconds, secret, ports.pod_tls
     )
@@ -97,6 +98,11 @@ def run_local(
                         tasks.create_task(_keep_running(pod, view, router))
 
     run_until_signal(serve(), router.drain, ports.drain_seconds)
+
+
+def _router(checkpoint: Checkpoint, settings: RouterSettings, ports: Ports) -> Router:
+    model = ServedModel(checkpoint, settings.served_model_names)
+    return Router(model, settings, ports.dialer(), open_tracer(model.info.name))
 
 
 async def _keep_running(pod: launcher.PodProcess, view: PodView, router: Router) -> None:

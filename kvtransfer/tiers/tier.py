@@ -6,7 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 
 import cachetools
 
@@ -37,7 +37,7 @@ class Tier(ABC):
         self._byte_ms = deque([0.0] * _NUM_TIMINGS, maxlen=_NUM_TIMINGS)
         self._best_byte_ms = 0.0  # of those, because any one read may be held up
         self._timed_at = self._paused_until = 0.0
-        self._warned = cachetools.TTLCache[str, bool, float](64, _WARNING_PERIOD_S)
+        self._warned: MutableMapping[str, bool] = cachetools.TTLCache(64, _WARNING_PERIOD_S)
 
     @abstractmethod
     async def _fetch(self, keys: Sequence[Key], peer: Peer | None) -> dict[Key, Block]:
