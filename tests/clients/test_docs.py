@@ -1,44 +1,19 @@
-"""Runs the examples of the reference pages. A `text` block is the output of the example before it."""
-
-import itertools
-import os
-import re
-import sys
-from pathlib import Path
+"""Runs the manual's examples that call a server."""
 
 import pytest
 
-from support.processes import KVRELAY, free_port, program
-
-ROOT = Path(__file__).parents[2]
-APIS = ["grpc", "openai", "responses", "anthropic", "vllm"]
-GUIDES = ["structured", "monitoring", "bench", "batch", "chat"]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in APIS + GUIDES)]
+from support.manual import EXAMPLES, PAGE_WITH_OWN_SERVER, port_of
+from support.processes import free_port, program
 
 
-def examples():
-    for page in PAGES:
-        blocks = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (ROOT / page).read_text())
-        for index, ((language, code), (kind, output)) in enumerate(itertools.pairwise([*blocks, ("", "")])):
-            if language == "python" or (language == "sh" and page != "README.md"):
-                yield pytest.param(language, code, output if kind == "text" else None, id=f"{page}-{index}")
-
-
-@pytest.mark.parametrize(("language", "code", "output"), list(examples()))
-def test_an_example_runs(server, processes, language, code, output):
-    if "grpcurl" in code:
+@pytest.mark.parametrize(
+    "example", [each for each in EXAMPLES if each.is_client and each.page != PAGE_WITH_OWN_SERVER], ids=str
+)
+def test_an_example_runs(server, processes, example):
+    if "grpcurl" in example.code:
         program("grpcurl")
-    ports = {
-        "50051": server.address(),
-        "8000": server.url(),
-        "30000": f":{free_port()}",
-        "29000": f":{free_port()}",
-    }
-    code = re.sub(rf"\b({'|'.join(ports)})\b", lambda match: ports[match[1]].rpartition(":")[2], code)
-    shell = ["bash", "-e", "-o", "pipefail"]
-    environment = {"PATH": f"{KVRELAY.parent}:{os.environ['PATH']}", "HF_ENDPOINT": server.url()}
-    example = processes.start_other(
-        *([sys.executable] if language == "python" else shell), "-c", code, env=environment
-    )
-    assert example.wait() == 0, example.log()
-    assert example.log() == output if output else example.log()
+    address, url = server.address(), server.url()
+    ports = {"50051": port_of(address), "8000": port_of(url), "30000": free_port(), "29000": free_port()}
+    process = example.start(processes, ports, KVRELAY_ADDRESS=address, KVRELAY_URL=url, HF_ENDPOINT=url)
+    assert process.wait() == 0, process.log()
+    assert process.log() == example.output if example.output else process.log()
