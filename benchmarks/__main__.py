@@ -91,6 +91,7 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=2, help="everything runs on this many cores")
     parser.add_argument("--seed", type=int, default=0, help="for chaos and placement")
+    parser.add_argument("--faults", type=int, default=50, help="for chaos")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--llama-cpp", type=Path, default=Path("build/llama.cpp"), help="built here if absent"

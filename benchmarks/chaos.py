@@ -1,201 +1,197 @@
 """Kills, freezes, drains and cuts off real pods under load. Every answer must be the undisturbed one.
 
-The pods share weights, cores and pages, as those of `kvrelay serve` do. They have every cache tier, and the
-files of their disk are damaged as they run.
+Two routers share four pods, over mutual TLS. The pods share weights, cores and pages, as those of `kvrelay
+serve` do. They have a draft model and every cache tier, and the files of their disk are damaged as they run.
 """
 
 import argparse
 import asyncio
 import contextlib
-import os
+import itertools
 import random
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import aiohttp
-import psutil
 import uvloop
 
 from benchmarks import servers, tiny
+from benchmarks.faults import FAULTS, Pod, damage_files
 from benchmarks.race import print_table
 from benchmarks.relay import Relay
+from benchmarks.tls import mutual_tls_flags
 from kvrelay import AsyncClient, Completion, RequestError, Sampling
 from kvrelay.process.launcher import shared_files
 
-FAULTS = ("kill", "freeze", "drain", "cut")
 _ROLES = ("prefill", "prefill", "decode", "decode")
+_POD_FLAGS = ["--kv-cache-tokens=4096", "--draft-tokens=4", "--drain-seconds=0.2"]
+_POD_FLAGS += ["--host-cache-mib=2", "--disk-cache-mib=32", "--peer-cache=on"]
 _STREAMS = 16
+_ANSWERS_PER_FAULT = 16
 _DAMAGE_PERIOD_S = 2.0
 _MAX_GROWTH_BYTES = 64 << 20
+_MAX_GROWTH_DESCRIPTORS = 64  # pods keep the connections of past transfers
 
 Request = tuple[list[int], Sampling]
+Answer = Completion | RequestError
 
 
 @dataclass
 class Outcome:
     faults: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
+    num_answers: int = 0
     migrations: int = 0
+    accepted_drafts: int = 0
     tier_hits: Counter[str] = field(default_factory=Counter)
     num_damages: int = 0
-    growth_bytes: int = 0  # the most of any process, since the end of the undisturbed run
+    # The most of any process, since the end of the undisturbed run.
+    growth_bytes: int = 0
+    growth_descriptors: int = 0
 
-
-class Pod:
-    """It comes back on another port, behind a relay whose address stays."""
-
-    def __init__(
-        self,
-        index: int,
-        model: Path,
-        files: list[int],
-        disk: Path,
-        relay: Relay,
-        stack: contextlib.AsyncExitStack,
-    ) -> None:
-        self.role, self.relay = _ROLES[index], relay
-        self.is_busy = False  # with a fault
-        self._index, self._model, self._files, self._disk = index, model, files, disk
-        self._running = stack.enter_context(contextlib.ExitStack())
-        self.process: psutil.Process
-
-    async def start(self) -> None:
-        self._running.close()
-        flags = ["--kv-cache-tokens=4096", "--draft-tokens=4", "--drain-seconds=0.2"]
-        flags += [
-            "--host-cache-mib=2",
-            f"--disk-cache={self._disk}",
-            "--disk-cache-mib=32",
-            "--peer-cache=on",
-        ]
-        flags += [f"--pod-index={self._index}", f"--pod-count={len(_ROLES)}"]
-        starting = servers.kvrelay(self.role, str(self._model), *flags, shared_files=self._files)
-        server = await asyncio.to_thread(self._running.enter_context, starting)
-        self.process, self.relay.target_port = server.process, int(server.address.rpartition(":")[2])
-
-    async def suffer(self, fault: str, freeze_s: float) -> None:
-        if fault == "cut":
-            self.relay.cut()
-            await asyncio.sleep(1)
-        elif fault == "freeze":
-            self.process.suspend()
-            try:
-                await asyncio.sleep(freeze_s)
-            finally:
-                self.process.resume()
-        else:
-            (self.process.kill if fault == "kill" else self.process.terminate)()
-            await asyncio.to_thread(self.process.wait)
-            await self.start()
-        self.is_busy = False
-
-
-def run(args: argparse.Namespace) -> None:
-    started = time.monotonic()
-    with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
-        outcome = uvloop.run(
-            play(tiny.make_tiny(Path(folder)), num_requests=2000, num_faults=50, seed=args.seed)
-        )
-    faults = ", ".join(f"{count} {fault}" for fault, count in sorted(outcome.faults.items()))
-    row = [
-        args.seed,
-        faults,
-        outcome.num_damages,
-        outcome.migrations,
-        ", ".join(f"{count} {tier}" for tier, count in sorted(outcome.tier_hits.items())),
-        len(outcome.problems),
-        outcome.growth_bytes / 1e6,
-        time.monotonic() - started,
-    ]
-    print_table(
-        ["Seed", "Faults", "Damages", "Migrations", "Tier hits", "Problems", "Memory growth, MB", "Seconds"],
-        [row],
-    )
-    if outcome.problems:
-        sys.exit("\n".join(outcome.problems))
-
-
-async def play(model: Path, *, num_requests: int, num_faults: int, seed: int) -> Outcome:
-    chance, outcome = random.Random(seed), Outcome()
-    requests = [_request(chance) for _ in range(num_requests)]
-    for number in range(_STREAMS, num_requests, 3):  # these return to an earlier prompt
-        requests[number] = chance.choice(requests[max(0, number - 200) : number])[0], requests[number][1]
-    async with contextlib.AsyncExitStack() as stack:
-        files = stack.enter_context(shared_files(num_ranks=1))
-        disk = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        pods = [
-            Pod(index, model, files, disk, await stack.enter_async_context(Relay(0).listening()), stack)
-            for index in range(len(_ROLES))
-        ]
-        await asyncio.gather(*(pod.start() for pod in pods))
-        flags = [f"--{pod.role}={pod.relay.address}" for pod in pods]
-        flags += ["--prefill-chunk-size=64", "--local-prefill-tokens=64"]
-        router = await asyncio.to_thread(stack.enter_context, servers.kvrelay("router", str(model), *flags))
-        client = await stack.enter_async_context(AsyncClient(router.address))
-
-        def memory() -> list[int]:
-            return [each.memory_info().rss for each in (router.process, *(pod.process for pod in pods))]
-
-        # The salt keeps this run's pages from the next.
-        expected = await _ask_all(
-            client, [(prompt, replace(own, cache_salt="calm")) for prompt, own in requests]
-        )
-        await _wait_until_idle(router)
-        before, answered = memory(), asyncio.Semaphore(0)
-        async with asyncio.TaskGroup() as tasks:
-            asking = tasks.create_task(_ask_all(client, requests, answered))
-            tasks.create_task(_damage(disk, random.Random(seed), asking, outcome))
-            for number in range(num_faults):
-                for _ in range(num_requests // (num_faults + 1)):
-                    await answered.acquire()
-                while not (victims := [pod for pod in pods if not pod.is_busy]):  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
-                pod, fault = chance.choice(victims), FAULTS[number % len(FAULTS)]
-                pod.is_busy = True
-                outcome.faults[fault] += 1
-                tasks.create_task(pod.suffer(fault, freeze_s=chance.choice([2, 10])))
-        await _wait_until_idle(router)
-        outcome.growth_bytes = max(now - then for now, then in zip(memory(), before, strict=True))
-
-    for number, (calm, answer) in enumerate(zip(expected, asking.result(), strict=True)):
+    def judge(self, number: int, calm: Answer, answer: Answer) -> None:
+        self.num_answers += 1
         if isinstance(calm, RequestError) or isinstance(answer, RequestError):
-            outcome.problems.append(
+            self.problems.append(
                 f"request {number} failed: {calm if isinstance(calm, RequestError) else answer}"
             )
         elif _essence(answer) != _essence(calm):
-            outcome.problems.append(f"request {number} got another answer: {answer.trace}")
+            self.problems.append(f"request {number} got another answer: {answer.trace}")
         else:
-            outcome.migrations += answer.trace.migrations
-            outcome.tier_hits.update(filter(None, [answer.trace.cache_tier]))
-    if outcome.growth_bytes > _MAX_GROWTH_BYTES:
-        outcome.problems.append(f"a process has grown by {outcome.growth_bytes} bytes")
+            self.migrations += answer.trace.migrations
+            self.accepted_drafts += answer.trace.accepted_tokens
+            self.tier_hits.update(filter(None, [answer.trace.cache_tier]))
+
+    def judge_growth(self, before: list[tuple[int, int]], after: list[tuple[int, int]]) -> None:
+        pairs = list(zip(before, after, strict=True))
+        self.growth_bytes, self.growth_descriptors = (
+            max(new[at] - old[at] for old, new in pairs) for at in (0, 1)
+        )
+        if self.growth_bytes > _MAX_GROWTH_BYTES or self.growth_descriptors > _MAX_GROWTH_DESCRIPTORS:
+            self.problems.append(f"bytes and descriptors have grown from {before} to {after}")
+
+
+@dataclass(frozen=True)
+class _Fleet:
+    pods: list[Pod]
+    routers: list[servers.Server]
+    clients: list[AsyncClient]
+    disk: Path
+
+    async def ask_all(
+        self, requests: Iterator[tuple[int, Request]], hear: Callable[[int, Answer], None]
+    ) -> None:
+        async def stream(client: AsyncClient) -> None:
+            for number, request in requests:
+                try:
+                    hear(number, await client.generate(*request, timeout=300))
+                except RequestError as error:
+                    hear(number, error)
+
+        await asyncio.gather(*(stream(self.clients[at % len(self.clients)]) for at in range(_STREAMS)))
+
+    async def sizes_when_idle(self) -> list[tuple[int, int]]:
+        """Each process's bytes and descriptors."""
+        for router in self.routers:
+            await _wait_until_idle(router)
+        processes = [router.process for router in self.routers] + [pod.process for pod in self.pods]
+        return [(each.memory_info().rss, each.num_fds()) for each in processes]
+
+
+def run(args: argparse.Namespace) -> None:
+    """Each kind of cache gets its share of the faults, and another kind drafts for it."""
+    rows, problems = [], []
+    with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
+        models = [tiny.make_tiny(Path(folder, family), family) for family in tiny.FAMILIES]
+        for model, draft in zip(models, [models[-1], *models], strict=False):
+            started, num_faults = time.monotonic(), -(-args.faults // len(models))
+            own = uvloop.run(play(model, draft, num_requests=400, num_faults=num_faults, seed=args.seed))
+            counts = [
+                own.faults.total(),
+                own.num_damages,
+                own.num_answers,
+                own.migrations,
+                own.accepted_drafts,
+            ]
+            hits = ", ".join(f"{count} {tier}" for tier, count in sorted(own.tier_hits.items()))
+            growth = f"{own.growth_bytes / 1e6:.1f} MB, {own.growth_descriptors} descriptors"
+            rows.append([model.name, *counts, hits, len(own.problems), growth, time.monotonic() - started])
+            problems += own.problems
+    counted = ["Faults", "Damages", "Answers", "Migrations", "Accepted drafts", "Tier hits", "Problems"]
+    print_table(["Model", *counted, "Growth", "Seconds"], rows)
+    if problems:
+        sys.exit("\n".join(problems))
+
+
+async def play(model: Path, draft: Path, *, num_requests: int, num_faults: int, seed: int) -> Outcome:
+    """The same requests come round until the last fault is over."""
+    chance, outcome, expected = random.Random(seed), Outcome(), dict[int, Answer]()
+    requests = [_request(chance) for _ in range(num_requests)]
+    for number in range(_STREAMS, num_requests, 3):  # these return to an earlier prompt
+        requests[number] = chance.choice(requests[max(0, number - 200) : number])[0], requests[number][1]
+
+    def salted(salt: str) -> Iterator[tuple[int, Request]]:
+        """The salt keeps one round's pages from the next."""
+        return enumerate((prompt, replace(own, cache_salt=salt)) for prompt, own in requests)
+
+    async with _deploy(model, draft) as fleet:
+        await fleet.ask_all(salted("calm"), expected.__setitem__)
+        before = await fleet.sizes_when_idle()
+        async with asyncio.TaskGroup() as tasks:
+            disturbing = tasks.create_task(_disturb(fleet.pods, num_faults, chance, outcome))
+            tasks.create_task(_damage(fleet.disk, random.Random(seed), disturbing, outcome))
+            rounds = itertools.chain.from_iterable(salted(str(number)) for number in itertools.count())
+            await fleet.ask_all(
+                itertools.takewhile(lambda _: not disturbing.done(), rounds),
+                lambda number, answer: outcome.judge(number, expected[number], answer),
+            )
+        outcome.judge_growth(before, await fleet.sizes_when_idle())
     return outcome
 
 
-async def _damage(disk: Path, chance: random.Random, until: asyncio.Task[Any], outcome: Outcome) -> None:
+@contextlib.asynccontextmanager
+async def _deploy(model: Path, draft: Path) -> AsyncIterator[_Fleet]:
+    async with contextlib.AsyncExitStack() as stack:
+        files, pods = stack.enter_context(shared_files(num_ranks=1)), []
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        tls, disk = mutual_tls_flags(folder), folder / "cache"
+        for index, role in enumerate(_ROLES):
+            flags = [*_POD_FLAGS, *tls, f"--disk-cache={disk}", f"--draft-model={draft}"]
+            flags += [f"--pod-index={index}", f"--pod-count={len(_ROLES)}"]
+            launch = partial(servers.kvrelay, role, str(model), *flags, shared_files=files)
+            pods.append(Pod(launch, await stack.enter_async_context(Relay(0).listening()), stack))
+        await asyncio.gather(*(pod.start() for pod in pods))
+        flags = [f"--{role}={pod.relay.address}" for role, pod in zip(_ROLES, pods, strict=True)]
+        flags += ["--prefill-chunk-size=64", "--local-prefill-tokens=64", *tls]
+        starts = [servers.kvrelay("router", str(model), *flags) for _ in range(2)]
+        routers = await asyncio.gather(*(asyncio.to_thread(stack.enter_context, each) for each in starts))
+        clients = [await stack.enter_async_context(AsyncClient(router.address)) for router in routers]
+        yield _Fleet(pods, routers, clients, disk)
+
+
+async def _disturb(pods: list[Pod], num_faults: int, chance: random.Random, outcome: Outcome) -> None:
+    """Faults overlap, and may take all pods at once."""
+    async with asyncio.TaskGroup() as tasks:
+        for fault in itertools.islice(itertools.cycle(FAULTS), num_faults):
+            due = outcome.num_answers + _ANSWERS_PER_FAULT
+            while outcome.num_answers < due or all(pod.is_busy for pod in pods):  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+            pod = chance.choice([pod for pod in pods if not pod.is_busy])
+            pod.is_busy = True
+            outcome.faults[fault] += 1
+            tasks.create_task(pod.suffer(fault, freeze_s=chance.choice([2, 10])))
+
+
+async def _damage(disk: Path, chance: random.Random, until: asyncio.Task[None], outcome: Outcome) -> None:
     while not (await asyncio.wait([until], timeout=_DAMAGE_PERIOD_S))[0]:
-        _damage_files(disk, chance)
+        damage_files(disk, chance)
         outcome.num_damages += 1
-
-
-def _damage_files(disk: Path, chance: random.Random) -> None:
-    for path in disk.glob("*/*"):
-        kind = chance.choice(["overwrite"] * 6 + ["truncate", "delete"])
-        with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:  # a pod may be replacing it
-            size = file.seek(0, os.SEEK_END)
-            if kind == "delete":
-                path.unlink()
-            elif kind == "truncate":
-                file.truncate(chance.randint(0, size))
-            else:
-                for _ in range(8):
-                    file.seek(chance.randint(0, size))
-                    file.write(chance.randbytes(16))
 
 
 def _request(chance: random.Random) -> Request:
@@ -216,24 +212,6 @@ def _request(chance: random.Random) -> Request:
 def _essence(answer: Completion) -> object:
     """Cache hits are left out, since a pod that was killed has lost its cache."""
     return answer.choices, answer.prompt_logprobs, replace(answer.usage, cached_tokens=0)
-
-
-async def _ask_all(
-    client: AsyncClient, requests: list[Request], answered: asyncio.Semaphore | None = None
-) -> list[Completion | RequestError]:
-    streams = asyncio.Semaphore(_STREAMS)
-
-    async def ask(request: Request) -> Completion | RequestError:
-        try:
-            async with streams:
-                return await client.generate(*request, timeout=300)
-        except RequestError as error:
-            return error
-        finally:
-            if answered:
-                answered.release()
-
-    return await asyncio.gather(*map(ask, requests))
 
 
 async def _wait_until_idle(router: servers.Server) -> None:

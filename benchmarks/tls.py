@@ -44,7 +44,7 @@ class _Deployment:
 def run(args: argparse.Namespace) -> None:
     prompts = [list(engine.random_prompt(_PROMPT_TOKENS, 1000)) for _ in range(2)]
     with contextlib.ExitStack() as stack:
-        flags = _tls_flags(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        flags = mutual_tls_flags(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         deployments = [_deploy(stack, args.model, each) for each in ([], flags)]
         turns = [
             [each.transfer(prompts[turn % 2]) for each in deployments]
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     print_table(["gRPC", "MB", "ms", "Middle half", "GB/s", "Prefill pod's CPU ms", "Decode pod's"], rows)
 
 
-def _tls_flags(folder: Path) -> list[str]:
+def mutual_tls_flags(folder: Path) -> list[str]:
     authority = trustme.CA()
     authority.cert_pem.write_to_path(ca := folder / "ca.pem")
     authority.issue_cert(POD_NAME).private_key_and_cert_chain_pem.write_to_path(both := folder / "pod.pem")

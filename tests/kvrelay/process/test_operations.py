@@ -19,9 +19,12 @@ LONG = Sampling(max_tokens=3000, seed=1, ignore_eos=True)
 
 
 async def test_a_short_chaos_run_loses_nothing(tmp_path):
-    outcome = await chaos.play(toy.make_tiny(tmp_path), num_requests=200, num_faults=8, seed=1)
+    hybrid, windowed = (toy.make_tiny(tmp_path / name, name) for name in ("qwen3_5_text", "gemma3_text"))
+    outcome = await chaos.play(hybrid, windowed, num_requests=80, num_faults=8, seed=1)
     assert (outcome.problems, set(outcome.faults.values())) == ([], {2})
-    assert min(outcome.migrations, outcome.num_damages, outcome.tier_hits.total()) > 0
+    assert (
+        min(outcome.migrations, outcome.num_damages, outcome.tier_hits.total(), outcome.accepted_drafts) > 0
+    )
 
 
 async def test_silent_networks_are_noticed_at_both_ends_and_the_pods_are_used_again(cluster):
