@@ -2,8 +2,16 @@
 
 import pytest
 
+from kvrelay import Client, Sampling
 from support.manual import EXAMPLES, PAGE_WITH_OWN_SERVER, port_of
 from support.processes import free_port, program
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_drafts(server):
+    """The examples that read metrics need some."""
+    with Client(server.address()) as client:
+        client.generate("one two three " * 8, Sampling(temperature=0, max_tokens=8))
 
 
 @pytest.mark.parametrize(
