@@ -8,7 +8,7 @@ from kvrelay_kernels.interface import Entries
 from kvrelay_kernels.weights import AttentionParams, Compressor, LatentRope
 from support.batches import make_batch
 
-PAGE, MAX_TOKENS = 8, 640
+MAX_TOKENS = 640
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class LatentLayer:
         self.shape, dim, width = shape, shape.dim, shape.dim * (2 if shape.num_chosen else 1)
         widths = (shape.num_heads * dim, dim, 2 * width, 3 * dim, 3)
         self._inputs = [torch.randn(2, MAX_TOKENS, each).to(dtype).float() for each in widths]
-        self._pages = torch.randperm(2 * MAX_TOKENS // PAGE).view(2, -1)
+        self._page_size = max(8, shape.ratio)
+        self._pages = torch.randperm(2 * MAX_TOKENS // self._page_size).view(2, -1)
         angles = torch.rand(MAX_TOKENS, 3) * 6
         rotation, norm = torch.stack([angles.cos(), angles.sin()], 1), 1 + torch.rand(shape.value_dim)
         self._rope = put(LatentRope(rotation, norm, 1e-5, shape.interleaved))
@@ -48,7 +49,7 @@ class LatentLayer:
         rows = [
             torch.cat([each[sequence, start:end] for sequence, start, end in spans]) for each in self._inputs
         ]
-        return make_batch(spans, turn, self._pages, PAGE), rows
+        return make_batch(spans, turn, self._pages, self._page_size), rows
 
     def store(self, ops, batch, rows):
         shape, compressed = self.shape, None
