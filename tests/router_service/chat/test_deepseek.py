@@ -96,6 +96,8 @@ def test_where_llama_cpp_differs_the_built_in_template_follows_deepseeks_encoder
         ({"reasoning_effort": "high", "three_efforts": True}, True, True),
         ({"reasoning_effort": "xhigh"}, True, True),
         ({"reasoning_effort": "max", "thinking": False}, False, False),
+        ({"thinking_mode": "thinking"}, True, False),  # the encoder's own argument
+        ({"reasoning_effort": "max", "thinking_mode": "chat"}, False, False),
     ],
 )
 def test_v4_thinks_only_when_asked(built_in, variables, thinks, has_effort):
@@ -106,9 +108,10 @@ def test_v4_thinks_only_when_asked(built_in, variables, thinks, has_effort):
     assert (reply and reply.push("Hm.</think>No.", last=True)) == (("No.", "Hm.", ()) if thinks else None)
 
 
-def test_an_effort_that_v4_does_not_know_is_refused(built_in):
-    with pytest.raises(InvalidRequestError, match="reasoning_effort must be none, "):
-        built_in.dialect.render(chat(template_kwargs='{"reasoning_effort": "hihg"}'))
+@pytest.mark.parametrize("name", ["reasoning_effort", "thinking_mode"])
+def test_a_value_that_v4_does_not_know_is_refused(built_in, name):
+    with pytest.raises(InvalidRequestError, match=f"{name} must be "):
+        built_in.dialect.render(chat(template_kwargs=json.dumps({name: "hihg"})))
 
 
 @pytest.mark.parametrize(
