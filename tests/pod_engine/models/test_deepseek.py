@@ -11,18 +11,18 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.ranks import Ranks
 from kvrelay_core.request import ChunkPolicy
 from kvrelay_kernels.formats import FORMATS
-from kvrelay_kernels.packed import Packed
+from kvrelay_kernels.native.backend import NativeBackend
 from pod_engine.loading.outline import build_model, outline
 from pod_engine.loading.rank_loader import kv_shapes
 from pod_engine.loading.sources import open_weights
-from pod_engine.models.families import deepseek_v4
 from pod_engine.models.layers.rope import RotationTables
-from support.checkpoints import copy_with, random_prompt, with_tensors
+from support.checkpoints import copy_with, make_tiny, random_prompt, with_tensors
 from support.deepseek import V3, V4_FLASH
 from support.engine import Driver, load, scripted_drafting
-from support.families import make_shape
+from support.families import SHAPES, make_shape
 from support.meta import build_on_meta, checkpoint_of
-from support.oracle import load_oracle
+from support.oracle import assert_matches_transformers, load_oracle
+from support.quantized import integers, quantize, with_act_order
 
 PROMPT = random_prompt(300)
 PARAMS = {"max_tokens": 6, "logprobs": 3}
@@ -127,12 +127,26 @@ def test_the_released_layout_stays_packed(released):
         "layers.1.attn.indexer.wq_b.scale",
         "layers.0.ffn.gate.tid2eid",
     } <= set(load_file(released[0] / "model.safetensors"))
-    weights = open_weights(checkpoint, outline(checkpoint).config)
-    weights.rename(deepseek_v4.RENAMES)
-    expert = weights.matrix("model.layers.1.mlp.experts.0.gate_proj", 128, 64)
-    shared = weights.matrix("model.layers.1.mlp.shared_experts.gate_proj", 128, 64)
-    assert isinstance(expert, Packed)
-    assert (expert.format, shared.format) == (FORMATS["MXFP4"], FORMATS["fp8"])
+    build = outline(checkpoint)
+    build = replace(build, weights=open_weights(checkpoint, build.config), backend=NativeBackend(1))
+    (_, attention), (_, moe) = build_model(checkpoint, build).blocks[2:4]
+
+    def formats(*matrices):
+        return {part.format for matrix in matrices for part in matrix.parts}
+
+    assert formats(moe.experts.gate_up, moe.experts.down) == {FORMATS["MXFP4"]}
+    assert formats(
+        *(attention.latent, attention.query_latent.down, attention.queries, attention.selector.queries),
+        *(attention.group_outputs, attention.output, moe.shared.gate_up, moe.shared.down),
+    ) == {FORMATS["fp8"]}
+
+
+def test_v3s_maps_of_the_latent_are_cut_from_integers_in_activation_order(tmp_path):
+    """kv_b_proj is taken apart by head, and one half is transposed."""
+    sizes = dict.fromkeys(("q_lora_rank", "kv_lora_rank", "v_head_dim"), 64)
+    plain = make_tiny(tmp_path / "plain", "deepseek_v3", **SHAPES["deepseek_v3"][0] | sizes)
+    packed, twin = with_act_order(*quantize(plain, tmp_path, {r".*(b|o)_proj": integers(32)}), tmp_path, 32)
+    assert_matches_transformers(packed, PROMPT[:20], 2, oracle_folder=twin)
 
 
 def test_the_names_of_transformers_modules_load_too(v4, tmp_path, expected):
@@ -148,8 +162,8 @@ def test_the_names_of_transformers_modules_load_too(v4, tmp_path, expected):
 def test_int8_weights_stay_close(tmp_path, family):
     """A median, as experts and selections can flip."""
     folder, scores = make_shape(tmp_path, family, 0)[0], []
-    for quantize in ("none", "int8"):
-        driver = Driver.real(folder, quantize=quantize)
+    for rounding in ("none", "int8"):
+        driver = Driver.real(folder, quantize=rounding)
         scores.append(
             torch.tensor([each.logprob for each in driver.scores(driver.run(PROMPT, prompt_logprobs=0))])
         )
