@@ -53,7 +53,7 @@ class Blocks:
 
     def may_lag(self, key: Key) -> bool:
         """A mark doesn't promise such a block."""
-        return self._groups[key.group].may_lag
+        return self.is_block(key) and self._groups[key.group].may_lag
 
     def seal(self, key: Key, data: bytes) -> Block:
         """The checksum covers the name too, so that a block under another's name is damaged."""
@@ -82,9 +82,7 @@ class Blocks:
         places = {(length - 1, MARK) for length in save.marks}
         for group in self._groups:
             for length in save.marks if group.lookback else [len(save.pages)]:
-                pages: Iterable[int] = range(max(0, length - (group.lookback or length)), length)
-                if group.may_lag:
-                    pages = [page for page in pages if group.find(save.pages[page])]
+                pages = range(max(0, length - (group.lookback or length)), length)
                 places.update((page, group.number) for page in pages)
         return [Key(page, group, save.pages[page]) for page, group in sorted(places)]
 

@@ -6,6 +6,7 @@ import sqlite3
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from kvrelay_core.errors import SetupError
 from kvtransfer.tiers.store import TierError
@@ -37,13 +38,23 @@ _PASSING_ERRORS = {
 }
 
 
+class _File(NamedTuple):
+    inode: int
+    is_writable: bool  # a connection that was opened on a read-only disk stays read-only
+
+
 class Database:
     def __init__(self, folder: Path) -> None:
         """Nothing else in `folder` is touched. Each user and each format has a folder of its own in it."""
         self.path = folder / f"kvrelay-cache-v{FORMAT}-{os.getuid()}" / "blocks.sqlite"
         self.num_openings = 0
         self._connection: sqlite3.Connection | None = None
-        self._inode = 0
+        self._opened: _File | None = None
+
+    @property
+    def is_writable(self) -> bool:
+        """When it was last opened."""
+        return bool(self._opened and self._opened.is_writable)
 
     def check_folder(self) -> None:
         """At the start, for what a user has got wrong. A disk that is full or read-only may get better."""
@@ -61,8 +72,7 @@ class Database:
                 self._close()
             yield self._connection or self._open()
         except (OSError, sqlite3.Error, ValueError, OverflowError, MemoryError) as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if isinstance(error, OSError) or code in _PASSING_ERRORS:
+            if self._may_pass(error):
                 raise TierError(f"{self.path}: {error}") from None
             self._close()
             if self._is_in_place():  # or another pod has replaced it already
@@ -80,7 +90,7 @@ class Database:
         self._make_folder()
         if not self.path.exists():
             self.path.touch(0o600)
-        self._inode = self.path.stat().st_ino
+        self._opened = self._file()
         connection = sqlite3.connect(self.path, _LOCK_WAIT_S, isolation_level=None, check_same_thread=False)
         with contextlib.ExitStack() as on_error:
             on_error.callback(connection.close)
@@ -102,9 +112,18 @@ class Database:
         if found.st_mode & 0o077:  # Kubernetes opens a volume's folders to the pod's group at each mount
             own.chmod(0o700)
 
+    def _may_pass(self, error: Exception) -> bool:
+        code = getattr(error, "sqlite_errorcode", 0)
+        if code == sqlite3.SQLITE_READONLY and self.is_writable:
+            return False  # a damaged header makes SQLite refuse all writes
+        return isinstance(error, OSError) or code & 0xFF in _PASSING_ERRORS
+
+    def _file(self) -> _File:
+        return _File(self.path.stat().st_ino, os.access(self.path, os.W_OK))
+
     def _is_in_place(self) -> bool:
         with contextlib.suppress(OSError):
-            return self.path.stat().st_ino == self._inode
+            return self._file() == self._opened
         return False
 
     def _close(self) -> None:

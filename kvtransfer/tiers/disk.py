@@ -1,17 +1,20 @@
 """--disk-cache: a store that outlives its pod, and that any number of pods and models share."""
 
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kvrelay_core.tiers import MARK, Key
 from kvtransfer.tiers.blocks import BATCH_BLOCKS, Block
 from kvtransfer.tiers.database import PAGE_BYTES, Database
-from kvtransfer.tiers.store import Store
+from kvtransfer.tiers.store import Store, TierError
 
 # A transaction has at most BATCH_BLOCKS entries, and journals the few pages of the tables that each lies in.
 _JOURNAL_BYTES = 16 << 20
 _TABLE_PAGES = 8  # those of an empty file
 _ENTRY_BYTES = 256  # in the tables and their indexes
+_SPARE_BYTES = 4 * _JOURNAL_BYTES  # of the disk are left free: without a journal, not even an eviction works
+_SHRINK_ROUNDS = 32  # in one survey, so that reads, other pods and a shutdown get their turn
 
 
 class DiskStore(Store):
@@ -21,6 +24,8 @@ class DiskStore(Store):
         self._namespace = bytes.fromhex(namespace)
         self._mark_prefix = self._namespace + bytes([MARK])
         self._max_pages = (budget_bytes - min(_JOURNAL_BYTES, budget_bytes // 2)) // PAGE_BYTES
+        self.capacity_bytes = (self._max_pages - 2 * _TABLE_PAGES) * PAGE_BYTES
+        self._may_be_too_large = True
         self._save = 0
         self._surveyed = (0, 0)  # the opening, and its version of other pods' writes
         self._last_id = 0  # the marks up to this entry are known
@@ -37,16 +42,22 @@ class DiskStore(Store):
                         f"UPDATE entries SET used = ? WHERE name IN {listed}", [self._save, *names]
                     )
             held.update(own)
+        # A mark counts as gone even if its deletion has failed.
+        self._note_marks((key.page_hash for key in held if key.group == MARK), stored=True)
         return held
 
     def put(self, entries: Mapping[Key, Block]) -> bool:
         """Evictions are committed first: a page that is freed and reused in one transaction is journaled."""
         sizes = [len(block.data) for block in entries.values()]
         num_bytes = sum(size + size // 256 + min(size, PAGE_BYTES) + _ENTRY_BYTES for size in sizes)
-        if (limit := self._max_pages - _TABLE_PAGES - num_bytes // PAGE_BYTES) < _TABLE_PAGES:
+        num_needed = _TABLE_PAGES + num_bytes // PAGE_BYTES
+        if self._max_pages - num_needed < _TABLE_PAGES:
             return False
         while True:
             with self._database.writing() as connection:
+                num_possible = self._pages_that_the_disk_allows(connection)
+                if (limit := min(self._max_pages, num_possible) - num_needed) < _TABLE_PAGES:
+                    raise TierError(f"{self._database.path}: the disk is full")
                 if _used_pages(connection) <= limit:
                     connection.execute(f"PRAGMA max_page_count = {self._max_pages}")
                     self._insert(connection, entries)
@@ -80,10 +91,14 @@ class DiskStore(Store):
             self.used_bytes = _used_pages(connection) * PAGE_BYTES
             if now != self._surveyed:
                 self._read_marks(connection, is_new_file=now[0] != self._surveyed[0])
-            was_open, self._surveyed = now[0] == self._surveyed[0], now
-        if not was_open:
-            self._shrink()
+            self._surveyed = now
+        if self._may_be_too_large and self._database.is_writable:
+            self._may_be_too_large = all(self._shrink() for _ in range(_SHRINK_ROUNDS))
         return super().survey()
+
+    def _pages_that_the_disk_allows(self, connection: sqlite3.Connection) -> int:
+        free_bytes = shutil.disk_usage(self._database.path.parent).free
+        return _one(connection, "PRAGMA page_count") + max(0, free_bytes - _SPARE_BYTES) // PAGE_BYTES
 
     def _read_marks(self, connection: sqlite3.Connection, *, is_new_file: bool) -> None:
         """Other pods' evictions leave no trace, so all marks are read again once an eighth may be stale."""
@@ -102,18 +117,18 @@ class DiskStore(Store):
             self._note_marks(present, stored=True)
         self._last_id = last_id
 
-    def _shrink(self) -> None:
-        """The file may be from a run with a larger budget."""
+    def _shrink(self) -> bool:
+        """By a little, if the file is from a run with a larger budget. Return whether it was too large."""
         with self._database.reading() as connection:
-            num_pages = _one(connection, "PRAGMA page_count")
-        while num_pages > self._max_pages:
-            with self._database.writing() as connection:
-                has_evicted = self._evict(connection, self._max_pages)
-            with self._database.reading() as connection:
-                connection.executescript(f"PRAGMA incremental_vacuum({4 * BATCH_BLOCKS})")
-                num_before, num_pages = num_pages, _one(connection, "PRAGMA page_count")
-                if num_pages == num_before and not has_evicted:
-                    raise sqlite3.DatabaseError("it can't be made to fit --disk-cache-mib")
+            if (num_pages := _one(connection, "PRAGMA page_count")) <= self._max_pages:
+                return False
+        with self._database.writing() as connection:
+            has_evicted = self._evict(connection, self._max_pages)
+        with self._database.reading() as connection:
+            connection.executescript(f"PRAGMA incremental_vacuum({4 * BATCH_BLOCKS})")
+            if _one(connection, "PRAGMA page_count") == num_pages and not has_evicted:
+                raise sqlite3.DatabaseError("it can't be made to fit --disk-cache-mib")
+        return True
 
     def _insert(self, connection: sqlite3.Connection, entries: Mapping[Key, Block]) -> None:
         """Another pod may have just written some of them."""

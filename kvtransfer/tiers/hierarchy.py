@@ -79,14 +79,15 @@ class Hierarchy:
         return tuple(tier.load() for tier in self._tiers)
 
     async def pieces(self, keys: Sequence[Key]) -> AsyncIterator[Piece]:
+        """Only the pod that asks knows how long its prefix is, and so whether these come too slowly."""
         indexes = {key: index for index, key in enumerate(keys) if self._blocks.is_block(key)}
         for batch in self._blocks.batches(indexes):
             found = {
                 key: self._blocks.seal(key, data) for key, data in (await self._blocks.read(batch)).items()
             }
             for tier in self.local:
-                if (lacking := [key for key in batch if key not in found]) and tier.beats_computing(1):
-                    found |= await tier.read(lacking) or {}
+                if lacking := [key for key in batch if key not in found]:
+                    found |= await tier.read(lacking, num_pages=max(lacking).page + 1) or {}
             for key, block in found.items():
                 for piece in peers.cut(indexes[key], block):
                     yield piece
@@ -119,7 +120,8 @@ class Hierarchy:
 
     def _begin_restore(self, restore: Restore, tasks: asyncio.TaskGroup) -> None:
         self._restores[restore] = progress = _Progress(num_pages=restore.num_cached)
-        progress.task = tasks.create_task(self._fill(restore, progress))
+        work = self._wait_for(restore.leader) if restore.leader else self._fill(restore, progress)
+        progress.task = tasks.create_task(work)
         progress.task.add_done_callback(lambda _: self._end_restore(restore))
 
     def _end_restore(self, restore: Restore) -> None:
@@ -130,6 +132,10 @@ class Hierarchy:
         if self._tasks:
             self._blocks.fence()
             self._pod.end_restore(restore, Restored(progress.num_pages, progress.num_lagging, name))
+
+    async def _wait_for(self, restore: Restore) -> None:
+        if (progress := self._restores.get(restore)) and progress.task:
+            await asyncio.wait([progress.task])
 
     async def _fill(self, restore: Restore, progress: _Progress) -> None:
         known, length = restore.num_cached, len(restore.pages)
@@ -157,11 +163,12 @@ class Hierarchy:
         self, keys: list[Key], tiers: list[Tier], restore: Restore, progress: _Progress
     ) -> dict[Key, Block]:
         found: dict[Key, Block] = {}
+        num_left = len(restore.pages) - progress.num_pages
         for tier in tiers:
             lacking = [key for key in keys if key not in found]
-            if not lacking or not tier.beats_computing(len(restore.pages) - progress.num_pages):
+            if not lacking or not tier.beats_computing(num_left):
                 continue
-            if (own := await tier.read(lacking, restore.peer)) is None:
+            if (own := await tier.read(lacking, num_left, restore.peer)) is None:
                 continue
             if own:
                 progress.slowest = max(tier, progress.slowest or tier, key=self._tiers.index)

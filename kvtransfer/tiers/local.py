@@ -59,7 +59,7 @@ class LocalTier(Tier):
             while self._saves:
                 save, done = self._saves.popleft()
                 try:
-                    await self._write(self._blocks.keys_of(save))
+                    await self._write(self._blocks.keys_of(self._part_that_fits(save)))
                 except TierError as error:
                     self._warn(str(error))
                 await self.refresh()
@@ -72,15 +72,23 @@ class LocalTier(Tier):
             self._warn(str(error))
             self._report()
 
+    def _part_that_fits(self, save: Save) -> Save:
+        """Blocks are of no use without a mark after them, and would only push out others."""
+        capacity = self.store.capacity_bytes
+        if not (marks := {length for length in save.marks if self._blocks.prefix_bytes(length) <= capacity}):
+            raise TierError(f"a prefix is not kept, because it is too large for --{self.name}-cache-mib")
+        return Save(save.pages[: max(marks)], marks)
+
     async def _write(self, keys: list[Key]) -> None:
-        """Up to the first block that the pool has lost, or that there is no room for."""
+        """Up to the first needed block that the pool has lost, or that there is no room for."""
         held = await self._call(lambda: self.store.begin_save(keys))
         max_bytes = min(BATCH_BYTES, self.store.budget_bytes // 16)
         for batch in self._blocks.batches((key for key in keys if key not in held), max_bytes):
             found = await self._blocks.read([key for key in batch if key.group != MARK])
             found |= {key: b"" for key in batch if key.group == MARK}
-            whole = {key: found[key] for key in itertools.takewhile(found.__contains__, batch)}
-            if not await self._put(whole) or len(whole) < len(batch):
+            needed = [key for key in batch if key in found or not self._blocks.may_lag(key)]
+            whole = {key: found[key] for key in itertools.takewhile(found.__contains__, needed)}
+            if (whole and not await self._put(whole)) or len(whole) < len(needed):
                 return
 
     async def _put(self, entries: dict[Key, bytes]) -> bool:

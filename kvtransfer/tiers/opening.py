@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def check_tiers(settings: PodSettings) -> None:
     """Before the model loads."""
     if settings.disk_cache:
-        Database(settings.disk_cache.expanduser()).check_folder()
+        Database(_expanded(settings.disk_cache)).check_folder()
     elif settings.disk_cache_mib is not None:
         raise SetupError("--disk-cache-mib needs --disk-cache, which names the folder")
     if settings.host_cache_mib * settings.pod_count > (available := machine.available_memory_bytes() // MIB):
@@ -49,7 +49,7 @@ def open_tiers(
     stores: dict[str, Store] = {}
     if settings.host_cache_mib:
         stores["host"] = HostStore(settings.host_cache_mib * MIB, pod.context.device)
-    if folder := settings.disk_cache and settings.disk_cache.expanduser():
+    if folder := settings.disk_cache and _expanded(settings.disk_cache):
         budget = settings.disk_cache_mib * MIB if settings.disk_cache_mib else _usual_disk_bytes(folder)
         stores["disk"] = DiskStore(Database(folder), budget, blocks.namespace)
     local = [LocalTier(name, pod, blocks, store) for name, store in stores.items()]
@@ -63,9 +63,16 @@ def open_tiers(
 def namespace_of(model: LoadedModel) -> str:
     own = model.identity
     parts = [own.config, own.weights, own.ngram_table, own.dtype, own.quantization, own.slot_layout]
-    return hashlib.blake2b(
-        repr([*parts, own.page_size, model.arithmetic]).encode(), digest_size=16
-    ).hexdigest()
+    # A file beside config.json may say how packed weights are to be read.
+    rest = [own.page_size, model.arithmetic, model.checkpoint.quantization()]
+    return hashlib.blake2b(repr([*parts, *rest]).encode(), digest_size=16).hexdigest()
+
+
+def _expanded(folder: Path) -> Path:
+    try:
+        return folder.expanduser()
+    except RuntimeError:
+        raise SetupError(f"cannot use {folder} (--disk-cache): {folder.parts[0]} names no home") from None
 
 
 def _usual_disk_bytes(folder: Path) -> int:

@@ -21,6 +21,7 @@ class Store(ABC):
 
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
+        self.capacity_bytes = budget_bytes  # the part of that which blocks may fill
         self.used_bytes = 0  # as of the last `survey`
         self._marks: set[bytes] = set()
         self._changes = Changes[bytes]()

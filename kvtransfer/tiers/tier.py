@@ -17,7 +17,7 @@ from pod_engine.serving.pod import Pod
 
 # A read may take this much longer than computing would, since it leaves the cores to other requests.
 _SLACK_MS = 50
-_PATIENCE_S = 1.0  # beyond the time to compute a batch's tokens
+_PATIENCE_S = 1.0  # beyond a batch's share of the time to compute its prefix
 _MIN_TIMED_BYTES = 256 << 10  # a smaller read says little about the time for each byte
 _NUM_TIMINGS = 4
 _PAUSE_S = {"failed": 2.0, "slow": 30.0}  # after which it is tried again
@@ -34,6 +34,7 @@ class Tier(ABC):
         self._blocks = blocks
         self._view = pod.tier_views[name]
         self._num_errors = 0
+        self._num_reads = 0  # under way
         self._byte_ms = deque([0.0] * _NUM_TIMINGS, maxlen=_NUM_TIMINGS)
         self._best_byte_ms = 0.0  # of those, because any one read may be held up
         self._timed_at = self._paused_until = 0.0
@@ -51,12 +52,19 @@ class Tier(ABC):
     def beats_computing(self, num_pages: int) -> bool:
         """For any thread."""
         read_ms = self._best_byte_ms * self._blocks.prefix_bytes(num_pages)
-        return time.monotonic() >= self._paused_until and read_ms <= self._compute_ms(num_pages) + _SLACK_MS
+        return not self._is_paused and read_ms <= self._compute_ms(num_pages) + _SLACK_MS
 
-    async def read(self, keys: Sequence[Key], peer: Peer | None = None) -> dict[Key, Block] | None:
-        """None if it has failed. It is then passed over for a while."""
-        started, num_bytes = time.monotonic(), sum(self._blocks.size(key.group) for key in keys)
-        limit_s = _PATIENCE_S + self._compute_ms(math.ceil(num_bytes / self._blocks.prefix_bytes(1))) / 1000
+    async def read(
+        self, keys: Sequence[Key], num_pages: int, peer: Peer | None = None
+    ) -> dict[Key, Block] | None:
+        """Some of the blocks that spare computing `num_pages`. None if it has failed, now or lately."""
+        if self._is_paused:
+            return None
+        share = sum(self._blocks.size(key.group) for key in keys) / self._blocks.prefix_bytes(num_pages)
+        # Reads take turns, as computing their prompts would. So a burst doesn't make the tier look slow.
+        started, num_turns = time.monotonic(), self._num_reads + 1
+        limit_s = _PATIENCE_S + num_turns * share * self._compute_ms(num_pages) / 1000
+        self._num_reads += 1
         try:
             found = await asyncio.wait_for(self._fetch(keys, peer), limit_s)
         except TimeoutError:
@@ -66,8 +74,10 @@ class Tier(ABC):
         else:
             if (num_found := sum(len(block.data) for block in found.values())) >= _MIN_TIMED_BYTES:
                 self._timed_at = time.monotonic()
-                self._time(1000 * (self._timed_at - started) / num_found)
+                self._time(1000 * (self._timed_at - started) / num_turns / num_found)
             return found
+        finally:
+            self._num_reads -= 1
         return None
 
     async def refresh(self) -> None:
@@ -78,7 +88,7 @@ class Tier(ABC):
         is_slow = self._token_ms > self._pod.load.prefill_token_ms
         if is_slow and time.monotonic() - self._timed_at > _PAUSE_S["slow"]:
             self._time(0.0)
-        token_ms = self._token_ms if time.monotonic() >= self._paused_until else math.inf
+        token_ms = math.inf if self._is_paused else self._token_ms
         if stored or evicted or token_ms != self._view.token_ms:
             self._pod.report_tier(TierReport(self.name, token_ms, stored, evicted))
 
@@ -96,6 +106,10 @@ class Tier(ABC):
     def _time(self, byte_ms: float) -> None:
         self._byte_ms.append(byte_ms)
         self._best_byte_ms = min(self._byte_ms)
+
+    @property
+    def _is_paused(self) -> bool:
+        return time.monotonic() < self._paused_until
 
     @property
     def _token_ms(self) -> float:

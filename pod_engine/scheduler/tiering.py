@@ -19,6 +19,7 @@ class Restore:
     regions: tuple[Region, ...]
     peer: Peer | None
     may_lag: bool = False  # it can do without the blocks of a group that may lag
+    leader: "Restore | None" = None  # is reading much the same. This one reads nothing, and ends after it
 
 
 class Restored(NamedTuple):
@@ -59,6 +60,7 @@ class Tiering:
         self._cache = cache
         self._restores: dict[Restore, tuple[Sequence, Allocation]] = {}
         self._lent: dict[Save, Allocation] = {}  # of ended sequences, so that their pages are saved first
+        self._follower: Sequence | None = None  # it has only waited for a leader, so it has another try
 
     @property
     def has_lent(self) -> bool:
@@ -66,7 +68,7 @@ class Tiering:
 
     def begin_restore(self, sequence: Sequence, demand: Demand) -> Allocation | None:
         """It takes the room of the whole prompt, so that the sequence can start right after it."""
-        if not self.tiers or sequence.has_tried_tiers:
+        if not self.tiers or (sequence.has_tried_tiers and sequence is not self._follower):
             return None
         size, peer = self._cache.page_size, sequence.job.peer
         known = demand.num_cached // size
@@ -75,7 +77,9 @@ class Tiering:
         if length <= known or not (allocation := self._cache.acquire(filled)):
             return None
         regions = tuple(part.expect(length * size) for part in allocation.parts)
-        restore = Restore(demand.hashes.first(length), known, regions, peer, demand.may_lag)
+        pages = demand.hashes.first(length)
+        leader = None if sequence.has_tried_tiers else self._leader_for(pages, known)
+        restore = Restore(pages, known, regions, peer, demand.may_lag, leader)
         self._restores[restore] = sequence, allocation
         self.tiers.restore(restore)
         return allocation
@@ -87,6 +91,7 @@ class Tiering:
     def end_restore(self, restore: Restore, restored: Restored) -> Sequence:
         """Give the prefix cache what has arrived, and take the rest back."""
         sequence, allocation = self._restores.pop(restore)
+        self._follower = sequence if restore.leader else None
         if restored.num_pages > restore.num_cached:
             num_tokens = restored.num_pages * self._cache.page_size
             if allocation.lagging:
@@ -131,3 +136,12 @@ class Tiering:
         for save in (saves := list(self._lent)):
             self.end_save(save)
         return bool(saves)
+
+    def _leader_for(self, pages: list[bytes], known: int) -> Restore | None:
+        """A restore of which this prefix needs half or more, or its end if a window or a state is there."""
+        for other in self._restores:
+            length = len(other.pages)
+            page = length - 1 if self._cache.lookback else (other.num_cached + length) // 2
+            if not other.leader and known <= page < len(pages) and other.pages[page] == pages[page]:
+                return other
+        return None

@@ -1,6 +1,10 @@
 """Cache tiers in tests: waiting for them, emptying a pool, and a stand-in for the scheduler's own tests."""
 
 import asyncio
+import contextlib
+import os
+import sqlite3
+from unittest import mock
 
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.tiers import MARK, Key
@@ -36,6 +40,18 @@ async def _heard(cluster):
     pods = {each.address: each.pod for each in cluster._pods if not each.stopped}
     views = [view for router in cluster._routers for view in router.registry.pods if view.address in pods]
     await until(lambda: all(view.report_number == pods[view.address]._report_number for view in views))
+
+
+@contextlib.contextmanager
+def read_only_disk():
+    """File modes don't stop root. On a real one, SQLite opens the file for reading alone."""
+    connect = sqlite3.connect
+
+    def connect_to_read(path, *arguments, **options):
+        return connect(f"{path.as_uri()}?mode=ro", *arguments, uri=True, **options)
+
+    with mock.patch.object(os, "access", return_value=False), mock.patch("sqlite3.connect", connect_to_read):
+        yield
 
 
 def chain(token_ids, num_groups=1, mark_period=4):
@@ -96,6 +112,8 @@ class FakeTiers:
                     self._blocks[group.number, page_hash] = own[: self._width(group.number)].copy()
 
     def _restore(self, restore, num_missing):
+        if restore.leader:
+            return restore.num_cached
         length = max(restore.num_cached, len(restore.pages) - num_missing)
         for group, _, places in restore.regions:
             blocks = places.reshape(-1, self._width(group))

@@ -2,23 +2,28 @@
 
 import asyncio
 import contextlib
+import json
 import shutil
 import sqlite3
 import threading
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from kvrelay import Sampling
 from kvrelay_core.errors import SetupError
+from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.settings import PodSettings
 from kvrelay_core.tiers import TierReport
 from kvtransfer.tiers import peers, tier
 from kvtransfer.tiers.opening import check_tiers, namespace_of
+from pod_engine.scheduler.tiering import Save
 from support.checkpoints import random_prompt, with_tensors
 from support.cluster import until
 from support.engine import load
-from support.tiers import empty_pools, saved
+from support.tiers import empty_pools, read_only_disk, saved
 
 PROMPT = random_prompt(300)
 SAMPLING = Sampling(temperature=0, max_tokens=20, ignore_eos=True, logprobs=2)
@@ -95,21 +100,38 @@ async def test_a_damaged_short_or_foreign_entry_is_a_miss_and_is_replaced(cluste
     assert await again() == ("disk", 288)
 
 
-@pytest.mark.parametrize("fault", ["vanished", "garbage", "read-only"])
+@pytest.mark.parametrize("fault", ["vanished", "garbage"])
 async def test_a_bad_disk_fails_no_request(cluster, on_disk, tmp_path, caplog, monkeypatch, fault):
     _, disk, again = on_disk
     monkeypatch.setitem(tier._PAUSE_S, "failed", 0)
-    database = disk.store._database
-    if fault == "read-only":
-        await disk._call(lambda: database._connection.execute("PRAGMA query_only = ON"))
-    elif fault == "vanished":
+    if fault == "vanished":
         await disk._call(lambda: shutil.rmtree(tmp_path / "cache"))
     else:
-        await disk._call(lambda: database.path.write_bytes(b"not a database" * 9999))
-    assert await again() == (("disk", 288) if fault == "read-only" else ("", 0))
+        await disk._call(lambda: disk.store._database.path.write_bytes(b"not a database" * 9999))
+    assert await again() == ("", 0)
     await empty_pools(cluster)
-    assert {"vanished": "", "garbage": "is damaged", "read-only": "readonly database"}[fault] in caplog.text
+    assert ("is damaged" in caplog.text) == (fault == "garbage")
     assert await again() == ("disk", 288)
+
+
+async def test_a_read_only_disk_still_gives_hits(cluster, on_disk, caplog):
+    _, _, again = on_disk
+    with read_only_disk():
+        for _ in range(2):
+            assert await again() == ("disk", 288)
+            await empty_pools(cluster)
+    assert "readonly database" in caplog.text
+
+
+async def test_a_prefix_that_is_too_large_to_be_of_use_pushes_out_no_other(cluster, hybrid, caplog):
+    cluster.folder = hybrid
+    pod = await cluster.pod("decode", host_cache_mib=16)
+    router, (host,) = await cluster.router(pod), pod.pod.tiers.local
+    host.store.capacity_bytes = host._blocks.prefix_bytes(5)
+    await router.client.generate(PROMPT, SAMPLING)
+    await saved(cluster)
+    assert host.store.used_bytes == 0
+    assert "too large for --host-cache-mib" in caplog.text
 
 
 @contextlib.contextmanager
@@ -136,6 +158,56 @@ async def test_a_request_that_waits_for_the_disk_holds_up_no_other_and_can_be_ca
         assert not waiting.done()
     assert await waiting == ("disk", 288)
     await cluster.idle()
+
+
+async def test_prompts_that_come_together_read_their_shared_start_once_and_then_their_own_ends(
+    cluster, on_disk, monkeypatch
+):
+    pod, disk, again = on_disk
+    monkeypatch.setattr(tier, "_PATIENCE_S", 999)
+    prompts = [(*PROMPT[:256], *random_prompt(49, seed)) for seed in (1, 2, 3)]
+    cold = [await again.router.client.generate(each, SAMPLING) for each in prompts]
+    await empty_pools(cluster)
+    disk.hit_tokens = 0
+    with hung(disk):
+        asking = asyncio.gather(*(again.router.client.generate(each, SAMPLING) for each in prompts))
+        await until(lambda: len(pod.pod.tiers._restores) == 3)
+    assert [(each.choices, each.usage.cached_tokens) for each in await asking] == [
+        (each.choices, 304) for each in cold
+    ]
+    assert disk.hit_tokens == 256 + 3 * 48
+
+
+async def test_a_read_is_allowed_its_share_of_the_prefixs_computing_and_is_not_blamed_for_a_queue(
+    cluster, hybrid, monkeypatch
+):
+    cluster.folder = hybrid
+    pod = await cluster.pod("decode", host_cache_mib=16)
+    await (await cluster.router(pod)).client.generate(PROMPT, SAMPLING)
+    await saved(cluster)
+    (host,), blocks, limits, clock = pod.pod.tiers.local, pod.pod.tiers._blocks, [], [0.0]
+    keys = blocks.keys_of(Save(PageHashes(PROMPT, 16).first(18), {18}))[:-1]
+
+    async def in_a_second(fetch, limit_s):
+        limits.append(limit_s)
+        found = await fetch
+        clock[0] += 1
+        return found
+
+    monkeypatch.setattr(tier, "asyncio", SimpleNamespace(wait_for=in_a_second))
+    monkeypatch.setattr(tier, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(tier, "_MIN_TIMED_BYTES", 0)
+    monkeypatch.setattr(host, "_compute_ms", lambda num_pages: 1000 * num_pages)
+    await asyncio.gather(*(host.read(keys, 18) for _ in range(8)))
+    assert limits == [1 + 18 * turn for turn in range(1, 9)]
+    assert host._best_byte_ms == pytest.approx(1000 / blocks.prefix_bytes(18))
+
+    # A state may take longer to read than one page does to compute, and a peer still gets it.
+    await empty_pools(cluster)
+    monkeypatch.setattr(host, "_compute_ms", lambda num_pages: 60 * num_pages)
+    assert not host.beats_computing(1)
+    for key in (keys[0], keys[-1]):
+        assert [piece async for piece in pod.pod.tiers.pieces([key])]
 
 
 async def test_a_disk_that_hangs_is_given_up_and_then_passed_over(cluster, on_disk, monkeypatch, caplog):
@@ -216,13 +288,21 @@ def test_all_that_changes_the_bits_changes_the_namespace_and_nothing_else_does(t
     changes += [{"kernels": "reference"}, {"isa": "portable"}]
     namespaces = [namespace_of(load(tiny, **own)) for own in changes]
     namespaces.append(namespace_of(load(with_tensors(tiny, tmp_path / "other", nudge))))
+    for layout in ("gptq", "gptq_v2"):  # their zero points differ by one
+        copy = shutil.copytree(tiny, tmp_path / layout)
+        (copy / "quantize_config.json").write_text(json.dumps({"bits": 4, "checkpoint_format": layout}))
+        namespaces.append(namespace_of(load(copy)))
     assert len(set(namespaces)) == len(namespaces)
     assert namespace_of(load(tiny, threads=2, kv_cache_tokens=512, transfer="grpc")) == namespaces[0]
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"disk_cache_mib": 5}, "needs --disk-cache"), ({"host_cache_mib": 2**30}, "MiB of available memory")],
+    [
+        ({"disk_cache_mib": 5}, "needs --disk-cache"),
+        ({"host_cache_mib": 2**30}, "MiB of available memory"),
+        ({"disk_cache": Path("~nobody-here/cache")}, "~nobody-here names no home"),
+    ],
 )
 def test_settings_that_cannot_work_are_refused(settings, message):
     with pytest.raises(SetupError, match=message):

@@ -11,6 +11,7 @@ import stat
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -24,7 +25,7 @@ from kvtransfer.tiers.database import Database
 from kvtransfer.tiers.disk import DiskStore
 from kvtransfer.tiers.host import HostStore
 from kvtransfer.tiers.store import TierError
-from support.tiers import chain
+from support.tiers import chain, read_only_disk
 
 MIB = 1 << 20
 SIZES = {0: 30_001, 1: 300, MARK: 0}
@@ -174,6 +175,63 @@ def test_after_any_damage_the_store_raises_only_its_own_error_and_soon_works(tmp
                 work()
     assert save(store, [9] * 9)
     assert held_pages(store, [9] * 9) == 9
+
+
+@pytest.mark.parametrize("at", [0, 16, 18, 19, 20, 28, 32, 36, 44, 52, 56, 60])
+def test_a_file_with_a_damaged_header_soon_works(tmp_path, at):
+    save(store := on_disk(tmp_path), [1] * 2)
+    with store._database.path.open("r+b") as file:
+        file.seek(at)
+        file.write(b"\x07")
+    store = on_disk(tmp_path)
+    with contextlib.suppress(TierError):
+        save(store, [2] * 2)
+    assert save(store, [3] * 2)
+    assert held_pages(store, [3] * 2) == 2
+
+
+def test_a_read_only_disk_is_read_and_is_written_once_it_can_be(tmp_path):
+    save(on_disk(tmp_path, mib=16), [1] * 80)
+    store = on_disk(tmp_path)
+    with read_only_disk():
+        assert store.survey()[0]
+        with pytest.raises(TierError, match="sqlite: attempt to write a readonly database"):
+            save(store, [2] * 9)
+        assert held_pages(store, [1] * 9) == 9
+    store.survey()
+    assert save(store, [2] * 9)
+    assert (held_pages(store, [1] * 9), held_pages(store, [2] * 9)) == (9, 9)
+    assert folder_bytes(tmp_path) <= 2 * MIB
+
+
+def test_what_another_pods_lock_has_held_up_is_made_good(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvtransfer.tiers.database._LOCK_WAIT_S", 0)
+    larger, store, mark = on_disk(tmp_path, mib=16), on_disk(tmp_path), chain([7] * 20)[-1]
+    for stem in range(8):
+        save(larger, [stem] * 20)
+    with larger._database.writing():
+        for work in (store.survey, lambda: store.discard([mark])):
+            with pytest.raises(TierError, match="locked"):
+                work()
+    save(store, [7] * 20)
+    assert mark.page_hash in store.survey()[0]
+    assert folder_bytes(tmp_path) <= 2 * MIB
+
+
+def test_on_a_disk_with_less_room_than_the_budget_new_prefixes_replace_old_ones(tmp_path, monkeypatch):
+    def leave(room):
+        usage = lambda _: SimpleNamespace(free=room - folder_bytes(tmp_path))  # noqa: E731
+        monkeypatch.setattr(shutil, "disk_usage", usage)
+
+    store = on_disk(tmp_path, mib=64)
+    leave(MIB)
+    with pytest.raises(TierError, match="the disk is full"):
+        save(store, [0] * 20)
+    leave(65 * MIB)
+    for stem in range(3):
+        assert save(store, [stem] * 20)
+    assert (held_pages(store, [0] * 20), held_pages(store, [2] * 20)) == (0, 20)
+    assert folder_bytes(tmp_path) <= MIB
 
 
 @contextlib.contextmanager
