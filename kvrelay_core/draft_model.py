@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kvrelay_core.checkpoint import Checkpoint, open_checkpoint
 from kvrelay_core.errors import SetupError
+from kvrelay_core.gguf.vocabulary import Vocabulary
 from kvrelay_core.settings import PodSettings
 from kvrelay_core.tokenizer import load_tokenizer
 
@@ -23,7 +24,7 @@ def about_draft_model() -> Iterator[None]:
 
 
 def open_draft_model(settings: PodSettings) -> Checkpoint | None:
-    if settings.draft_model is None:
+    if not settings.draft_model:
         return None
     with about_draft_model():
         return open_checkpoint(settings.draft_model, weights=True)
@@ -31,7 +32,7 @@ def open_draft_model(settings: PodSettings) -> Checkpoint | None:
 
 def locate_draft_model(target: Checkpoint, settings: PodSettings) -> PodSettings:
     """Check it and download it. The result names it by a path, which works in any process."""
-    if settings.draft_model is None:
+    if not settings.draft_model:
         if settings.draft_quantize:
             raise SetupError("--draft-quantize needs --draft-model")
         return settings
@@ -39,17 +40,18 @@ def locate_draft_model(target: Checkpoint, settings: PodSettings) -> PodSettings
         raise SetupError("--mtp and --draft-model are two ways to draft; give only one")
     with about_draft_model():
         _check_token_ids(target, open_checkpoint(settings.draft_model, weights=False))
-        path = open_checkpoint(settings.draft_model, weights=True).path
+        # With the target's tokenizer, since a GGUF file's own may be of a kind that can't cut text here.
+        tokenizer = str(target.tokenizer or target.path)
+        path = open_checkpoint(settings.draft_model, weights=True, tokenizer=tokenizer).path
     return replace(settings, draft_model=str(path.absolute()))
 
 
 def _check_token_ids(target: Checkpoint, draft: Checkpoint) -> None:
     """Either may have more tokens at the end, and reserved ones may have other names."""
-    if target.tokenizer and not draft.gguf and draft.files.read("tokenizer.json") is None:
+    if target.tokenizer and not _has_tokens(draft):
         return  # --tokenizer stands in for both
-    tokenizers = [load_tokenizer(each.tokenizer_files) for each in (target, draft)]
-    target_ids, draft_ids = (each.get_vocab() for each in tokenizers)
-    added = {token_id for each in tokenizers for token_id in each.get_added_tokens_decoder()}
+    (target_ids, target_added), (draft_ids, draft_added) = _token_ids(target), _token_ids(draft)
+    added = target_added | draft_added
     names = {token_id: token for token, token_id in draft_ids.items() if not _PADDING.fullmatch(token)}
     for token, token_id in sorted(target_ids.items(), key=lambda item: item[1]):
         if draft_ids.get(token, token_id) != token_id and "reserved" not in token:
@@ -59,3 +61,18 @@ def _check_token_ids(target: Checkpoint, draft: Checkpoint) -> None:
         else:
             continue
         raise SetupError(f"{draft.name} has other token ids than {target.name}: {difference}")
+
+
+def _has_tokens(checkpoint: Checkpoint) -> bool:
+    if checkpoint.gguf:
+        return bool(checkpoint.gguf.metadata.get("tokenizer.ggml.tokens"))
+    return (checkpoint.folder / "tokenizer.json").exists()
+
+
+def _token_ids(checkpoint: Checkpoint) -> tuple[dict[str, int], set[int]]:
+    """Each token's id, and the ids of added tokens. A GGUF file lists them, however it cuts text."""
+    if checkpoint.gguf and not checkpoint.tokenizer and _has_tokens(checkpoint):
+        vocabulary = Vocabulary(checkpoint.gguf.metadata)
+        return vocabulary.ids, set(vocabulary.added())
+    tokenizer = load_tokenizer(checkpoint.tokenizer_files)
+    return tokenizer.get_vocab(), set(tokenizer.get_added_tokens_decoder())
