@@ -55,7 +55,7 @@ class DraftModel(ModelDrafter):
                 own_spans += filter(None, [accepted_rows(span, result)])
             elif (own := self._rounds.get(span.sequence)) and own.guesses:
                 lagging.num_written = span.start + _num_right_rows(own, result)
-            elif span.num_prefill and follows_prompts:
+            elif span.num_prefill and follows_prompts and span.sequence.num_tokens_left > 1:
                 count = min(rows_left, span.num_prefill + self._catch_up_rows)
                 own_spans += self._catch_up(
                     span, min(span.start + span.num_prefill, lagging.num_written + count)

@@ -67,7 +67,8 @@ class ModelDrafter(ABC):
         self._costs = parts.costs
         self._pod_acceptance = defaultdict[tuple[bool, bool], Acceptance](Acceptance)  # by the kind of draw
         self._rounds: dict[Sequence, Round] = {}  # of the running step
-        # Of late, against steps without drafts. The quicker it goes already, the more a delay costs.
+        # Recent steps' tokens and time, relative to steps without drafts. Their ratio is the present speedup,
+        # and the higher that is, the more tokens the time of one more guess costs.
         self._tokens = self._time = 1.0
 
     def propose(self, spans: list[Span], num_rows: int) -> list[list[int]]:
@@ -83,11 +84,9 @@ class ModelDrafter(ABC):
             for each in active:
                 each.chance *= each.acceptance.chance(each.probabilities[-1]) if each.guesses[-1] >= 0 else 0
                 if each.chance > self._row_bar(num_rows, num_drafts):
-                    each.num_drafts, num_drafts, expected = (
-                        num_forwards,
-                        num_drafts + 1,
-                        expected + each.chance,
-                    )
+                    each.num_drafts = num_forwards
+                    num_drafts += 1
+                    expected += each.chance
                     self._tell_lane(each)
             active = [each for each in active if num_forwards == each.num_drafts < each.span.max_drafts]
             active = self._promising(active, num_rows, num_drafts)

@@ -18,9 +18,8 @@ class Mtp(ModelDrafter):
     def __init__(self, parts: DrafterParts, *, keeps_in_states: bool) -> None:
         super().__init__(parts)
         self._keeps_in_states = keeps_in_states
-        self._kept: dict[
-            int, tuple[Allocation, int]
-        ] = {}  # by table row: whose it is, and after which length
+        # By table row: whose hidden row is kept there, and after how many tokens.
+        self._kept: dict[int, tuple[Allocation, int]] = {}
         self._replays: list[Span] = []  # of the running step
 
     def replays(self, spans: list[Span]) -> list[Span]:

@@ -20,7 +20,8 @@ class DraftCosts:
     waits for arithmetic, and no draft can gain.
     """
 
-    def __init__(self, row_cost: float) -> None:
+    def __init__(self, row_cost: float, *, drafts_are_on: bool = True) -> None:
+        self._drafts_are_on = drafts_are_on
         self._row_cost = row_cost
         self._row_costs = [row_cost] * MAX_DRAFT_ROWS  # what the second row adds, then the third, and so on
         self._steps = [0.0, *itertools.accumulate(self._row_costs, initial=1.0)]  # by rows
@@ -29,7 +30,8 @@ class DraftCosts:
         self._drafter_s = 0.0  # within the running step
 
     def allow(self, num_rows: int) -> bool:
-        return self._row_cost * num_rows < 1
+        """Whether a step of so many rows may have drafts."""
+        return self._drafts_are_on and self._row_cost * num_rows < 1
 
     def step(self, num_rows: int, num_forwards: int = 0) -> float:
         """With so many forwards of the drafter."""

@@ -35,7 +35,7 @@ class Drafting:
     ) -> None:
         self.counts = DraftCounts()
         self.totals = Counter[str]()  # by source and position
-        self.costs = DraftCosts(row_cost)
+        self.costs = DraftCosts(row_cost, drafts_are_on=max_tokens > 0)
         self.model: Drafter | None = None
         self._max_tokens = max_tokens
         self._prefetch = prefetch
@@ -43,7 +43,7 @@ class Drafting:
 
     def propose(self, spans: list[Span]) -> None:
         """As a step is planned: from n-grams."""
-        if not self._allows(num_rows := _count_rows(spans)):
+        if not self.costs.allow(num_rows := _count_rows(spans)):
             return
         spans = [span for span in spans if not span.num_prefill]
         for span in spans:
@@ -77,7 +77,7 @@ class Drafting:
 
     def may_propose(self, spans: list[Span], token_ids: list[int]) -> bool:
         """Whether any span may have drafts in the step after the one that drew these tokens for them."""
-        return self._allows(num_rows := _count_rows(spans)) and any(
+        return self.costs.allow(num_rows := _count_rows(spans)) and any(
             drafter.may_propose(span, token_id, num_rows) or span.sequence.matcher
             for span, token_id in zip(spans, token_ids, strict=True)
             for drafter in filter(None, (self._ngrams, self.model))
@@ -91,9 +91,6 @@ class Drafting:
         for position in range(1, len(span.drafts) + 1):
             self.totals[draft_total("draft_tokens", span.source, position)] += 1
             self.totals[draft_total("draft_accepted", span.source, position)] += position <= num_accepted
-
-    def _allows(self, num_rows: int) -> bool:
-        return bool(self._max_tokens) and self.costs.allow(num_rows)
 
     def _favours_ngrams(self, sequence: Sequence) -> bool:
         """A match of two tokens is seldom as good as a model, unless the model has done badly."""
