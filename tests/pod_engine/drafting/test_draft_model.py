@@ -1,7 +1,9 @@
 import asyncio
 import functools
+import hashlib
 import json
 import random
+import struct
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from support.cluster import until
 from support.drafters import FEW_TOKENS, DraftLog, ModelOracle
 from support.engine import Driver, load, pod_settings
 from support.families import SHAPES
+from support.gguf_files import TOKENS, write_llama
 from support.ranks import threaded_ranks
 from support.tiers import empty_pools
 
@@ -33,6 +36,12 @@ def made(tmp_path_factory):
 def drafting(target, draft, **settings):
     driver = Driver.real(target, draft_model=draft, dtype="float32", **settings)
     return driver, DraftLog(driver.scheduler)
+
+
+def forwards_of_drafter(driver):
+    launches, launch = [], driver.runner.drafter.forward.launch
+    driver.runner.drafter.forward.launch = lambda **options: launches.append(1) or launch(**options)
+    return launches
 
 
 def answers(driver, prompt, **options):
@@ -74,14 +83,13 @@ def test_a_model_that_drafts_for_itself_shares_every_draw_and_edit(tiny, params)
 
 
 def test_a_request_whose_guesses_are_wrong_stops_drafting_and_its_neighbour_does_not(tiny, made):
-    driver, log = Driver.real(tiny, draft_model=made()[0]), {}
+    driver = Driver.real(tiny, draft_model=made()[0])
     driver.scheduler.drafting._favours_ngrams = lambda _: False
     driver.submit("wrong", PROMPT, max_tokens=100, temperature=1)
     driver.submit("right", PROMPT, max_tokens=300, temperature=1, logit_bias={5: 100})
     driver.finish()
-    for name in ("wrong", "right"):
-        log[name] = sum(token.drafted for token in driver.tokens(name)[-50:])
-    assert log["wrong"] <= 10 < 35 <= log["right"]
+    wrong, right = (sum(token.drafted for token in driver.tokens(name)[-50:]) for name in ("wrong", "right"))
+    assert wrong <= 10 < 35 <= right
 
 
 def test_n_grams_win_where_they_match(tiny):
@@ -95,9 +103,7 @@ def test_n_grams_win_where_they_match(tiny):
 def test_a_busy_pod_spends_nothing_on_it_loses_no_hit_and_catches_up_later(tiny, made):
     draft, oracle = made()
     driver, log = drafting(tiny, draft)
-    prompts, launches = [random_prompt(100, seed) for seed in range(8)], []
-    launch = driver.runner.drafter.forward.launch
-    driver.runner.drafter.forward.launch = lambda **options: launches.append(1) or launch(**options)
+    prompts, launches = [random_prompt(100, seed) for seed in range(8)], forwards_of_drafter(driver)
     for number, prompt in enumerate(prompts):
         driver.submit(str(number), prompt, max_tokens=20)
     driver.finish()
@@ -105,6 +111,14 @@ def test_a_busy_pod_spends_nothing_on_it_loses_no_hit_and_catches_up_later(tiny,
     next_turn = driver.run((*prompts[0], *driver.token_ids("0"), 7), max_tokens=12)
     assert driver.report(next_turn).cached_tokens == 112
     log.assert_agrees(oracle, every=4)
+
+
+@pytest.mark.parametrize(("draft_tokens", "max_tokens"), [(0, 8), (4, 1), (4, 0)])
+def test_it_reads_no_prompt_whose_answer_can_have_no_drafts(tiny, made, draft_tokens, max_tokens):
+    driver = Driver.real(tiny, draft_model=made()[0], draft_tokens=draft_tokens)
+    launches = forwards_of_drafter(driver)
+    driver.run(PROMPT, max_tokens=max_tokens, chunk=16)
+    assert not launches
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -129,7 +143,7 @@ def test_in_a_crowded_pool_every_cached_page_is_that_of_its_tokens(tiny, made, s
     ours, num_checked = pages(driver), 0
     for number in list(prompts)[-8:]:
         for choice in range(3):
-            calm.run((*prompts[number], *driver.token_ids(number, choice), 7), max_tokens=1)
+            calm.run((*prompts[number], *driver.token_ids(number, choice), 7), max_tokens=2)
     for name, page in pages(calm).items():
         if name in ours:
             assert page.equal(ours[name])
@@ -198,6 +212,19 @@ async def test_an_answer_without_a_seed_survives_a_failover_exactly(cluster, mad
     assert with_seed.token_ids != answer.token_ids
 
 
+async def test_a_seed_draws_as_in_version_0_1_0(cluster, made):
+    """There, a hash of seed, choice and position picks from the running sum of the probabilities."""
+    cluster.folder, oracle = made()
+    router = await cluster.router(await cluster.pod("decode", draft_model=cluster.folder))
+    answer = await router.client.generate(PROMPT, Sampling(max_tokens=12, ignore_eos=True, seed=7, n=2))
+    assert answer.trace.accepted_tokens
+    for number, choice in enumerate(answer.choices):
+        sums = oracle.draft_logits(list(PROMPT), list(choice.token_ids[:-1])).double().softmax(1).cumsum(1)
+        for position, (token_id, row) in enumerate(zip(choice.token_ids, sums, strict=True), len(PROMPT)):
+            digest = hashlib.blake2b(struct.pack("<qqq", 7, number, position), digest_size=8).digest()
+            assert token_id == (row <= int.from_bytes(digest, "little") / 2**64).sum()
+
+
 async def test_a_grammar_has_the_last_word_on_its_guesses(cluster, tiny):
     cluster.settings = {"draft_model": str(tiny)}
     decode = await cluster.pod("decode")
@@ -214,6 +241,22 @@ def test_the_vocabularies_may_be_padded_differently(tiny, made, vocab_size):
     plain = Driver.real(tiny, dtype="float32")
     assert answers(driver, (*PROMPT, last), **options) == answers(plain, (*PROMPT, last), **options)
     assert log.counts.accepted_tokens
+
+
+def test_a_gguf_file_drafts_although_its_way_of_cutting_text_is_unknown(tmp_path):
+    unknown = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "new"}
+    target, draft = write_llama(tmp_path / "target.gguf"), write_llama(tmp_path / "draft.gguf", unknown)
+    driver, log = drafting(target, str(draft))
+    driver.run(range(3, 30), max_tokens=11)
+    assert log.counts.accepted_tokens == log.counts.drafted_tokens == 8
+
+    swapped = {"tokenizer.ggml.tokens": [*TOKENS[:-2], "b", "a"]}
+    with pytest.raises(SetupError, match=r"has other token ids than .*: 'a' is 264 there, and 263 in MODEL$"):
+        load(target, draft_model=str(write_llama(tmp_path / "other.gguf", unknown | swapped)))
+
+
+def test_an_empty_name_is_no_draft_model(tiny):
+    assert load(tiny, draft_model="").identity == load(tiny).identity
 
 
 def test_pods_differ_by_its_weights_and_their_rounding(tiny, made):

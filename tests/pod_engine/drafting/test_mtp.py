@@ -13,6 +13,7 @@ from support.drafters import FEW_TOKENS, DraftLog, make_mtp, mtp_oracle
 from support.engine import Driver, load, pod_settings
 from support.oracle import tokens_of_transformers
 from support.ranks import threaded_ranks
+from support.tiers import empty_pools
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +59,20 @@ async def test_so_do_those_after_a_transfer(cluster, made, family):
     assert answer.trace.placement == "remote"
     log.assert_agrees(oracle, every=2)
     await cluster.idle()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3"])
+async def test_so_do_those_of_a_next_turn_that_a_tier_gives_back(cluster, made, family):
+    cluster.folder, oracle = made(family)
+    decode = await cluster.pod("decode", mtp=True, host_cache_mib=16)
+    router, log = await cluster.router(decode), DraftLog(decode.scheduler)
+    sampling = Sampling(max_tokens=14, seed=1, **FEW_TOKENS)
+    first = await router.client.generate(PROMPT, sampling)
+    await empty_pools(cluster)
+    log.rounds.clear()
+    second = await router.client.generate((*PROMPT, *first.token_ids)[:49], sampling)
+    assert (second.trace.cache_tier, second.usage.cached_tokens) == ("host", 48)
+    log.assert_agrees(oracle, every=3)
 
 
 @pytest.mark.parametrize(

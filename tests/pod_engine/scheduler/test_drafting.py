@@ -60,6 +60,6 @@ def test_rejected_drafts_leave_the_cache_as_a_run_without_drafts_does(num_states
             for name, node in pages.paged[0].cache._nodes.items()
         }
         states = pages.states._snapshots if num_states else {}
-        return stored, {name: driver.runner.states[state] for name, state in states.items()}, pages.counts()
+        return stored, {name: driver.runner.states[own.start] for name, own in states.items()}, pages.counts()
 
     assert cache_after(scripted_drafting(lambda prompt: ANSWER, period=3)) == cache_after(None)
