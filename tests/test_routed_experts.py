@@ -94,6 +94,9 @@ async def test_every_http_api_gives_them_whole_and_on_its_last_event(routed, ora
     ]:
         status, reply = await router.post("/v1/completions", prompt=PROMPT, **{name: value})
         assert (status, reply["error"]["param"]) == (400, name)
+    # Each of these prompts is within the limit on repeated rows.
+    status, reply = await router.post("/v1/completions", prompt=[PROMPT * 40] * 8, n=20, max_tokens=0)
+    assert (status, reply["error"]["param"]) == (400, "n")
 
 
 async def test_the_rows_fit_the_tokens_however_the_answer_ends(routed, oracle):
@@ -208,6 +211,6 @@ async def test_past_256_experts_they_take_two_bytes(cluster, tmp_path, count, dt
 def test_many_choices_may_not_repeat_a_long_prompts_rows():
     params = SamplingParams(max_tokens=1, n=128, routed_experts_prompt_start=0)
     with pytest.raises(InvalidRequestError, match="n must be at most 6, not 128"):
-        check_repeats(100_000, params)
+        check_repeats([100_000], params)
     for own in ({"n": 6}, {"routed_experts_prompt_start": 96_000}, {"routed_experts_prompt_start": None}):
-        check_repeats(100_000, replace(params, **own))
+        check_repeats([100_000], replace(params, **own))

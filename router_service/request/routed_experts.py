@@ -2,6 +2,7 @@
 
 import io
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from numpy.lib import format as npy
@@ -27,13 +28,13 @@ def settle_routes(sampling: Sampling, *, are_kept: bool) -> Sampling:
     return sampling if settled == start else replace(sampling, routed_experts_prompt_start=settled)
 
 
-def check_repeats(num_prompt: int, params: SamplingParams) -> None:
-    """Every choice's array has the prompt's rows again."""
+def check_repeats(prompt_lengths: Iterable[int], params: SamplingParams) -> None:
+    """Every choice's array has its prompt's rows again. All the prompts of one body count together."""
     start = params.routed_experts_prompt_start
-    num_rows = 0 if start is None else num_prompt - start
+    num_rows = 0 if start is None else sum(length - start for length in prompt_lengths)
     if (params.n - 1) * num_rows > _MAX_REPEATED_ROWS:
         raise InvalidRequestError(
-            f"n must be at most {_MAX_REPEATED_ROWS // num_rows + 1}, not {params.n}, when each choice has "
+            f"n must be at most {_MAX_REPEATED_ROWS // num_rows + 1}, not {params.n}, when choices repeat "
             f"the routed experts of {num_rows} prompt tokens; routed_experts_prompt_start skips some"
         )
 

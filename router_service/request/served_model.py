@@ -93,7 +93,7 @@ class ServedModel:
             grammar=reply_format.grammar(),
         )
         check_request(token_ids, params, self.info.vocab_size, context_length)
-        check_repeats(len(token_ids), params)
+        check_repeats([len(token_ids)], params)
         if params.grammar and not stop_ids:
             lack = "ignore_eos is set" if sampling.ignore_eos else "the model has no EOS token"
             raise InvalidRequestError(

@@ -22,6 +22,7 @@ from router_service.api.http.objects import BodyError, JsonObject, Object, named
 from router_service.api.http.options import GenerationBody
 from router_service.request.answer import Answer
 from router_service.request.origin import Origin, Refusal
+from router_service.request.routed_experts import check_repeats
 from router_service.request.served_model import Prompt
 from router_service.router import Router
 
@@ -186,6 +187,7 @@ async def _accept(router: Router, asked: Translation) -> list[Answer]:
         await router.accept(prompt, asked.sampling, cuts_max_tokens=asked.cuts_max_tokens)
         for prompt in asked.prompts
     ]
+    check_repeats([len(answer.request.token_ids) for answer in answers], answers[0].request.params)
     for answer in answers:
         answer.batch_id = answers[0].id
     return answers
