@@ -29,13 +29,11 @@ def take_packed(
     num_outputs, num_inputs = own_size(outputs), own_size(inputs)
     match weights.peek(codes_name).dtype:
         case "F8_E4M3":
-            codes = _bytes(weights, codes_name, outputs, inputs)
-            scales = _fp8_scales(weights, scheme, name, outputs, inputs)
-            return Packed(FORMATS["fp8"], num_inputs, _padded(codes, FORMATS["fp8"].block), scales)
+            # Despite its name, the first is a factor like the second.
+            suffix = "weight_scale_inv" if f"{name}.weight_scale_inv" in weights else "weight_scale"
+            return take_scaled(weights, scheme, codes_name, f"{name}.{suffix}", outputs, inputs)
         case "I8" | "U8" if f"{name}.weight_scale_inv" in weights:
-            _check_mxfp4(weights, codes_name, inputs)
-            codes = weights.take(codes_name, outputs, inputs // 2, dtypes=("I8", "U8"))
-            return _mxfp4(weights, codes.view(torch.uint8), f"{name}.weight_scale_inv", outputs, inputs)
+            return take_scaled(weights, scheme, codes_name, f"{name}.weight_scale_inv", outputs, inputs)
         case "U8":
             if num_inputs % (span := FORMATS["nvfp4"].span):
                 raise SetupError(
@@ -52,6 +50,20 @@ def take_packed(
             sub_scales = _padded(scales, CHUNK // span).view(torch.float8_e4m3fn)
             return Packed(format, num_inputs, _from_pairs(codes), halves, sub_scales=sub_scales)
     return None
+
+
+def take_scaled(
+    weights: Safetensors, scheme: Quantization, codes_name: str, scales_name: str, *shape: Dim
+) -> Packed:
+    """A matrix or a stack, in FP8 or else in MXFP4 with two codes to a byte."""
+    *rows, inputs = shape
+    if weights.peek(codes_name).dtype == "F8_E4M3":
+        codes = _padded(_bytes(weights, codes_name, *shape), FORMATS["fp8"].block)
+        scales = _fp8_scales(weights, scheme, scales_name, *shape)
+        return Packed(FORMATS["fp8"], own_size(inputs), codes, scales)
+    _check_mxfp4(weights, codes_name, inputs)
+    pairs = weights.take(codes_name, *rows, inputs // 2, dtypes=("I8", "U8"))
+    return _mxfp4(weights, pairs.view(torch.uint8), scales_name, *shape)
 
 
 def take_mxfp4(weights: Safetensors, name: str, count: Dim, outputs: Dim, inputs: Dim) -> Packed:
@@ -93,9 +105,9 @@ def _bytes(weights: Safetensors, name: str, *shape: Dim) -> Tensor:
     return codes
 
 
-def _fp8_scales(weights: Safetensors, scheme: Quantization, name: str, outputs: Dim, inputs: Dim) -> Tensor:
-    # Despite its name, the first is a factor like the second.
-    name += ".weight_scale_inv" if f"{name}.weight_scale_inv" in weights else ".weight_scale"
+def _fp8_scales(weights: Safetensors, scheme: Quantization, name: str, *dims: Dim) -> Tensor:
+    *stack, outputs, inputs = dims
+    counts = [*map(whole_size, stack)]
     shape, span = weights.peek(name).shape, FORMATS["fp8"].span
     rows, starts = own_indexes(outputs), own_indexes(inputs)[::span]
     outputs, inputs = whole_size(outputs), whole_size(inputs)
@@ -103,11 +115,11 @@ def _fp8_scales(weights: Safetensors, scheme: Quantization, name: str, outputs: 
     for block in ((outputs, whole_row), (1, whole_row), *scheme.blocks):
         grid = (math.ceil(outputs / block[0]), math.ceil(inputs / block[1]))
         flat = [[], [1]] if grid == (1, 1) else [[outputs]] if grid == (outputs, 1) else []
-        if list(shape) in [[*grid], [grid[0], 1, grid[1], 1], *flat]:
+        if list(shape) in [counts + each for each in ([*grid], [grid[0], 1, grid[1], 1], *flat)]:
             stored = weights.take(name, *shape, dtypes=FLOATS + _E8M0)
             stored = stored.view(torch.float8_e8m0fnu) if stored.itemsize == 1 else stored
-            scales = _checked(weights, name, stored.float()).view(grid)
-            return scales[:, starts // block[1]][rows // block[0]]
+            scales = _checked(weights, name, stored.float()).view(*counts, *grid)
+            return scales[..., starts // block[1]][..., rows // block[0], :]
     raise SetupError(
         f"{weights.described(name)} has the shape {shape}, which is no scale for the tensor, "
         f"for each of its {outputs} outputs, or for the config's blocks"

@@ -1,5 +1,6 @@
 """What tests/test_families.py doesn't show of DeepSeek's models: real sizes, V4's boundaries and layouts."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -147,6 +148,29 @@ def test_v3s_maps_of_the_latent_are_cut_from_integers_in_activation_order(tmp_pa
     plain = make_tiny(tmp_path / "plain", "deepseek_v3", **SHAPES["deepseek_v3"][0] | sizes)
     packed, twin = with_act_order(*quantize(plain, tmp_path, {r".*(b|o)_proj": integers(32)}), tmp_path, 32)
     assert_matches_transformers(packed, PROMPT[:20], 2, oracle_folder=twin)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4"])
+def test_packed_experts_load_from_stacks_as_transformers_holds_them(tmp_path, family):
+    """save_pretrained(save_original_format=False) writes these."""
+    folder, is_v3 = make_shape(tmp_path, family, 1)[0], family == "deepseek_v3"
+    gate, up, down = ("gate_proj", "up_proj", "down_proj") if is_v3 else ("w1", "w3", "w2")
+    suffixes = {"weight": "", "weight_scale_inv" if is_v3 else "scale": "_scale_inv"}
+
+    def stack(tensors):
+        for stem in {name.partition(".experts.")[0] for name in tensors if ".experts." in name}:
+            count = sum(name.startswith(f"{stem}.experts.") for name in tensors) // 6
+            for (name, parts), (old, new) in itertools.product(
+                {"gate_up_proj": (gate, up), "down_proj": (down,)}.items(), suffixes.items()
+            ):
+                own = [
+                    tensors.pop(f"{stem}.experts.{at}.{part}.{old}") for at in range(count) for part in parts
+                ]
+                tensors[f"{stem}.experts.{name}{new}"] = torch.cat(own).unflatten(0, (count, -1))
+
+    drivers = [Driver.real(each) for each in (folder, with_tensors(folder, tmp_path / "stacks", stack))]
+    apart, stacked = (driver.tokens(driver.run(PROMPT[:20], **PARAMS)) for driver in drivers)
+    assert stacked == apart
 
 
 def test_the_names_of_transformers_modules_load_too(v4, tmp_path, expected):
