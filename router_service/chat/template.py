@@ -58,6 +58,8 @@ class ChatTemplate:
                 self.special_tokens | self._defaults | variables | {"messages": messages}
             )
         except Exception as error:  # a template is a program, and can fail in any way
+            if str(error).startswith("reasoning_effort "):  # then that is the field at fault
+                raise InvalidRequestError(str(error)) from None
             raise InvalidRequestError(f"messages were refused by the chat template: {error}") from None
 
 

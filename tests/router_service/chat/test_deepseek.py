@@ -108,9 +108,9 @@ def test_v4_thinks_only_when_asked(built_in, variables, thinks, has_effort):
     assert (reply and reply.push("Hm.</think>No.", last=True)) == (("No.", "Hm.", ()) if thinks else None)
 
 
-@pytest.mark.parametrize("name", ["reasoning_effort", "thinking_mode"])
-def test_a_value_that_v4_does_not_know_is_refused(built_in, name):
-    with pytest.raises(InvalidRequestError, match=f"{name} must be "):
+@pytest.mark.parametrize(("name", "start"), [("reasoning_effort", "^"), ("thinking_mode", "")])
+def test_a_value_that_v4_does_not_know_is_refused(built_in, name, start):
+    with pytest.raises(InvalidRequestError, match=f"{start}{name} must be "):
         built_in.dialect.render(chat(template_kwargs=json.dumps({name: "hihg"})))
 
 
