@@ -84,12 +84,13 @@ def _one_stream(args: argparse.Namespace, kind: str) -> None:
     peer = LlamaCpp(args.llama_cpp)
     model = target.name if kind == "bf16" else str(peer.weights(target, kind))
     peer_flags = ["-md", peer.weights(draft, "q8_0"), "--spec-type", "draft-simple"]
+    drafts = ["--draft-tokens=4", f"--draft-model={draft.name}", "--draft-quantize=int8"]
     pool = "--kv-cache-tokens=4096"
     plain, ours = _Rate(), {name: _Rate() for name in _DRAWS | _SEEDED}
     theirs = {name: _Rate() for name in _DRAWS}
     with (
         servers.kvrelay("serve", model, pool) as off,
-        servers.kvrelay("serve", model, pool, "--draft-tokens=4", f"--draft-model={draft.name}") as on,
+        servers.kvrelay("serve", model, pool, *drafts) as on,
         llama_server(args, target, *peer_flags, kind=kind, slots=1, context=4096) as other,
     ):
         for server in (off, on, other):
@@ -122,7 +123,7 @@ def run_load(args: argparse.Namespace) -> None:
     checkpoint, rows = open_checkpoint(args.four_bit_model, weights=True), []
     models = [
         load_model(checkpoint, PodSettings(threads=args.threads, kv_cache_tokens=4096, **drafts))
-        for drafts in ({"draft_tokens": 0}, {"draft_model": args.model})
+        for drafts in ({"draft_tokens": 0}, {"draft_model": args.model, "draft_quantize": "int8"})
     ]
     for streams, prompt, answer in [(8, 4, 2), *_LOADS]:  # the first warms them up
         seconds, busy = [0.0, 0.0], [0, 1]

@@ -75,7 +75,8 @@ class Scheduler:
         """Its sequence keeps its place."""
         sequence = self.tiering.end_restore(restore, restored)
         if sequence.state is State.RESTORING:
-            sequence.cache_tier, sequence.has_tried_tiers = restored.tier, True
+            # One that has only waited for a leader has another try.
+            sequence.cache_tier, sequence.has_tried_tiers = restored.tier, not restore.leader
             self._requeue(sequence)
             if self._start(sequence, self.cache.match(sequence.demand(self._max_chunk)), None) is None:
                 self._waiting.promise(sequence)

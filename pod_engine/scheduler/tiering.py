@@ -60,7 +60,6 @@ class Tiering:
         self._cache = cache
         self._restores: dict[Restore, tuple[Sequence, Allocation]] = {}
         self._lent: dict[Save, Allocation] = {}  # of ended sequences, so that their pages are saved first
-        self._follower: Sequence | None = None  # it has only waited for a leader, so it has another try
 
     @property
     def has_lent(self) -> bool:
@@ -68,7 +67,7 @@ class Tiering:
 
     def begin_restore(self, sequence: Sequence, demand: Demand) -> Allocation | None:
         """It takes the room of the whole prompt, so that the sequence can start right after it."""
-        if not self.tiers or (sequence.has_tried_tiers and sequence is not self._follower):
+        if not self.tiers or sequence.has_tried_tiers:
             return None
         size, peer = self._cache.page_size, sequence.job.peer
         known = demand.num_cached // size
@@ -78,7 +77,7 @@ class Tiering:
             return None
         regions = tuple(part.expect(length * size) for part in allocation.parts)
         pages = demand.hashes.first(length)
-        leader = None if sequence.has_tried_tiers else self._leader_for(pages, known)
+        leader = self._leader_for(pages, known)
         restore = Restore(pages, known, regions, peer, demand.may_lag, leader)
         self._restores[restore] = sequence, allocation
         self.tiers.restore(restore)
@@ -91,7 +90,6 @@ class Tiering:
     def end_restore(self, restore: Restore, restored: Restored) -> Sequence:
         """Give the prefix cache what has arrived, and take the rest back."""
         sequence, allocation = self._restores.pop(restore)
-        self._follower = sequence if restore.leader else None
         if restored.num_pages > restore.num_cached:
             num_tokens = restored.num_pages * self._cache.page_size
             if allocation.lagging:

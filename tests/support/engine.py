@@ -63,7 +63,8 @@ def assert_only_snapshots_hold_states(cache):
     if states := cache.states:
         kept = [each.start for each in states._snapshots.values()]
         assert sorted(states._free + kept) == list(range(1, len(states._holders)))
-    for full in (group for group in cache.paged if not group.lookback):  # no entry outlives its full page
+    for full in (group for group in cache.paged if not (group.lookback or group.may_lag)):
+        # No entry outlives its full page.
         assert all(map(full.cache.find, states._snapshots if states else ()))
         assert all(full.cache.find(name) for group in cache.paged if group.lookback for name in group.pages)
 

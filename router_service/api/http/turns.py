@@ -42,6 +42,7 @@ class Turn(Object):
     function_call: Called | None = None
     tool_call_id: JsonText = ""
     name: JsonText = ""
+    prefix: bool = False  # on the last message, DeepSeek's and Mistral's way to have it continued
 
     @model_validator(mode="wrap")
     @classmethod

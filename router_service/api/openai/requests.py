@@ -47,7 +47,7 @@ def chat(body: ChatFields) -> Chat:
         parallel_tool_calls=False if body.functions else body.parallel_tool_calls,
         template_kwargs=template_kwargs(reasoning, body.chat_template_kwargs),
         add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
+        continue_final_message=body.continue_final_message or any(turn.prefix for turn in body.messages[-1:]),
     )
 
 

@@ -19,6 +19,9 @@ async def test_the_tokenizers_routes_agree_with_transformers(cluster):
     for opens in (True, False):
         _, reply = await router.post("/tokenize", messages=HELLO, add_generation_prompt=opens)
         assert reply["tokens"] == theirs.apply_chat_template(HELLO, add_generation_prompt=opens)["input_ids"]
+    begun = [*HELLO, {"role": "assistant", "content": "The", "prefix": True}]
+    _, reply = await router.post("/tokenize", messages=begun)
+    assert reply["tokens"] == theirs.apply_chat_template(begun, continue_final_message=True)["input_ids"]
 
     _, info = await router.get("/tokenizer_info")
     assert (info["eos_token"], info["chat_template"]) == (theirs.eos_token, theirs.chat_template)
