@@ -106,7 +106,7 @@ def place(
 def _why(chosen: PodView, pods: list[PodView], hits: dict[PodView, Hit]) -> str:
     if len(pods) == 1:
         return "is the only choice"
-    lead = hits[chosen].num_tokens - max(hits[pod].num_tokens for pod in pods if pod is not chosen)
+    lead = hits[chosen].num_tokens - max([hits[pod].num_tokens for pod in pods if pod is not chosen])
     if lead > 0:
         return f"has {lead} more of its tokens cached than any other"
     if lead < 0:
@@ -186,5 +186,5 @@ def _candidate(pod: PodView, num_tokens: int, hit: Hit) -> Candidate:
         pod.num_streams,
         shares_cores=bool(pod.info and pod.info.shares_cores),
         num_restored=hit.num_restored,
-        restore_ms=hit.num_restored * hit.share * pod.load.prefill_token_ms,
+        restore_ms=(hit.num_tokens - hit.saved_tokens) * pod.load.prefill_token_ms,
     )

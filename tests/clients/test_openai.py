@@ -98,9 +98,9 @@ def test_errors_raise_the_clients_own_exceptions(client, stream):
     with pytest.raises(openai.NotFoundError) as caught:
         client.chat.completions.create(model="gpt-4", messages=QUESTION, stream=stream)
     assert caught.value.code == "model_not_found"
-    with pytest.raises(openai.BadRequestError, match="verbosity is not supported") as caught:
-        client.chat.completions.create(messages=QUESTION, verbosity="low", stream=stream, **GREEDY)
-    assert caught.value.param == "verbosity"
+    with pytest.raises(openai.BadRequestError, match="modalities") as caught:
+        client.chat.completions.create(messages=QUESTION, modalities=["audio"], stream=stream, **GREEDY)
+    assert caught.value.param == "modalities"
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(
             messages=[{"role": "user", "content": ENGLISH * 50}], stream=stream, **GREEDY

@@ -225,7 +225,7 @@ async def test_a_prompt_that_the_prefill_pod_refuses_is_computed_locally(cluster
     prefill.pod.info = replace(prefill.pod.info, max_tokens=100)  # unknown to the router
     answer = await router.client.generate(PROMPT, SAMPLING)
     assert (answer.trace.placement, answer.trace.prefill_pod, answer.trace.chunks) == ("local", "", (299,))
-    assert "prompt has 300 tokens; the limit is 99" in caplog.text
+    assert "prompt has 300 tokens; the limit is 100" in caplog.text
     await assert_undisturbed(cluster, answer)
 
 

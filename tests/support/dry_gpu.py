@@ -81,7 +81,7 @@ class DryGpu(Gpu):
     )
 
     def __init__(self):
-        self.name, self.torch = "a dry GPU", torch.device("meta")
+        self.name, self.kind, self.torch = "a dry GPU", "dry", torch.device("meta")
 
     def shared(self, shape, dtype):
         return torch.zeros(shape, dtype=dtype)

@@ -48,7 +48,7 @@ def test_serve_generate_status_and_ctrl_c(processes):
     assert answer["usage"] == {"prompt_tokens": 91, "completion_tokens": 2, "cached_tokens": 0}
     assert (answer["trace"]["placement"], answer["trace"]["transferred_tokens"]) == ("remote", 90)
 
-    refused = processes.run(*ask, "--max-tokens=0", "Hi")
+    refused = processes.run(*ask, "--max-tokens=9000", "Hi")
     assert (refused.returncode, refused.stderr[:40]) == (1, "kvrelay: max_tokens must be from 0 to 81")
     status = processes.run("status", "--url", server.url())
     assert status.returncode == 0

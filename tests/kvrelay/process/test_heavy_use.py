@@ -166,7 +166,7 @@ def test_lines_that_nobody_reads_are_dropped_and_counted_and_the_log_says_so_whe
     with contextlib.closing(connect(server)) as connection:
         while not metric(server, name):
             for _ in range(100):  # JSON spells each of these characters in 12, which makes for long lines
-                assert complete(connection, max_tokens=-1, request_id="\N{ROCKET}" * 200)[0] == 400
+                assert complete(connection, max_tokens=-2, request_id="\N{ROCKET}" * 200)[0] == 400
             num_sent += 100
             assert num_sent < 10_000
         assert complete(connection, request_id="the last")[0] == 200

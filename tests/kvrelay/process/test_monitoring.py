@@ -68,7 +68,8 @@ def test_an_error_at_start_is_json_too_and_a_level_silences_the_rest(processes):
 
 @pytest.mark.quick
 def test_pods_export_metrics_and_the_docs_name_exactly_what_is_exported(processes, tiny):
-    pods = [processes.start(role, tiny, "--http-port=0", "--threads=1") for role in ("prefill", "decode")]
+    flags = ["--http-port=0", "--threads=1", "--host-cache-mib=1"]
+    pods = [processes.start(role, tiny, *flags) for role in ("prefill", "decode")]
     router = processes.start("router", tiny, "--prefill", pods[0].address(), "--decode", pods[1].address())
     with Client(router.address()) as client:
         answer = client.generate(ENGLISH, Sampling(max_tokens=5, ignore_eos=True))

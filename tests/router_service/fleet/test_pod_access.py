@@ -28,10 +28,10 @@ async def test_routers_and_transfers_need_the_pods_secret(cluster, caplog):
 
 
 async def test_no_client_can_name_a_peer(cluster):
-    prefill, _, router = await cluster.pair()
+    prefill, router = await cluster.pod("prefill"), await cluster.router(await cluster.pod("decode"))
     peer = {"remote_host": "127.0.0.1", "remote_port": prefill.port}
-    status, reply = await router.post(TEXT, prompt="a", kv_transfer_params=peer)
-    assert (status, reply["error"]["message"]) == (400, "kv_transfer_params is not supported")
+    status, _ = await router.post(TEXT, prompt=random_prompt(200), max_tokens=1, kv_transfer_params=peer)
+    assert (status, prefill.forwards) == (200, [])
     async with grpc.aio.insecure_channel(router.addresses.grpc) as channel:
         request = vllm_engine_pb2.GenerateRequest(text="a", kv_transfer_params=peer)
         with pytest.raises(grpc.RpcError, match="kv_transfer_params is not supported"):
