@@ -19,6 +19,7 @@ class Restore:
     regions: tuple[Region, ...]
     peer: Peer | None
     may_lag: bool = False  # it can do without the blocks of a group that may lag
+    leader: "Restore | None" = None  # is reading much the same. This one reads nothing, and ends after it
 
 
 class Restored(NamedTuple):
@@ -75,7 +76,9 @@ class Tiering:
         if length <= known or not (allocation := self._cache.acquire(filled)):
             return None
         regions = tuple(part.expect(length * size) for part in allocation.parts)
-        restore = Restore(demand.hashes.first(length), known, regions, peer, demand.may_lag)
+        pages = demand.hashes.first(length)
+        leader = self._leader_for(pages, known)
+        restore = Restore(pages, known, regions, peer, demand.may_lag, leader)
         self._restores[restore] = sequence, allocation
         self.tiers.restore(restore)
         return allocation
@@ -131,3 +134,12 @@ class Tiering:
         for save in (saves := list(self._lent)):
             self.end_save(save)
         return bool(saves)
+
+    def _leader_for(self, pages: list[bytes], known: int) -> Restore | None:
+        """A restore of which this prefix needs half or more, or its end if a window or a state is there."""
+        for other in self._restores:
+            length = len(other.pages)
+            page = length - 1 if self._cache.lookback else (other.num_cached + length) // 2
+            if not other.leader and known <= page < len(pages) and other.pages[page] == pages[page]:
+                return other
+        return None
