@@ -46,6 +46,7 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
         events: asyncio.Queue[Event] = asyncio.Queue()
         try:
             job = _export_job(first.start, len(self._transport.stores))
+            watch = Stopwatch() if job.is_timed else None  # before the engine's thread can begin the job
             self._pod.submit(job, policy := SharedPolicy(first.chunk_policy), events.put_nowait)
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
@@ -53,7 +54,7 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
         revisions = asyncio.create_task(_follow(job, transport, policy, messages))
         try:
             try:
-                await self._send(job, first.start.trace_id, transport, events, context)
+                await self._send(job, first.start.trace_id, watch, transport, events, context)
                 if transport.loan_s:
                     await asyncio.wait([revisions], timeout=transport.loan_s)
             finally:
@@ -67,13 +68,13 @@ class PrefillServicer(pod_pb2_grpc.PrefillServicer):
         self,
         job: Job,
         trace_id: str,
+        watch: Stopwatch | None,
         transport: Transport,
         events: asyncio.Queue[Event],
         context: rpc.Context,
     ) -> None:
         meters, arrival, num_computed, num_bytes = self._pod.meters, time.monotonic(), 0, 0
         num_scored = job.destination.num_scored
-        watch = Stopwatch() if job.is_timed else None
         log.debug("Prefill began", extra=about(job.id, trace_id=trace_id, prompt_tokens=len(job.prompt)))
         try:
             while True:

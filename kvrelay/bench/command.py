@@ -50,7 +50,8 @@ def bench(
         _option("--address", "A kvrelay router's gRPC address, in place of --url.", panel=_SERVER),
     ] = None,
     model: Annotated[
-        str | None, _option("--model", "Default: the first that --url lists.", panel=_SERVER)
+        str | None,
+        _option("--model", "The model to ask for. Default: the first that --url lists.", panel=_SERVER),
     ] = None,
     api_key: Annotated[str | None, _option("--api-key", "A bearer token.", panel=_SERVER)] = None,
     extra_body: Annotated[
@@ -92,14 +93,22 @@ def bench(
     ] = None,
     seed: Annotated[
         int | None,
-        _option("--seed", "Default: a new one, so that no cache has the prompts.", panel=_LOAD),
+        _option("--seed", "The prompts' seed. Default: a new one, so that no cache has them.", panel=_LOAD),
     ] = None,
     first_token_target_ms: Annotated[
-        float, _option("--first-token-target-ms", "For goodput.", metavar="MS", panel=_OUTPUT)
+        float,
+        _option(
+            "--first-token-target-ms",
+            "The latest first token that counts toward goodput.",
+            metavar="MS",
+            panel=_OUTPUT,
+        ),
     ] = 2000,
     gap_target_ms: Annotated[
         float,
-        _option("--gap-target-ms", "For goodput: a request's p99 gap.", metavar="MS", panel=_OUTPUT),
+        _option(
+            "--gap-target-ms", "The longest p99 gap that counts toward goodput.", metavar="MS", panel=_OUTPUT
+        ),
     ] = 200,
     label: Annotated[
         str | None,

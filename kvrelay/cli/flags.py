@@ -125,19 +125,27 @@ PodHttpPort = Annotated[
         65535,
     ),
 ]
-LogFormat = Annotated[settings.LogFormat, option("--log-format", "json writes one object to a line.")]
+LogFormat = Annotated[
+    settings.LogFormat, option("--log-format", "The logs' format. json is one object a line.")
+]
 LogLevel = Annotated[
     settings.LogLevel, option("--log-level", "info has a line for each request.", case_sensitive=False)
 ]
 DrainSeconds = Annotated[float, seconds("--drain-seconds", "After SIGTERM, how long to finish requests for.")]
-PodSecret = Annotated[str | None, secret("--pod-secret", "What routers and pods must show to a pod.")]
-ApiKeys = Annotated[str | None, secret("--api-key", "What clients must show. Commas separate several.")]
+PodSecret = Annotated[str | None, secret("--pod-secret", "A password that every call to a pod needs.")]
+ApiKeys = Annotated[str | None, secret("--api-key", "A key that clients must send. Commas separate several.")]
 TlsCert = Annotated[
     Path | None,
-    option("--tls-cert", "A PEM certificate chain, for both ports.", metavar="FILE", rich_help_panel=_ACCESS),
+    option(
+        "--tls-cert",
+        "A PEM certificate chain, for TLS on HTTP and gRPC.",
+        metavar="FILE",
+        rich_help_panel=_ACCESS,
+    ),
 ]
 TlsKey = Annotated[
-    Path | None, option("--tls-key", "Its private key.", metavar="FILE", rich_help_panel=_ACCESS)
+    Path | None,
+    option("--tls-key", "The private key of --tls-cert.", metavar="FILE", rich_help_panel=_ACCESS),
 ]
 PodTlsCert = Annotated[
     Path | None,
@@ -149,7 +157,8 @@ PodTlsCert = Annotated[
     ),
 ]
 PodTlsKey = Annotated[
-    Path | None, option("--pod-tls-key", "Its private key.", metavar="FILE", rich_help_panel=_ACCESS)
+    Path | None,
+    option("--pod-tls-key", "The private key of --pod-tls-cert.", metavar="FILE", rich_help_panel=_ACCESS),
 ]
 PodTlsCa = Annotated[
     Path | None,
@@ -178,10 +187,17 @@ TlsCa = Annotated[
     ),
 ]
 Address = Annotated[str, option("--address", "The router's gRPC address.")]
-MaxTokens = Annotated[int | None, option("--max-tokens", "Default: the rest of the context.")]
+MaxTokens = Annotated[
+    int | None, option("--max-tokens", "The longest answer. Default: the rest of the context.")
+]
 Temperature = Annotated[float | None, option("--temperature", "0 is greedy. Default: the model's.")]
 Priority = Annotated[int | None, option("--priority", "Lower goes first on a busy server. Default: 0.")]
-PrefillPods = Annotated[int, count("--prefill-pods", "0 has decode pods compute every prompt.", 0, 256)]
+PrefillPods = Annotated[
+    int,
+    count(
+        "--prefill-pods", "How many prefill pods to start. With 0, decode pods compute every prompt.", 0, 256
+    ),
+]
 DecodePods = Annotated[int, count("--decode-pods", "How many decode pods to start.", 1, 256)]
 
 Device = Annotated[
@@ -189,7 +205,11 @@ Device = Annotated[
 ]
 Dtype = Annotated[
     settings.Dtype,
-    option("--dtype", "auto is bfloat16 for a bfloat16 checkpoint, else float32.", rich_help_panel=_POD),
+    option(
+        "--dtype",
+        "The type of weights and KV pages. auto is bfloat16, or float32 if that would lose precision.",
+        rich_help_panel=_POD,
+    ),
 ]
 Kernels = Annotated[
     settings.Kernels,
@@ -234,7 +254,7 @@ TokenIndexMode = Annotated[
     settings.TokenIndexMode,
     option(
         "--token-index-mode",
-        "Keep a host copy of a request's slots per token, per page, or not at all.",
+        "Keep a host copy of where a request's KV is: per token, per page, or (device) not at all.",
         rich_help_panel=_POD,
     ),
 ]
@@ -277,13 +297,13 @@ NgramTable = Annotated[
 ]
 NgramCacheMib = Annotated[
     int | None,
-    count("--ngram-cache-mib", "The cache of n-gram rows. Default: 256.", 0, rich_help_panel=_POD),
+    count("--ngram-cache-mib", "Memory for rows of the n-gram table. Default: 256.", 0, rich_help_panel=_POD),
 ]
 StateCacheMib = Annotated[
     int | None,
     count(
         "--state-cache-mib",
-        "A hybrid model's states and snapshots. Default: half of a GPU's room; on a CPU, up to 4096.",
+        "Memory for a hybrid model's states. Default: half of a GPU's room; on a CPU, up to 4096.",
         1,
         rich_help_panel=_POD,
     ),
@@ -389,7 +409,7 @@ PrefillChunkSize = Annotated[
     int | None,
     count(
         "--prefill-chunk-size",
-        "Pin the chunk size; 0 turns chunking off. Default: 2048, or 512 beside live streams.",
+        "The most prompt tokens in a step; 0 is no limit. Default: 2048, or 512 beside live streams.",
         0,
         rich_help_panel=_ROUTER,
     ),
@@ -408,7 +428,7 @@ ItlTargetMs = Annotated[
     float | None,
     option(
         "--itl-target-ms",
-        "Shrink chunks beside live streams until a step takes about this long.",
+        "The gap between tokens that chunk sizes, placement and kvrelay_router_desired_pods aim for.",
         metavar="MS",
         rich_help_panel=_ROUTER,
     ),
@@ -426,7 +446,7 @@ LocalPrefillTokens = Annotated[
     int | None,
     count(
         "--local-prefill-tokens",
-        "Pin the longest uncached prompt that a decode pod computes itself. Default: place each by cost.",
+        "The longest uncached prompt that a decode pod computes itself. Default: decided by cost.",
         0,
         rich_help_panel=_ROUTER,
     ),
@@ -441,7 +461,7 @@ MaxRequests = Annotated[
     int | None,
     count(
         "--max-requests",
-        "The most at once. Default: 1024 for each ready decode pod.",
+        "The most requests, running and queued. Default: 1024 for each ready decode pod.",
         1,
         rich_help_panel=_ROUTER,
     ),
