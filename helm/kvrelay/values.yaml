@@ -67,9 +67,9 @@ podTls: { secret: "", issuerRef: {}, duration: "", renewBefore: "" }
 logFormat: json
 # debug, info, warning, error or critical.
 logLevel: info
-# With an endpoint, such as http://collector.monitoring:4317, traces go there by OTLP. $(NODE_IP) is the pod's node.
-# The protocol is grpc or http/protobuf, by default as the port suggests. Each role's service name is serviceName,
-# by default the Service's, and then -ROLE. The Secret holds headers as NAME=VALUE,... Other OTEL_* variables go in `env`.
+# With an endpoint, such as http://collector.monitoring:4317, routers send traces there. $(NODE_IP) is their node.
+# The protocol is grpc or http/protobuf, by default as the port suggests. serviceName is by default the Service's.
+# The Secret holds headers as NAME=VALUE,... Other OTEL_* variables go in `router.env`.
 tracing: { endpoint: "", protocol: "", serviceName: "", sampleRatio: 1, headers: { secret: "", key: headers } }
 # Flags for both kinds of pod, such as [--dtype=bfloat16]. Those that shape the pages must be the same on both.
 podArgs: []

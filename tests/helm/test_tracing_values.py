@@ -8,33 +8,33 @@ def variables(objects, role):
     return {each["name"]: each.get("value") or each["valueFrom"] for each in container(objects, role)["env"]}
 
 
-def test_every_role_traces_under_a_name_of_its_own_and_logs_at_the_level():
+def test_only_routers_trace_and_every_role_logs_at_the_level():
     tracing = {"endpoint": "http://$(NODE_IP):4318", "protocol": "http/protobuf", "sampleRatio": 0}
-    own = {"env": [{"name": "OTEL_SERVICE_NAME", "value": "mine"}]}
     objects = render(
-        values=MODEL
-        | {"tracing": tracing | {"headers": {"secret": "otlp"}}, "logLevel": "debug", "decode": own}
+        values=MODEL | {"tracing": tracing | {"headers": {"secret": "otlp"}}, "logLevel": "debug"}
     )
-    names = [variables(objects, role)["OTEL_SERVICE_NAME"] for role in ROLES]
-    assert names == ["kvrelay-router", "kvrelay-prefill", "mine"]
-    for role in ROLES:
-        found = variables(objects, role)
-        assert (
-            found.items()
-            >= {
-                "OTEL_EXPORTER_OTLP_ENDPOINT": "http://$(NODE_IP):4318",
-                "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
-                "OTEL_EXPORTER_OTLP_HEADERS": {"secretKeyRef": {"name": "otlp", "key": "headers"}},
-                "OTEL_RESOURCE_ATTRIBUTES": "k8s.namespace.name=llm,k8s.pod.name=$(POD_NAME)",
-                "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
-                "OTEL_TRACES_SAMPLER_ARG": "0",
-            }.items()
-        )
-        # The kubelet expands only the variables that come earlier.
-        order = list(found).index
-        assert order("NODE_IP") < order("OTEL_EXPORTER_OTLP_ENDPOINT")
-        assert order("POD_NAME") < order("OTEL_RESOURCE_ATTRIBUTES")
-        assert parsed(objects, role)["--log-level"] == "debug"
+    found = variables(objects, "router")
+    assert (
+        found.items()
+        >= {
+            "OTEL_SERVICE_NAME": "kvrelay",
+            "OTEL_EXPORTER_OTLP_ENDPOINT": "http://$(NODE_IP):4318",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+            "OTEL_EXPORTER_OTLP_HEADERS": {"secretKeyRef": {"name": "otlp", "key": "headers"}},
+            "OTEL_RESOURCE_ATTRIBUTES": "k8s.namespace.name=llm,k8s.pod.name=$(POD_NAME)",
+            "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
+            "OTEL_TRACES_SAMPLER_ARG": "0",
+        }.items()
+    )
+    # The kubelet expands only the variables that come earlier.
+    order = list(found).index
+    assert order("NODE_IP") < order("OTEL_EXPORTER_OTLP_ENDPOINT")
+    assert order("POD_NAME") < order("OTEL_RESOURCE_ATTRIBUTES")
+    assert [parsed(objects, role)["--log-level"] for role in ROLES] == ["debug"] * 3
+
+    untraced = render(values=MODEL | {"logLevel": "debug"})
+    for role in ("prefill", "decode"):  # or a change of collector would reload every model
+        assert container(objects, role) == container(untraced, role)
 
 
 def test_only_an_endpoint_turns_tracing_on_and_it_needs_a_scheme():

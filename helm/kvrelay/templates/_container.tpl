@@ -125,9 +125,9 @@
 {{- end }}
 {{- if eq (last .) "router" }}
 {{ include "kvrelay.fromSecret" (list "KVRELAY_API_KEY" $values.apiKey) }}
-{{- end }}
 {{- if ($values.tracing).endpoint }}
-{{- include "kvrelay.tracingEnv" . }}
+{{- include "kvrelay.tracingEnv" $root }}
+{{- end }}
 {{- end }}
 {{- end -}}
 

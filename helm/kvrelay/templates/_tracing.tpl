@@ -1,14 +1,13 @@
-{{/* OpenTelemetry's standard variables. Takes a list of the root and a role. */}}
+{{/* OpenTelemetry's standard variables. Only routers read them. */}}
 {{- define "kvrelay.tracingEnv" -}}
-{{- $root := first . }}
-{{- $tracing := $root.Values.tracing }}
+{{- $tracing := .Values.tracing }}
 - { name: NODE_IP, valueFrom: { fieldRef: { fieldPath: status.hostIP } } }
 - { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
 - { name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote $tracing.endpoint }} }
 - name: OTEL_SERVICE_NAME
-  value: {{ printf "%s-%s" ($tracing.serviceName | default (include "kvrelay.name" $root)) (last .) | quote }}
+  value: {{ $tracing.serviceName | default (include "kvrelay.name" .) | quote }}
 - name: OTEL_RESOURCE_ATTRIBUTES
-  value: k8s.namespace.name={{ $root.Release.Namespace }},k8s.pod.name=$(POD_NAME)
+  value: k8s.namespace.name={{ .Release.Namespace }},k8s.pod.name=$(POD_NAME)
 {{- with $tracing.protocol }}
 - { name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ . }} }
 {{- end }}
