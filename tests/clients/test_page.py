@@ -19,6 +19,7 @@ from support.checkpoints import ENGLISH, random_prompt
 from support.cluster import until
 from support.processes import program
 from support.proxy import Proxy, html
+from support.tiers import empty_pools
 
 MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -187,6 +188,29 @@ async def test_a_trace_has_units_the_reason_for_its_placement_and_a_timeline(ope
     await expect(fact(page, "Prompt")).to_have_text("275 tokens, of which 272 cached")
     await expect(fact(page, "Computed in")).to_have_text("1 chunk of 2 tokens")
     await expect(fact(page, "Placement")).to_contain_text("stays on the decode pod: at most 64 uncached")
+
+
+async def test_a_pods_tiers_show_their_size_hits_and_errors_and_keep_their_lines(open_page, cluster):
+    decode = await cluster.pod("decode", host_cache_mib=8, peer_cache="on")
+    router, prompt = await cluster.router(decode), random_prompt(300)
+    page = await open_page(router, prompt=prompt)
+    lines = page.locator("#pods .tier > :not(.bar)")
+    await expect(lines).to_have_text(["host: 0 B of 8 MiB", "0 tokens served", "peer", "0 tokens served"])
+    before = await top_of(page, "#reply")
+
+    await router.client.generate(prompt, Sampling(max_tokens=1))
+    await empty_pools(cluster)
+    await page.get_by_label("Raw").check()
+    await send(page)
+    await expect(fact(page, "Prompt")).to_have_text("300 tokens, of which 288 cached (from host memory)")
+    decode.pod.tiers.local[0]._warn("a block is damaged")
+    size = re.compile(r"^host: [\d.]+ [KM]iB of 8 MiB$")
+    await expect(lines).to_have_text([size, "288 tokens served, 1 error", "peer", "0 tokens served"])
+    assert await top_of(page, "#reply") == before
+
+    await decode.stop()
+    await expect(lines).to_have_text(["host", "–", "peer", "–"])  # noqa: RUF001
+    assert await top_of(page, "#reply") == before
 
 
 async def test_it_follows_load_and_chunk_size_and_redraws_only_changes(open_page, cluster):

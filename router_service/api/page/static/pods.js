@@ -18,14 +18,16 @@ function drafts({ lane: { drafted_tokens: drafted, accepted_tokens: accepted } }
   return drafted ? `${percent(accepted, drafted)} of ${number(drafted)}` : "–";
 }
 
-function tiers(pod) {
-  return pod.tiers.map(({ name, used_bytes: used, budget_bytes: budget, hit_tokens: hits }) =>
-    html(
-      "div",
-      {},
-      budget ? bar({ cached: used, free: Math.max(0, budget - used) }) : "",
-      `${name}: ${budget ? `${bytes(used)} of ${bytes(budget)}, ` : ""}${count(hits, "token")} served`,
-    ),
+// Two lines whatever the figures are, so that a row keeps its height.
+function tier({ name, used_bytes: used, budget_bytes: budget, hit_tokens: hits, errors }, answers) {
+  const size = budget ? `: ${bytes(used)} of ${bytes(budget)}` : "";
+  const failures = errors ? [", ", html("span", { class: "bad" }, count(errors, "error"))] : [];
+  return html(
+    "div",
+    { class: "tier" },
+    answers && budget ? bar({ cached: used, free: Math.max(0, budget - used) }) : "",
+    html("span", {}, name + (answers ? size : "")),
+    html("span", {}, ...(answers ? [`${count(hits, "token")} served`, ...failures] : ["–"])),
   );
 }
 
@@ -48,7 +50,7 @@ function row(pod) {
   const answers = pod.ready || pod.state === "draining";
   const cell = ([name, , kind, figure]) => {
     const label = html("span", { class: "label" }, name, ...(kind === "pages" ? legend() : []));
-    const own = kind === "pages" && answers && pod.tiers ? tiers(pod) : [];
+    const own = kind === "pages" ? pod.tiers.map((each) => tier(each, answers)) : [];
     return html("td", { class: kind }, label, html("div", {}, ...[answers ? figure(pod) : "–"].flat()), ...own);
   };
   return html(
@@ -63,7 +65,7 @@ function row(pod) {
 
 let shown = [];
 
-// A pod keeps its row. One that comes back at another address takes the row that it left.
+// A pod keeps its row, with its tiers' lines while it is down. One that comes back at another address takes the row that it left.
 function inFixedOrder(pods) {
   const isSame = (one) => (other) => one.role === other.role && one.address === other.address;
   const byAddress = (one, other) => one.address.localeCompare(other.address, "en", { numeric: true });
@@ -72,7 +74,8 @@ function inFixedOrder(pods) {
     const index = fresh.findIndex((pod) => pod.role === role);
     return index < 0 ? [] : fresh.splice(index, 1);
   };
-  const kept = shown.flatMap((old) => pods.find(isSame(old)) ?? takeFresh(old.role));
+  const withTiers = (old) => (pod) => (pod.ready || pod.tiers.length ? pod : { ...pod, tiers: old.tiers });
+  const kept = shown.flatMap((old) => [pods.find(isSame(old)) ?? takeFresh(old.role)].flat().map(withTiers(old)));
   return [...kept, ...fresh].sort((one, other) => ROLES.indexOf(one.role) - ROLES.indexOf(other.role));
 }
 
