@@ -61,6 +61,15 @@ async def test_a_pod_refuses_every_call_of_another_protocol(cluster, sent, numbe
             assert f"the pod speaks pod protocol 2, and its caller {number}" in await call.details()
 
 
+async def test_the_status_has_the_routers_version_and_each_connected_pods(cluster):
+    prefill, decode = await cluster.pod("prefill"), await cluster.pod("decode")
+    await prefill.stop()
+    decode.pod.info = replace(decode.pod.info, version="9.9")
+    _, status = await (await cluster.router(prefill, decode)).get("/status")
+    assert status["version"] == metadata.version("kvrelay")
+    assert [(pod["version"], pod["ready"]) for pod in status["pods"]] == [(None, False), ("9.9", True)]
+
+
 def test_the_command_prints_its_version():
     done = CliRunner().invoke(app, ["--version"])
     assert (done.exit_code, done.output) == (0, f"kvrelay {metadata.version('kvrelay')} (pod protocol 2)\n")

@@ -8,12 +8,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvrelay_core import http, metrics, output
+from kvrelay_core.version import version
 from router_service.fleet.survey import Reading, Sizer, occupancy, survey
 from router_service.router import Router
 
 
 def routes(router: Router) -> list[web.RouteDef]:
     sizer = Sizer(router.dispatcher.settings, router.fleet.links)
+    own_version = version()
 
     async def ready(request: web.Request) -> web.Response:
         if router.ready:
@@ -22,7 +24,9 @@ def routes(router: Router) -> list[web.RouteDef]:
 
     async def status(request: web.Request) -> web.Response:
         pods = [pod_status(router, reading) for reading in await survey(router.fleet.links)]
-        return web.json_response({"model": router.model_info().name, "ready": router.ready, "pods": pods})
+        return web.json_response(
+            {"model": router.model_info().name, "version": own_version, "ready": router.ready, "pods": pods}
+        )
 
     async def export(request: web.Request) -> web.Response:
         readings, desired = await asyncio.gather(survey(router.fleet.links), sizer.counts())
@@ -71,6 +75,7 @@ def pod_status(router: Router, reading: Reading) -> dict[str, Any]:
     return {
         "role": pod.role,
         "address": pod.address,
+        "version": (pod.info and pod.info.version) or None,
         "ready": reading.problem is None,
         "error": reading.problem,
         "running": load.running,
