@@ -89,7 +89,7 @@ class RunningPod:
 
     async def start(self, host, port, secret, tls=None):
         address = asyncio.Future()
-        open_tiers(self.pod, self._model, self._settings, self.transport, rpc.Dialer(secret))
+        open_tiers(self.pod, self._model, self._settings, self.transport, rpc.Dialer(secret, tls))
         add_service = (
             partial(
                 decode.add_service,

@@ -57,6 +57,7 @@ def outcomes(channel):
         watch = pod_pb2_grpc.PodStub(channel).Watch(pod_pb2.WatchRequest(), **given)
         others = [
             pod_pb2_grpc.PodStub(channel).GetLoad.future(pod_pb2.GetLoadRequest(), **given),
+            pod_pb2_grpc.PodStub(channel).Fetch(pod_pb2.FetchRequest(), **given),
             pod_pb2_grpc.DecodeStub(channel).Serve(iter([]), **given),
             pod_pb2_grpc.PrefillStub(channel).Lease(iter([]), **given),
         ]
@@ -94,7 +95,8 @@ def test_every_pod_port_refuses_a_client_without_a_certificate_or_with_another_a
         assert outcomes(grpc.insecure_channel(address)) == {"UNAVAILABLE"}
         assert outcomes(pod_channel(address, trusting)) == {"UNAVAILABLE"}
         assert outcomes(pod_channel(address, issue(trustme.CA()) | trusting)) == {"UNAVAILABLE"}
-        assert {"OK"} <= outcomes(pod_channel(address, ours)) <= {"OK", "UNIMPLEMENTED", "INVALID_ARGUMENT"}
+        admitted = outcomes(pod_channel(address, ours))
+        assert {"OK"} <= admitted <= {"OK", "UNIMPLEMENTED", "INVALID_ARGUMENT", "FAILED_PRECONDITION"}
 
 
 def test_every_process_names_its_version_and_the_router_its_digests(fleet):

@@ -9,6 +9,7 @@ from kvrelay import Sampling
 from support.certificates import Secret, issue
 from support.checkpoints import random_prompt
 from support.cluster import until
+from support.tiers import saved
 
 OLD, NEW = trustme.CA(), trustme.CA()
 SAMPLING = Sampling(max_tokens=9, ignore_eos=True, seed=1)
@@ -43,6 +44,25 @@ async def test_a_prefill_pod_sends_no_pages_to_a_decode_pod_of_another_authority
     router = await cluster.router(*pods, tls=tls(OLD, [OLD, NEW]))
     assert (await router.client.generate(random_prompt(99), SAMPLING)).trace.transferred_tokens == 0
     assert "failed: UNAVAILABLE: the pod hung up" in caplog.text
+
+
+@pytest.mark.parametrize(("authority", "tier"), [(OLD, "peer"), (NEW, "")], ids=["ours", "another"])
+async def test_a_pod_gives_its_cached_pages_only_to_a_peer_of_its_authority(
+    cluster, tmp_path, caplog, authority, tier
+):
+    def tls(*arguments):
+        return Secret(tmp_path, issue(*arguments)).tls()
+
+    holder = await cluster.pod("decode", peer_cache="on", tls=tls(OLD))
+    other = await cluster.pod("decode", peer_cache="on", tls=tls(authority, [OLD, NEW]))
+    router, prompt = await cluster.router(holder, other, tls=tls(OLD, [OLD, NEW])), random_prompt(300)
+    cold = await router.client.generate(prompt, SAMPLING)
+    await saved(cluster)
+    router.view(holder).num_sequences = 99  # so the prompt goes elsewhere
+    answer = await router.client.generate(prompt, SAMPLING)
+    assert (cold.trace.decode_pod, answer.trace.decode_pod) == (holder.address, other.address)
+    assert (answer.trace.cache_tier, answer.choices) == (tier, cold.choices)
+    assert ("the pod hung up" in caplog.text) == (not tier)
 
 
 @pytest.mark.parametrize("transport", ["grpc", "auto", "nixl"], indirect=True)

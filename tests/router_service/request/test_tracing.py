@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import sys
+import threading
 import time
 
 import aiohttp
@@ -244,6 +245,27 @@ async def test_pods_time_nothing_for_a_request_that_is_not_sampled(
     await finish()
     assert not receiver.spans
     assert [fields.get("trace_id") for fields in fields_of(caplog, "Request ended")] == [None, TRACE_ID]
+
+
+@pytest.mark.parametrize(("role", "num_tokens"), [("prefill", 200), ("decode", 20)])
+async def test_no_phase_is_negative_if_the_engine_begins_a_job_at_once(
+    cluster, receiver, trace, monkeypatch, role, num_tokens
+):
+    prefill, decode, router = await cluster.pair()
+    running, has_begun = prefill if role == "prefill" else decode, threading.Event()
+    running.before_step, submit = lambda plan: has_begun.set(), running.pod.submit
+
+    def submit_and_fall_behind(*arguments):
+        submit(*arguments)
+        assert has_begun.wait(60)
+
+    monkeypatch.setattr(running.pod, "submit", submit_and_fall_behind)
+    finish = trace(router)
+    await router.client.generate(random_prompt(num_tokens), SHORT)
+    await finish()
+    own = {span.name for span in receiver.spans if span.attributes.get("kvrelay.pod") == running.address}
+    assert own >= {"queue", "prefill"}
+    assert [span.name for span in receiver.spans if span.end < span.start] == []
 
 
 async def test_the_level_debug_logs_each_phase(cluster, caplog):
