@@ -50,6 +50,7 @@ def test_every_role_gets_the_files_and_no_probe_needs_a_certificate(issued):
         ({"podTls": {"secret": "a", "duration": "1h"}}, "need podTls.issuerRef"),
         ({"podTls": {"issuerRef": {"kind": "Issuer"}}}, "/podTls/issuerRef"),
         ({"podArgs": ["--pod-tls-ca=/ca"]}, "podArgs: set podTls"),
+        ({"router": {"args": ["--tls-cert=/own/tls.crt"]}}, "router.args: set tls.secret"),
     ],
 )
 def test_a_value_that_cannot_work_is_refused(values, words):

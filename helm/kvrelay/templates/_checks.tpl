@@ -75,6 +75,8 @@
 {{- fail (printf "%s: %s is the chart's own to set" $where .) -}}
 {{- else if regexMatch "^--pod-tls-(cert|key|ca)$" $flag -}}
 {{- fail (printf "%s: set podTls in place of %s, so that the probes keep working" $where $flag) -}}
+{{- else if and (eq $where "router.args") (eq $flag "--tls-cert") (not (first $).Values.tls.secret) -}}
+{{- fail "router.args: set tls.secret in place of --tls-cert, so that the probes keep working" -}}
 {{- else if and $own.gpus (eq $flag "--device") -}}
 {{- fail (printf "%s.gpus sets --device" $role) -}}
 {{- else if and (ne $where "podArgs") (regexMatch "^--(mtp|draft-model|model-draft|draft-quantize)$" $flag) -}}
