@@ -24,9 +24,9 @@ demo: $(INSTALLED)
 	@$(BIN)/python scripts/demo.py
 
 .PHONY: test-setup test-quick test-models
-# A worker has one core, so torch and NumPy get one thread. It takes whole files, in the order that
-# tests/support/selection.py gives them.
-PYTEST_WORKERS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
+# There is a worker for each core, and one more because many tests wait. So torch and NumPy get one thread.
+# A worker takes whole files, in the order that tests/support/selection.py gives them.
+PYTEST_WORKERS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$$(($$(nproc) + 1)) --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 # The tests start hundreds of processes. Each module is compiled once, and only if one of them imports it.
 test test-setup test-quick test-models: export PIP_COMPILE := 0
 test test-setup test-quick test-models: export PYTHONDONTWRITEBYTECODE :=

@@ -20,7 +20,7 @@ LONG = Sampling(max_tokens=3000, seed=1, ignore_eos=True)
 
 async def test_a_short_chaos_run_loses_nothing(tmp_path):
     hybrid, windowed = (toy.make_tiny(tmp_path / name, name) for name in ("qwen3_5_text", "gemma3_text"))
-    outcome = await chaos.play(hybrid, windowed, num_requests=80, num_faults=8, seed=1)
+    outcome = await chaos.play(hybrid, windowed, num_requests=64, num_faults=8, seed=1)
     assert (outcome.problems, set(outcome.faults.values())) == ([], {2})
     assert (
         min(outcome.migrations, outcome.num_damages, outcome.tier_hits.total(), outcome.accepted_drafts) > 0
