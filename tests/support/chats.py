@@ -48,7 +48,7 @@ _DEEPSEEK = (
 _DSML = (
     (resources.files("router_service.chat") / "templates/deepseek_v4.jinja")
     .read_text("utf-8")
-    .replace("default(false)", "default(true)")
+    .replace("default(enable_thinking)", "default(enable_thinking) | default(true)")
     .replace("<｜end▁of▁sentence｜>", "<|end|>")
 )
 TEMPLATES = {
