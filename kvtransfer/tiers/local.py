@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,10 @@ from pod_engine.scheduler.tiering import Save
 from pod_engine.serving.pod import Pod
 
 _MAX_WAITING_SAVES = 256  # the pool has lost the pages of older ones
+# A save in one burst takes a core from some steps, and shows in their streams. So it rests often.
+_PACED_BYTES = 512 << 10
+_REST_PER_WORK = 15
+_MAX_REST_S = 0.05
 
 T = TypeVar("T")
 
@@ -59,7 +64,7 @@ class LocalTier(Tier):
             while self._saves:
                 save, done = self._saves.popleft()
                 try:
-                    await self._write(self._blocks.keys_of(self._part_that_fits(save)))
+                    await self._write(self._part_that_fits(save))
                 except TierError as error:
                     self._warn(str(error))
                 await self.refresh()
@@ -79,17 +84,29 @@ class LocalTier(Tier):
             raise TierError(f"a prefix is not kept, because it is too large for --{self.name}-cache-mib")
         return Save(save.pages[: max(marks)], marks)
 
-    async def _write(self, keys: list[Key]) -> None:
+    def _may_rest(self, save: Save) -> bool:
+        """Only for the sake of steps, and while the pool is far from losing what is still to be saved."""
+        pod, load = self._pod, self._pod.load
+        num_pages = len(save.pages) + sum(len(each.pages) for each, _ in self._saves)
+        is_behind = 4 * num_pages > load.pages.total or 2 * len(self._saves) > _MAX_WAITING_SAVES
+        is_awaited = load.waiting or pod.draining.is_set()
+        return bool(load.running or pod.info.shares_cores) and not (is_behind or is_awaited)
+
+    async def _write(self, save: Save) -> None:
         """Up to the first needed block that the pool has lost, or that there is no room for."""
+        keys = self._blocks.keys_of(save)
         held = await self._call(lambda: self.store.begin_save(keys))
-        max_bytes = min(BATCH_BYTES, self.store.budget_bytes // 16)
+        max_bytes = min(_PACED_BYTES if self._may_rest(save) else BATCH_BYTES, self.store.budget_bytes // 16)
         for batch in self._blocks.batches((key for key in keys if key not in held), max_bytes):
+            started = time.monotonic()
             found = await self._blocks.read([key for key in batch if key.group != MARK])
             found |= {key: b"" for key in batch if key.group == MARK}
             needed = [key for key in batch if key in found or not self._blocks.may_lag(key)]
             whole = {key: found[key] for key in itertools.takewhile(found.__contains__, needed)}
             if (whole and not await self._put(whole)) or len(whole) < len(needed):
                 return
+            if self._may_rest(save):
+                await asyncio.sleep(min(_MAX_REST_S, _REST_PER_WORK * (time.monotonic() - started)))
 
     async def _put(self, entries: dict[Key, bytes]) -> bool:
         seal = self._blocks.seal

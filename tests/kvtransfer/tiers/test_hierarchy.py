@@ -17,7 +17,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.page_hash import PageHashes
 from kvrelay_core.settings import PodSettings
 from kvrelay_core.tiers import TierReport
-from kvtransfer.tiers import peers, tier
+from kvtransfer.tiers import local, peers, tier
 from kvtransfer.tiers.opening import check_tiers, namespace_of
 from pod_engine.scheduler.tiering import Save
 from support.checkpoints import random_prompt, with_tensors
@@ -68,6 +68,19 @@ async def test_a_repeat_a_next_turn_and_a_shared_start_hit_and_another_salt_miss
     metrics = await again.router.metrics()
     assert metrics("kvrelay_pod_tier_hit_tokens_total", tier="disk") == 288 + 304 + 192
     assert 0 < metrics("kvrelay_pod_tier_bytes") < metrics("kvrelay_pod_tier_budget_bytes")
+
+
+@pytest.mark.parametrize(("pool_tokens", "rests"), [(4096, True), (512, False)])
+async def test_a_save_rests_for_the_sake_of_steps_unless_its_pages_are_at_risk(
+    cluster, monkeypatch, pool_tokens, rests
+):
+    for name, value in {"_PACED_BYTES": 1, "_REST_PER_WORK": 1e9, "_MAX_REST_S": 1e3}.items():
+        monkeypatch.setattr(local, name, value)
+    pod = await cluster.pod("decode", host_cache_mib=16, kv_cache_tokens=pool_tokens)
+    pod.pod.info, store = replace(pod.pod.info, shares_cores=True), pod.pod.tiers.local[0].store
+    await (await cluster.router(pod)).client.generate(PROMPT, SAMPLING)
+    await until(lambda: store._entries if rests else not pod.pod.tiers._saving)
+    assert len(store._entries) == 1 if rests else len(store._entries) > 18
 
 
 async def test_prompts_that_follow_each_other_through_a_full_pool_are_all_saved(cluster):
