@@ -21,6 +21,8 @@ SLOW_PATHS = [
     "test_simulation.py",
     "test_gpu_check.py",
     "router_service/request/test_failover.py",
+    "kvtransfer/test_transfer.py",
+    "kvtransfer/test_state_transfer.py",
     "helm",
     "clients",
     "csrc",
@@ -38,6 +40,19 @@ SLOW_PATHS = [
     "pod_engine/ranks/test_lockstep.py",
     "router_service/chat/test_real_templates.py",
     "kvrelay_core/gguf/test_tokenizer.py",
+    "kvrelay/process/test_access.py",
+    "kernels/triton/test_recurrent.py",
+    "pod_engine/drafting/test_draft_model.py",
+    "pod_engine/models/test_packed_weights.py",
+    "pod_engine/models/test_deepseek.py",
+    "pod_engine/sampling/test_grammar.py",
+    "pod_engine/scheduler/test_fairness.py",
+    "kvrelay/process/test_mutual_tls.py",
+    "kvrelay_core/test_grammar_processes.py",
+    "pod_engine/models/test_integer_weights.py",
+    "pod_engine/models/test_ngram_tables.py",
+    "kernels/triton/test_latents.py",
+    "kernels/triton/test_sampling.py",
 ]
 SLOW_FIXTURES = {"smollm2", "processes"}
 # Of a test that is repeated for each transport or instruction set, only this repetition is quick.

@@ -74,7 +74,8 @@ def pretend_gpu(monkeypatch, capability):
 
 def test_auto_takes_the_cpu_for_its_own_options_and_says_when_the_gpu_is_too_old(tiny, monkeypatch, caplog):
     pretend_gpu(monkeypatch, (7, 5))
-    assert ("native" in load(tiny, device="auto", quantize="int8").description, caplog.text) == (True, "")
+    assert "native" in load(tiny, device="auto", quantize="int8").description
+    assert "Running on the CPU" not in caplog.text
     assert "native" in load(tiny, device="auto").description
     assert "Running on the CPU" in caplog.text
     with pytest.raises(SetupError, match=r"compute capability 8\.0 or later, not X"):
