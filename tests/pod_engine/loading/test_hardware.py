@@ -75,7 +75,8 @@ def pretend_gpu(monkeypatch, capability):
 def test_auto_takes_the_cpu_for_its_own_options_and_says_when_the_gpu_is_too_old(tiny, monkeypatch, caplog):
     pretend_gpu(monkeypatch, (7, 5))
     assert "native" in load(tiny, device="auto", quantize="int8").description
-    assert "Running on the CPU" not in caplog.text
+    own = [each for each in caplog.records if each.name.startswith("pod_engine")]
+    assert [each.message for each in own if each.levelname != "INFO"] == []
     assert "native" in load(tiny, device="auto").description
     assert "Running on the CPU" in caplog.text
     with pytest.raises(SetupError, match=r"compute capability 8\.0 or later, not X"):
