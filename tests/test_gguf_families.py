@@ -61,7 +61,6 @@ def test_kvrelay_serve_takes_a_gguf_file(packed_gguf, processes):
     assert (answer.trace.placement, len(chat.token_ids)) == ("remote", 2)
 
 
-@pytest.mark.quick
 def test_deepseek_v4s_files_are_refused_by_name(packed_gguf, tmp_path):
     path = rewritten(
         packed_gguf, tmp_path / "v4.gguf", lambda keys, _: keys.update({"general.architecture": "deepseek4"})

@@ -40,11 +40,13 @@ def stops(tiny, folder, template, tokens, eos=BASE_EOS, special=True):
 
 
 @pytest.mark.parametrize("template", ENDS)
+@pytest.mark.slow
 def test_a_published_templates_ends_are_found_and_no_other_token(tiny, tmp_path, template):
     others, ends = ENDS[template]
     assert stops(tiny, tmp_path, template, f"{others} {ends}") == f"{BASE_EOS} {ends}".strip()
 
 
+@pytest.mark.slow
 def test_an_end_need_not_be_marked_special_and_is_not_added_just_before_an_eos(tiny, tmp_path):
     assert stops(tiny, tmp_path, "Qwen-Qwen3-0.6B", "<|im_end|>", special=False) == f"{BASE_EOS} <|im_end|>"
     eos = "<|END_OF_TURN_TOKEN|>"
